@@ -16,7 +16,10 @@ SELECT = f"SELECT {', '.join(Row._fields)} FROM jobs"
 _LIVENESS = {
     None: "1 = 1",
     # Put this way, it reads the live jobs alone, however many have ended.
-    True: "seq IN (SELECT seq FROM jobs WHERE deadline_at IS NOT NULL)",
+    True: """seq IN (
+        SELECT seq FROM jobs WHERE owner IS NULL AND deadline_at IS NOT NULL
+        UNION ALL SELECT seq FROM jobs WHERE owner IS NOT NULL
+    )""",
     False: "outcome IS NOT NULL",
 }
 

@@ -7,10 +7,8 @@ from mam_fsm.errors import RegistryError
 
 T = TypeVar("T")
 
-#: The version of the tables below. Raise it only together with a migration.
-FORMAT = 1
-
-#: `{serial}` is each store's key that counts up and is never used twice.
+#: Each store fills in its keys, which count up and are never used twice, and adds `jobs_live`: an
+#: index of deadlines that holds at least the unowned jobs.
 SCHEMA = (
     "CREATE TABLE formats (part TEXT PRIMARY KEY, version BIGINT NOT NULL)",
     "CREATE TABLE specs (digest TEXT PRIMARY KEY, body TEXT NOT NULL)",
@@ -32,11 +30,10 @@ SCHEMA = (
         detail TEXT,
         data TEXT NOT NULL
     )""",
-    "CREATE INDEX jobs_live ON jobs (deadline_at) WHERE deadline_at IS NOT NULL",
     "CREATE INDEX jobs_owned ON jobs (owner) WHERE owner IS NOT NULL",
     "CREATE INDEX jobs_claimable ON jobs (seq) WHERE claimable = 1",
     """CREATE TABLE history (
-        seq {serial},
+        seq {cursor},
         job BIGINT NOT NULL,
         version BIGINT NOT NULL,
         event TEXT NOT NULL,

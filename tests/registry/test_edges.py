@@ -278,8 +278,24 @@ def test_prune_leaves_no_history_or_notes_behind(timed):
         timed.note(timed.create(id=id).id, "a remark")
         timed.cancel(id)
     assert timed.prune(0) == 2
-    for name in ("jobs", "history", "notes"):
-        assert timed._read(lambda tx, name=name: tx.query(f"SELECT seq FROM {name}")) == []
+    # SQLite marks its last cursor with a row of no job.
+    for rows in ("jobs", "history WHERE job <> 0 OR event <> ''", "notes"):
+        assert timed._read(lambda tx, rows=rows: tx.query(f"SELECT seq FROM {rows}")) == []
+
+
+def test_a_cursor_is_never_given_out_again_after_a_prune(timed):
+    for _ in range(3):
+        cursor = timed.cursor()
+        job = timed.cancel(timed.create().id)
+        [step] = timed.follow(cursor, timeout=0)
+        assert (step.job_id, step.cursor) == (job.id, timed.cursor())
+        assert timed.prune(0) == 1
+        assert list(timed.follow(timeout=0)) == []
+        cursor = step.cursor
+        timed.cancel(timed.create(id="later").id)
+        assert [step.job_id for step in timed.follow(cursor, timeout=0)] == ["later"]
+        timed.prune(0)
+    assert len(timed._read(lambda tx: tx.query("SELECT seq FROM history"))) <= 1
 
 
 def test_what_a_scope_holds_is_let_go_with_the_job(timed):

@@ -50,8 +50,8 @@ def test_commits_are_fsynced(reg):
 
 def test_newer_format_is_refused_by_name(location):
     Registry(location).close()
-    pragma(location, "user_version = 2")
-    with pytest.raises(RegistryError, match=r"format version 2, .* up to 1; upgrade"):
+    pragma(location, "user_version = 3")
+    with pytest.raises(RegistryError, match=r"format version 3, .* up to 2; upgrade"):
         Registry(location)
 
 

@@ -8,15 +8,34 @@ from mam_fsm.errors import RegistryError
 from mam_fsm.files import sync_folder
 from mam_fsm.registry.sqlite import mounts
 from mam_fsm.registry.sqlite.pins import Pin
-from mam_fsm.registry.store import FORMAT, SCHEMA, check_format
+from mam_fsm.registry.store import SCHEMA, check_format
 from mam_fsm.text import MIB
 
 APPLICATION_ID = int.from_bytes(b"mfsm")
 LOG_LIMIT = 8 * MIB
 
-_TERMINAL_IS_FINAL = """
-    CREATE TRIGGER terminal_is_final BEFORE UPDATE OF state, outcome ON jobs
-    WHEN OLD.outcome IS NOT NULL BEGIN SELECT RAISE(ABORT, 'an ended job never changes'); END"""
+#: Version 1 differs only in speed, so it is used as it is. It indexed owned jobs' deadlines too,
+#: and counted the history with AUTOINCREMENT: two more pages in every step's commit.
+FORMAT = 2
+
+_KEYS = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "cursor": "INTEGER PRIMARY KEY"}
+_OWN_SCHEMA = (
+    "CREATE INDEX jobs_live ON jobs (deadline_at) WHERE owner IS NULL AND deadline_at IS NOT NULL",
+    """CREATE TRIGGER terminal_is_final BEFORE UPDATE OF state, outcome ON jobs
+    WHEN OLD.outcome IS NOT NULL BEGIN SELECT RAISE(ABORT, 'an ended job never changes'); END""",
+    # A pruned cursor would be given out again, so one empty row, of no job, keeps its place.
+    """CREATE TRIGGER keep_last_cursor AFTER DELETE ON history
+    WHEN NOT EXISTS (SELECT 1 FROM history WHERE seq > OLD.seq) BEGIN
+        REPLACE INTO history (seq, job, version, event, src, dst, at)
+        VALUES (OLD.seq, 0, 0, '', '', '', 0);
+    END""",
+)
+
+#: The last `seq` that the jobs, and the history, have given out.
+HEAD = """
+    SELECT coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'jobs'), 0), coalesce(
+        (SELECT seq FROM sqlite_sequence WHERE name = 'history'), (SELECT max(seq) FROM history), 0
+    )"""
 
 
 def check_library() -> None:
@@ -39,8 +58,8 @@ def create(path: Path) -> None:
         db.execute("BEGIN")
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {FORMAT}")
-        for statement in (*SCHEMA, _TERMINAL_IS_FINAL):
-            db.execute(statement.format(serial="INTEGER PRIMARY KEY AUTOINCREMENT"))
+        for statement in (*SCHEMA, *_OWN_SCHEMA):
+            db.execute(statement.format_map(_KEYS))
         db.execute("COMMIT")
         if not mounts.is_shared(path.parent):
             db.execute("PRAGMA journal_mode = WAL")

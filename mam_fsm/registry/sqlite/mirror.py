@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +15,7 @@ from mam_fsm.files import replace_file, sync
 from mam_fsm.registry import queries
 from mam_fsm.registry.job import Transition
 from mam_fsm.registry.rules import DamagedJob, Row, as_job
+from mam_fsm.registry.sqlite.database import HEAD
 from mam_fsm.registry.store import Store, Tx, check_format
 
 log = logging.getLogger("mam_fsm")
@@ -33,6 +35,7 @@ class Mirror:
         self._folder = folder
         # How far the copying has come. The file's presence is what turns the mirror on.
         self._mark = folder / ".mirror"
+        self.is_on = partial(os.access, str(self._mark), os.F_OK)
         self._stuck = False
 
     def turn_on(self) -> None:
@@ -40,9 +43,6 @@ class Mirror:
             self._mark.touch()
         except OSError as error:
             raise RegistryError(f"cannot mirror {self._folder}: {error.strerror}") from error
-
-    def is_on(self) -> bool:
-        return os.access(self._mark, os.F_OK)
 
     def catch_up(self) -> None:
         """Copy what has been committed since the mark, by this process or by one that crashed."""
@@ -131,8 +131,8 @@ class Mirror:
 
 
 def _head(tx: Tx) -> tuple[int, int]:
-    counters = dict(tx.query("SELECT name, seq FROM sqlite_sequence"))
-    return counters.get("jobs", 0), counters.get("history", 0)
+    [(job, cursor)] = tx.query(HEAD)
+    return job, cursor
 
 
 def _last_cursor(file: BinaryIO) -> int:

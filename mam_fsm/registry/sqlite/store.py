@@ -190,9 +190,7 @@ class SqliteStore:
         return bell.FifoBell(self._waiters)
 
     def horizon(self) -> int:
-        sql = "SELECT seq FROM sqlite_sequence WHERE name = 'history'"
-        found = self.read(lambda tx: tx.query(sql))
-        return int(found[0][0]) if found else 0
+        return int(self.read(lambda tx: tx.query(database.HEAD))[0][1])
 
     def tidy(self) -> None:
         self._tidied = True
