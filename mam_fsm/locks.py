@@ -70,6 +70,17 @@ def lock(path: StrPath, timeout: float = 0) -> PrivateFile | None:
     return file
 
 
+def relock(file: PrivateFile) -> bool:
+    """Lock a file that is still open from an earlier `lock`, if that takes no waiting."""
+    if file.fd < 0:
+        return False
+    try:
+        fcntl.flock(file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
 def _queue(file: PrivateFile, timeout: float) -> PrivateFile | None:
     """Wait in the kernel's queue, where polling would starve the unlucky."""
     # flock has no time limit, so a thread waits. If we give up, the last of us two to finish

@@ -1,5 +1,6 @@
 """Waiting on conditions, and running other processes."""
 
+import itertools
 import subprocess
 import sys
 import textwrap
@@ -32,3 +33,27 @@ def cli(*args, **options):
     """Run `mam-fsm` to its end."""
     argv = [sys.executable, "-m", "mam_fsm", *map(str, args)]
     return subprocess.run(argv, **{"capture_output": True, "text": True, "timeout": 120} | options)
+
+
+def committer(store):
+    """The name of the method that every commit of this store goes through."""
+    return "transact" if hasattr(store, "transact") else "write"
+
+
+def interrupted(call, point):
+    """Raise Ctrl-C at the nth place where Python would: as a call starts, or a C call returns."""
+    places = itertools.count()
+
+    def profile(frame, event, _):
+        in_finalizer = frame.f_code.co_name in ("__del__", "_remove")
+        if event in ("call", "c_return") and not in_finalizer and next(places) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        call()
+    except KeyboardInterrupt as error:
+        return error
+    finally:
+        sys.setprofile(None)
+    return None

@@ -145,7 +145,7 @@ class Books:
         row = table.create(tx, job)
         receipts.request(tx, job.id)
         if row.outcome is not None:
-            receipts.fill_in(tx, row)
+            tx.execute(*receipts.filling_in(row))
         tx.execute(
             "INSERT INTO governor_spawns VALUES (?, ?, ?, ?, ?, ?, 1, ?, NULL)",
             (

@@ -59,6 +59,8 @@ class Registry:
         #: The absolute folder or the URL, password and all: what `$MAM_REGISTRY_DIR` takes.
         self.location = str(where)
         self._store = open_store(where, clock, lease)
+        #: Our scopes' jobs, as we last wrote them. Only hints: a store checks before it writes.
+        self._owned: dict[str, Row] = {}
         self._watcher = Watcher(self._store, self._current)
         self._mirror = Mirror(self._store, where) if isinstance(where, Path) else None
         if self._mirror:
@@ -77,7 +79,7 @@ class Registry:
         """Create a job and own it. With `adopt`, an unowned job that waits under `id` is taken."""
         new = table.NewJob.of(spec, id, data)
         take = table.adopt if adopt else table.create
-        return Scope(self, lambda tx, owner: take(tx, new, owner))
+        return Scope(self, lambda tx, owner: take(tx, new, owner), new=new)
 
     def own(self, id: str) -> Scope:
         """Own a live job. Entering raises `JobOwned` if someone alive has it."""
@@ -109,6 +111,13 @@ class Registry:
     ) -> Job:
         """Take a step, from any process. With `version`, only if the job is still there."""
         message = Message.of(event, reason, detail, data, version)
+        known = self._owned.pop(inputs.check_id(id), None)
+        if known and (row := self._store.send_unread(known, message)):
+            if row.owner:
+                self._owned[id] = row
+            if self._mirror:
+                self._mirror.catch_up()
+            return rules.as_job(row)
         if not stored_specs.any_known():
             self.spec(id)  # a process's first spec is slow to load, so not under the lock
         return self._change(id, lambda tx, row: table.send(tx, row, message))
@@ -278,7 +287,6 @@ class Registry:
         return result
 
     def _change(self, id: str, change: Callable[[Tx, Row], Row]) -> Job:
-        inputs.check_id(id)
         return self._attempt(lambda tx: rules.as_job(change(tx, table.settled(tx, id))))
 
     def _current(self, id: str) -> Row:

@@ -1,9 +1,9 @@
 """The rules of a job, as pure functions of its stored row. Every store obeys these."""
 
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import NamedTuple
 
-import attrs
 import orjson
 
 from mam_fsm.errors import (
@@ -79,12 +79,11 @@ def as_job(row: Row) -> Job:
         created_at,
         entered_at,
         deadline_at,
-        owned=row.owner is not None,
+        row.owner is not None,
     )
 
 
-@attrs.frozen
-class Message:
+class Message(NamedTuple):
     """An event on its way to a job, with all that comes with it made fit to store."""
 
     event: str
@@ -105,12 +104,13 @@ class Message:
             str.__str__(event),
             inputs.as_text(reason, inputs.REASON_LIMIT),
             inputs.as_text(detail, inputs.DETAIL_LIMIT),
-            version=None if version is None else inputs.check_count("version", version),
+            None,
+            None if version is None else inputs.check_count("version", version),
         )
         if data is None:
             return message
         try:
-            return attrs.evolve(message, data=orjson.loads(inputs.encode_data(data)))
+            return message._replace(data=orjson.loads(inputs.encode_data(data)))
         except BadInput as error:
             return message.without_data(error)
 
@@ -119,7 +119,7 @@ class Message:
         if self.event not in ("fail", "cancel"):
             raise error
         detail = f"{self.detail or ''}\n(Its data was not stored: {error})".lstrip()
-        return attrs.evolve(self, data=None, detail=detail)
+        return self._replace(data=None, detail=detail)
 
 
 def check_live(row: Row, action: str) -> None:
@@ -143,38 +143,70 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
         except BadInput as error:
             message = message.without_data(error)
 
-    event, reason, detail = message.event, message.reason, message.detail
-    if event == "cancel" and event not in spec.events(row.state):
-        event = "fail"
     try:
-        before = spec.position(row.state, orjson.loads(row.used))
-    except (SpecError, ValueError, TypeError) as error:
-        raise damaged(row.id, error) from error
-    try:
-        after = spec.step(before, event)
+        event, exhausted, state, used, outcome, allowed = _move(
+            spec, row.state, row.used, message.event
+        )
     except InvalidTransition as error:
         raise InvalidTransition(f"job {row.id}: {error}") from None
+    except (SpecError, ValueError, TypeError) as error:
+        raise damaged(row.id, error) from error
 
-    if not message.own_reason and spec.exhausted(before, event):
+    reason, detail = message.reason, message.detail
+    if exhausted and not message.own_reason:
         said = ": ".join(filter(None, (reason, detail)))
         reason, detail = "limit", f'"{event}" has used up its limit in {row.state}\n{said}'.strip()
-    elif not reason and after.outcome not in (None, "success"):
+    elif not reason and outcome not in (None, "success"):
         reason = "cancelled" if message.event == "cancel" else event
 
-    live = after.outcome is None
-    return event, row._replace(
-        state=after.state,
-        used=orjson.dumps(after.used).decode(),
-        outcome=after.outcome,
-        version=row.version + 1,
-        entered_at=now,
-        deadline_at=deadline(spec, after.state, now),
-        owner=row.owner if live else None,
-        lease_until=row.lease_until if live else None,
-        reason=reason,
-        detail=detail,
-        data=data,
+    live = outcome is None
+    return event, Row(
+        row.seq,
+        row.id,
+        row.spec,
+        state,
+        used,
+        outcome,
+        row.version + 1,
+        row.created_at,
+        now,
+        None if allowed is None else now + allowed,
+        row.owner if live else None,
+        row.lease_until if live else None,
+        reason,
+        detail,
+        data,
     )
+
+
+class _Move(NamedTuple):
+    """What an event does to every job at one position."""
+
+    event: str
+    exhausted: bool
+    state: str
+    used: str
+    outcome: str | None
+    #: Seconds until the new state's deadline.
+    allowed: float | None
+
+
+def _work_out(spec: Spec, state: str, used: str, event: str) -> _Move:
+    if event == "cancel" and event not in spec.events(state):
+        event = "fail"
+    before = spec.position(state, orjson.loads(used))
+    after = spec.step(before, event)
+    return _Move(
+        event,
+        spec.exhausted(before, event),
+        after.state,
+        orjson.dumps(after.used).decode(),
+        after.outcome,
+        deadline(spec, after.state, 0),
+    )
+
+
+_move = lru_cache(maxsize=256)(_work_out)
 
 
 def deadline(spec: Spec, name: str, entered_at: float) -> float | None:

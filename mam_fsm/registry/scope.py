@@ -8,8 +8,6 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
-import attrs
-
 from mam_fsm.errors import BadInput, InvalidTransition, JobNotFound, RegistryError
 from mam_fsm.machine import Spec
 from mam_fsm.registry import queries, rules, table
@@ -91,10 +89,12 @@ class Scope(JobFields):
         registry: "Registry",
         take: Callable[[Tx, str], Row | None],
         timeout: float | None = None,
+        new: table.NewJob | None = None,
     ) -> None:
         self.registry = registry
         self._take = take
         self._timeout = timeout
+        self._new = new
         self._id: str | None = None
         self._owner: Owner | None = None
         self._pid = os.getpid()
@@ -194,18 +194,9 @@ class Scope(JobFields):
             return None
         self._pid, self._lost = os.getpid(), False
         owner = self._owner = self.registry._store.new_owner(self._lose)
-
-        def take(tx: Tx) -> Job | None:
-            if self._lost:  # a job taken now would only be lost with the lease
-                self._id = None
-                raise RegistryError(f"registry {self.registry._store.name} was away for a lease")
-            row = self._take(tx, owner.token)
-            self._id = row.id if row else None
-            return rules.as_job(row) if row else None
-
         try:
-            self._last = self.registry._attempt(take)
-            if self._last is not None:
+            if row := self._create_unread(owner) or self._take_job(owner):
+                self.registry._owned[row.id] = row
                 return self
         except BaseException as error:
             # Ctrl-C most often lands in the commit's fsync, when the job is ours already.
@@ -214,8 +205,34 @@ class Scope(JobFields):
             self._let_go()
             raise
         self._missed = True
-        self._let_go()
+        self._let_go(jobless=True)
         return None
+
+    def _create_unread(self, owner: Owner) -> Row | None:
+        if (new := self._new) is None:
+            return None
+
+        def before() -> None:
+            self._check_lease()
+            self._id = new.id
+
+        return self._stand_for(self.registry._store.create_unread(new, owner.token, before))
+
+    def _take_job(self, owner: Owner) -> Row | None:
+        def take(tx: Tx) -> Row | None:
+            self._check_lease()
+            return self._stand_for(self._take(tx, owner.token))
+
+        return self.registry._attempt(take)
+
+    def _stand_for(self, row: Row | None) -> Row | None:
+        self._id, self._last = (row.id, rules.as_job(row)) if row else (None, None)
+        return row
+
+    def _check_lease(self) -> None:
+        if self._lost:  # a job taken now would only be lost with the lease
+            self._id = None
+            raise RegistryError(f"registry {self.registry._store.name} was away for a lease")
 
     def _lose(self) -> None:
         self._lost = True
@@ -235,7 +252,7 @@ class Scope(JobFields):
             log.warning("job %s is left for the next reader to settle", self.id, exc_info=True)
             return
         finally:
-            self._let_go()
+            self._let_go(jobless=bool(self._last and self._last.outcome))
         if normally and by_leaving:
             raise JobAbandoned(job)
         if normally and job.outcome not in (None, "success") and not self._ended_itself:
@@ -252,7 +269,7 @@ class Scope(JobFields):
             if row.owner != owner.token:
                 return row, False
             detail = message.detail or f"its scope was left while it was still {row.state}"
-            return table.send(tx, row, attrs.evolve(message, detail=detail)), True
+            return table.send(tx, row, message._replace(detail=detail)), True
 
         try:
             row, by_leaving = self.registry._write(end)
@@ -267,10 +284,15 @@ class Scope(JobFields):
         if self._owner is None:
             self._held.close()
 
-    def _let_go(self) -> None:
+    def _let_go(self, jobless: bool = False) -> None:
+        """Unless it is surely `jobless`, the owner must be seen to have gone."""
         owner, self._owner = self._owner, None
         if owner is not None:
-            owner.drop()
+            if jobless:
+                owner.retire()
+            else:
+                owner.drop()
+            self.registry._owned.pop(self._id or "", None)
         self._held.close()
 
 

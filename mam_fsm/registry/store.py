@@ -1,11 +1,16 @@
 """The small interface that SQLite and PostgreSQL sit behind, and the tables that both hold."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from mam_fsm.errors import RegistryError
+from mam_fsm.registry.rules import Message, Row
+
+if TYPE_CHECKING:
+    from mam_fsm.registry.table import NewJob
 
 T = TypeVar("T")
+Statement = tuple[str, Sequence[object]]
 
 #: Each store fills in its keys, which count up and are never used twice, and adds `jobs_live`: an
 #: index of deadlines that holds at least the unowned jobs.
@@ -79,6 +84,9 @@ class Tx(Protocol):
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
         """Run a statement, at the latest before the next query or the commit."""
 
+    def insert(self, sql: str, params: Sequence[object]) -> int | None:
+        """Run an INSERT of one row at most, and return its `seq`."""
+
     def lock(self, name: str) -> None:
         """Run one at a time with other transactions that lock this name. Call it first.
 
@@ -99,6 +107,9 @@ class Owner(Protocol):
 
     def drop(self) -> None:
         """Stop showing life. Never raises."""
+
+    def retire(self) -> None:
+        """The same, if its job has ended or it never had one: its sign may serve another."""
 
 
 class Bell(Protocol):
@@ -121,6 +132,15 @@ class Store(Protocol):
 
     def write(self, work: Callable[[Tx], T]) -> T:
         """Run work and commit it durably, or roll it back if it raises. It may be run again."""
+
+    def create_unread(self, new: "NewJob", owner: str, before: Callable[[], None]) -> Row | None:
+        """Commit an owned job, as `send_unread` does a step. `before` is called at each try."""
+
+    def send_unread(self, row: Row, message: Message) -> Row | None:
+        """Commit a step without reading the job, if it is still this row and is not overdue.
+
+        None means that nothing was stored. Only the usual way settles a job or refuses a message.
+        """
 
     def new_owner(self, on_lost: Callable[[], None]) -> Owner:
         """Start showing life. `on_lost` is called if others may take the owner for dead."""

@@ -75,10 +75,16 @@ def any_known() -> bool:
     return bool(_known)
 
 
-def save(tx: Tx, spec: Spec) -> str:
-    digest, body = _encode(spec)
-    tx.execute("INSERT INTO specs VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, body))
-    return digest
+def known(row: Row) -> Spec | None:
+    return _known.get(row.spec)
+
+
+def digest(spec: Spec) -> str:
+    return _encode(spec)[0]
+
+
+def save(tx: Tx, spec: Spec) -> None:
+    tx.execute("INSERT INTO specs VALUES (?, ?) ON CONFLICT DO NOTHING", _encode(spec))
 
 
 def load(tx: Tx, row: Row) -> Spec:

@@ -10,14 +10,24 @@ from mam_fsm.machine import Spec
 from mam_fsm.registry import inputs, queries, receipts, rules, stored_specs
 from mam_fsm.registry.queries import SELECT
 from mam_fsm.registry.rules import DamagedJob, Message, Row
-from mam_fsm.registry.store import Tx
+from mam_fsm.registry.store import Statement, Tx
 
 log = logging.getLogger("mam_fsm")
 
 _INSERT = (
     f"INSERT INTO jobs ({', '.join(Row._fields[1:])}, claimable) "
-    f"VALUES ({', '.join('?' * len(Row._fields))}) ON CONFLICT (id) DO NOTHING RETURNING seq"
+    f"VALUES ({', '.join('?' * len(Row._fields))}) ON CONFLICT (id) DO NOTHING"
 )
+# Naming a column rewrites its indexes, changed or not, so only the last step names the owner.
+_UPDATE = """
+    UPDATE jobs SET state = ?, used = ?, version = ?, entered_at = ?, deadline_at = ?, reason = ?,
+    detail = ?, data = coalesce(?, data), {}
+    WHERE seq = ? AND version = ? AND coalesce(owner, '') = ?"""
+_STEP = _UPDATE.format("claimable = ?")
+_END = _UPDATE.format("outcome = ?, owner = NULL, lease_until = NULL, claimable = 0")
+_HISTORY = """
+    INSERT INTO history (job, version, event, src, dst, outcome, at, reason, detail)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
 
 
 @attrs.frozen
@@ -41,29 +51,35 @@ class NewJob:
             "{}" if data is None else inputs.encode_data(data),
         )
 
+    def row(self, now: float, owner: str | None) -> Row:
+        """The job as it starts, with no `seq` and no lease yet."""
+        start = self.spec.start()
+        return Row(
+            seq=0,
+            id=self.id,
+            spec=stored_specs.digest(self.spec),
+            state=start.state,
+            used="[]",
+            outcome=start.outcome,
+            version=0,
+            created_at=now,
+            entered_at=now,
+            deadline_at=rules.deadline(self.spec, start.state, now),
+            owner=None if start.outcome else owner,
+            lease_until=None,
+            reason=None,
+            detail=None,
+            data=self.data,
+        )
+
 
 def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
-    start = new.spec.start()
-    owner = None if start.outcome else owner
-    row = Row(
-        seq=0,
-        id=new.id,
-        spec=stored_specs.save(tx, new.spec),
-        state=start.state,
-        used="[]",
-        outcome=start.outcome,
-        version=0,
-        created_at=tx.now,
-        entered_at=tx.now,
-        deadline_at=rules.deadline(new.spec, start.state, tx.now),
-        owner=owner,
-        lease_until=tx.lease_until() if owner else None,
-        reason=None,
-        detail=None,
-        data=new.data,
-    )
-    if inserted := tx.query(_INSERT, (*row[1:], _claimable(row, new.spec))):
-        return row._replace(seq=inserted[0][0])
+    stored_specs.save(tx, new.spec)
+    row = new.row(tx.now, owner)
+    if row.owner and (lease_until := tx.lease_until()):
+        row = row._replace(lease_until=lease_until)
+    if seq := tx.insert(_INSERT, (*row[1:], _claimable(row, new.spec))):
+        return Row(seq, *row[1:])
     raise JobExists(f"job {new.id} exists already; choose another id, or own that job")
 
 
@@ -103,30 +119,29 @@ def send(tx: Tx, row: Row, message: Message, at: float | None = None) -> Row:
     """Take one step, and write it to the history in the same transaction."""
     spec = stored_specs.load(tx, row)
     event, new = rules.receive(row, spec, message, tx.now if at is None else at)
-    _update(tx, row, new, spec)
-    step = (new.seq, new.version, event, row.state, new.state, new.outcome, new.entered_at)
-    tx.execute(
-        "INSERT INTO history (job, version, event, src, dst, outcome, at, reason, detail) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*step, new.reason, new.detail),
-    )
-    if new.outcome is not None:
-        receipts.fill_in(tx, new)
+    for statement in writes(row, event, new, spec):
+        tx.execute(*statement)
     return new
 
 
-def _update(tx: Tx, old: Row, new: Row, spec: Spec) -> None:
-    # Naming a column rewrites its indexes, changed or not, so only changed ones are named.
-    changes = {name: b for name, a, b in zip(Row._fields, old, new, strict=True) if a != b}
-    if (claimable := _claimable(new, spec)) != _claimable(old, spec):
-        changes["claimable"] = claimable
-    columns = " = ?, ".join(changes)
-    tx.execute(f"UPDATE jobs SET {columns} = ? WHERE seq = ?", (*changes.values(), new.seq))
+def writes(old: Row, event: str, new: Row, spec: Spec) -> tuple[Statement, ...]:
+    """The statements that store a step. The first finds no row unless the job is still `old`."""
+    seq, _, _, state, used, outcome, version, _, at, deadline_at, _, _, reason, detail, data = new
+    change = (state, used, version, at, deadline_at, reason, detail)
+    changed_data = None if data is old.data else data
+    found = (seq, old.version, old.owner or "")
+    history = _HISTORY, (seq, version, event, old.state, state, outcome, at, reason, detail)
+    if outcome is None:
+        return (_STEP, (*change, changed_data, _claimable(new, spec), *found)), history
+    return (_END, (*change, changed_data, outcome, *found)), history, receipts.filling_in(new)
 
 
 def set_owner(tx: Tx, row: Row, owner: str | None) -> Row:
     new = row._replace(owner=owner, lease_until=tx.lease_until() if owner else None)
-    _update(tx, row, new, stored_specs.load(tx, row))
+    tx.execute(
+        "UPDATE jobs SET owner = ?, lease_until = ?, claimable = ? WHERE seq = ?",
+        (owner, new.lease_until, _claimable(new, stored_specs.load(tx, row)), row.seq),
+    )
     return new
 
 

@@ -7,18 +7,18 @@ from unittest.mock import patch
 
 from mam_fsm.governor.tables import Books
 from mam_fsm.registry import rules, table
-from mam_fsm.registry.sqlite import owners
+from mam_fsm.registry.sqlite import owners, shortcut
 
-_send, _overdue = table.send, rules.overdue
+_send, _send_unread, _overdue = table.send, shortcut.send, rules.overdue
 
 
 def _late_overdue(row, now, lost_at):
     return _overdue(row, now - 1, lost_at)
 
 
-def _send_without_storing(tx, row, message, at=None):
+def _send_without_storing(row, message, tx):
     tx.execute("SAVEPOINT planted")
-    new = _send(tx, row, message, at)
+    new = _send_unread(row, message, tx)
     if message.event == "complete":
         tx.execute("ROLLBACK TO planted")
     return new
@@ -48,7 +48,7 @@ BUGS = {
     ),
     "a completion is acknowledged and rolled back": (
         "transition_lost",
-        patch.object(table, "send", _send_without_storing),
+        patch.object(shortcut, "send", _send_without_storing),
     ),
     "a late message rewrites why a job ended": (
         "terminal_state_changed",

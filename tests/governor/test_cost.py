@@ -9,10 +9,10 @@ def steps_of_a_decision(gov, candidate):
     steps = []
 
     def decide(tx):
-        tx._db.set_progress_handler(lambda: steps.append(1), 1)
+        tx.db.set_progress_handler(lambda: steps.append(1), 1)
         with Books.open(tx) as books:
             reason = gov._admit(books, parse(candidate)).reason
-        tx._db.set_progress_handler(None, 1)
+        tx.db.set_progress_handler(None, 1)
         return reason
 
     return gov.registry._write(decide), len(steps)

@@ -22,6 +22,7 @@ TARGETS = {
         sources=[f"mam_fsm/registry/{name}.py" for name in ("rules", "scope", "table")],
         tests=[
             *(f"tests/registry/test_{name}.py" for name in ("edges", "jobs", "scope", "settling")),
+            "tests/registry/test_shortcut.py",
             *("-k", f"not ({SLOW})"),
         ],
     ),

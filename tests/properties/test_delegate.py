@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from mam_fsm import BaseAgent, Registry, RegistryError, delegate, job_lifecycle
 from mam_fsm.testing import FakeClock, ScriptedAgent, scripts
 from tests.properties.promise import assert_ended_once_and_in_time
-from tests.support import until
+from tests.support import committer, until
 
 EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 40))
 
@@ -146,14 +146,14 @@ def sabotaged(store, saboteur):
         def call(argument):
             if threading.current_thread().name == "mam-fsm watcher":
                 return real(argument)
-            if name != "write":
+            if name != committer(store):
                 return saboteur.call(f"store.{name}", lambda _: real(argument))
             return saboteur.call("store.write", lambda hook: real(then(argument, hook)))
 
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("read", "write", "new_owner"):
+        for name in ("read", committer(store), "new_owner"):
             patch.setattr(store, name, wrap(name))
         yield
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mam_fsm import JobFailed, JobFinished, Registry, RegistryError
+from mam_fsm import InvalidTransition, JobExists, JobFailed, JobFinished, Registry, RegistryError
 from tests.postgres import Cluster
 from tests.registry.proxy import proxy_to
 from tests.support import until
@@ -52,9 +52,12 @@ def swallow_the_answer(link, data):
     link.silent = True
 
 
-@pytest.mark.parametrize(
+every_loss = pytest.mark.parametrize(
     "fault", [lose_the_request, lose_the_answer, swallow_the_request, swallow_the_answer]
 )
+
+
+@every_loss
 def test_a_commit_happens_once_whatever_is_lost(reg, proxy, fault):
     job = reg.create()
     with Registry(proxy.url, lease=3) as far:
@@ -63,6 +66,36 @@ def test_a_commit_happens_once_whatever_is_lost(reg, proxy, fault):
     assert proxy.sprung
     assert sent == reg.get(job.id)
     assert [step.event for step in reg.history(job.id)] == ["inject"]
+
+
+@every_loss
+def test_an_owners_commits_happen_once_whatever_is_lost(reg, proxy, fault):
+    proxy.trap(DETAIL.encode(), fault)
+    with Registry(proxy.url, lease=6) as far, far.job(data={"task": DETAIL}) as job:
+        assert [job._last] == reg.jobs()
+        proxy.trap(DETAIL.encode(), fault)
+        assert job.send("fail", detail=DETAIL) == reg.get(job.id)
+    assert proxy.sprung
+    assert [step.event for step in reg.history(job.id)] == ["fail"]
+
+
+def test_anothers_step_is_not_taken_for_an_owners_whose_answer_was_lost(reg, proxy):
+    with Registry(proxy.url) as far, far.job() as job:
+        reg.send(job.id, "inject", detail=DETAIL)
+        proxy.trap(DETAIL.encode(), lose_the_answer)
+        with pytest.raises(InvalidTransition, match="while injecting"):
+            job.send("inject", detail=DETAIL)
+        assert proxy.sprung
+        job.send("cancel")
+
+
+def test_anothers_job_is_not_taken_for_ours_when_the_answer_was_lost(reg, proxy):
+    theirs = reg.create(id=DETAIL)
+    proxy.trap(DETAIL.encode(), lose_the_answer)
+    with pytest.raises(JobExists), Registry(proxy.url).job(id=DETAIL):
+        pass
+    assert proxy.sprung
+    assert reg.get(DETAIL) == theirs
 
 
 def test_an_answer_can_be_lost_while_asking_about_a_lost_answer(reg, proxy):
@@ -193,8 +226,10 @@ def test_a_lease_outlives_a_silent_connection(cluster, location, reg, proxy):
     assert reg.get(job.id).reason == "by_choice"
 
 
-def test_a_claim_that_outlasts_its_lease_leaves_the_job_waiting(reg, proxy):
-    job, scope = reg.create(), Registry(proxy.url, lease=1).claim(timeout=0)
+@pytest.mark.parametrize("marker", [b"claimable = 1", b"INSERT INTO jobs"], ids=["claim", "job"])
+def test_an_entry_that_outlasts_its_lease_takes_no_job(reg, proxy, marker):
+    job, far = reg.create(), Registry(proxy.url, lease=1)
+    scope = far.job() if b"INSERT" in marker else far.claim(timeout=0)
 
     def stall(link, data):
         proxy.black_hole = True
@@ -202,7 +237,7 @@ def test_a_claim_that_outlasts_its_lease_leaves_the_job_waiting(reg, proxy):
         proxy.black_hole = False
         link.cut()
 
-    proxy.trap(b"claimable = 1", stall)
+    proxy.trap(marker, stall)
     with pytest.raises(RegistryError, match="away for a lease"):
         scope.__enter__()
-    assert reg.get(job.id) == job
+    assert reg.jobs() == [job]

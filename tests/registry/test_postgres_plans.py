@@ -16,7 +16,7 @@ def use(reg):
         reg._read(lambda tx: queries.glance(tx, [job.id, "another"]))
         reg._read(queries.any_claimable)
         reg.note(job.id, "a note")
-        owned.send("fail")
+        owned.send("inject"), owned.send("fail")
     reg.notes(job.id), reg.history(job.id), reg.sweep()
     reg.jobs(limit=5, newest_first=True), reg.jobs(limit=5, after=job.id)
     return cursor, job

@@ -6,9 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from mam_fsm import JobFinished, Registry, RegistryBusy, RegistryError, job_lifecycle
+from mam_fsm import JobFailed, JobFinished, Registry, RegistryBusy, RegistryError, job_lifecycle
 from mam_fsm.registry import table, watcher
 from mam_fsm.registry.postgres import faults, pool
+from mam_fsm.registry.postgres.connection import Connection
 from tests.support import python, until
 
 
@@ -54,6 +55,32 @@ def test_a_deadline_that_passes_while_a_send_waits_for_the_row_comes_first(
         until(lambda: backends("wait_event_type = 'Lock'"))
         clock.advance(11)
     assert isinstance(sent.exception(), JobFinished)
+
+
+def test_a_deadline_that_passes_while_an_owner_waits_for_its_row_comes_first(
+    timed, clock, db, backends
+):
+    with pytest.raises(JobFailed, match="timeout"), timed.job(job_lifecycle(pending=10)) as job:
+        with ThreadPoolExecutor() as threads, db.transaction():
+            db.execute("SELECT 1 FROM jobs FOR UPDATE")
+            sent = threads.submit(job.send, "inject")
+            until(lambda: backends("wait_event_type = 'Lock'"))
+            clock.advance(11)
+        assert isinstance(sent.exception(), JobFinished)
+
+
+def test_each_of_an_owners_commits_is_one_round_trip(reg, monkeypatch):
+    trips, run = [], Connection.run
+
+    def counted(connection, statements):
+        trips.append(threading.current_thread())
+        return run(connection, statements)
+
+    monkeypatch.setattr(Connection, "run", counted)
+    with reg.job() as job:
+        for event in ("inject", "delivered", "complete"):
+            job.send(event)
+    assert trips.count(threading.current_thread()) == 4
 
 
 @pytest.mark.parametrize("lock", [lambda tx: tx.lock("x"), lambda tx: table.settled(tx, "a")])

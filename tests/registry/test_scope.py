@@ -25,7 +25,7 @@ from mam_fsm import (
     WaitTimeout,
     job_lifecycle,
 )
-from tests.support import python, until
+from tests.support import committer, python, until
 
 OWNER = """
     import os, signal, sys, mam_fsm
@@ -285,10 +285,10 @@ def test_users_exception_surfaces_when_the_store_fails_and_the_next_reader_settl
 def test_ctrl_c_just_after_the_entering_commit_cancels_the_job(reg, monkeypatch):
     def interrupted(work):
         monkeypatch.undo()
-        reg._store.write(work)
+        getattr(reg._store, committer(reg._store))(work)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(reg._store, "write", interrupted)
+    monkeypatch.setattr(reg._store, committer(reg._store), interrupted)
     with pytest.raises(KeyboardInterrupt), reg.job(id="j"):
         pass
     assert reg.get("j").reason == "interrupted"

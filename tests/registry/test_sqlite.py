@@ -94,20 +94,60 @@ def test_owners_death_wakes_a_waiter_and_its_file_goes(reg, location, monkeypatc
     with python(OWNER, location) as owner, ThreadPoolExecutor() as pool:
         assert owner.stdout.readline() == "owning\n"
         waiter = pool.submit(reg.wait, "j", 60)
-        until(lambda: list((location / "waiters").iterdir()))
+        until(lambda: list(location.glob("waiters/*")))
         owner.kill()
         assert waiter.result(30).reason == "owner_lost"
     assert list((location / "owners").iterdir()) == []
 
 
 def test_what_killed_processes_leave_is_tidied_away(reg, location):
+    (location / "waiters").mkdir()
     os.mkfifo(location / "waiters" / "killed")
     with reg.job() as job:
         (location / "owners" / "1-killed").touch()
         reg.sweep()
         assert len(list((location / "owners").iterdir())) == 1
         job.send("cancel")
-    assert [*(location / "owners").iterdir(), *(location / "waiters").iterdir()] == []
+    reg.close()
+    assert [*location.glob("owners/*"), *location.glob("waiters")] == []
+
+
+def test_a_waiter_is_woken_after_the_waiters_folder_has_come_and_gone(reg, location, monkeypatch):
+    monkeypatch.setattr(watcher, "POLL", 600)
+    for _ in range(2):
+        job = until(lambda: (new := reg.create()) and not (location / "waiters").exists() and new)
+        with ThreadPoolExecutor() as pool:
+            waiter = pool.submit(reg.wait, job.id, 60)
+            until(lambda: list(location.glob("waiters/[!.]*")))
+            reg.cancel(job.id)
+            assert waiter.result(30).state == "cancelled"
+
+
+def test_an_owners_step_writes_three_pages(reg, location):
+    log, frame = location / "registry.db-wal", 24 + pragma(location, "page_size")[0]
+    with reg.job() as job:
+        before = log.stat().st_size
+        job.send("inject")
+        assert log.stat().st_size - before == 3 * frame  # the job, the history, and its index
+        job.send("cancel")
+
+
+def test_live_jobs_are_listed_without_reading_the_ended_ones(reg):
+    def steps():
+        counted = []
+        reg._store._db.set_progress_handler(lambda: counted.append(1), 1)
+        assert len(reg.jobs(live=True)) == 2
+        return len(counted)
+
+    reg.create()
+    with reg.job() as job:
+        reg.cancel(reg.create().id)
+        steps()  # prepares the statements
+        few = steps()
+        for _ in range(20):
+            reg.cancel(reg.create().id)
+        assert steps() == few
+        job.send("cancel")
 
 
 def test_writer_stopped_in_a_commit_makes_others_busy_not_wrong(

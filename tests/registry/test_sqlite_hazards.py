@@ -13,7 +13,7 @@ import pytest
 
 from mam_fsm import Registry, RegistryError, locks
 from mam_fsm.registry.sqlite import database, store
-from tests.support import python
+from tests.support import interrupted, python
 
 
 @pytest.fixture
@@ -96,25 +96,6 @@ def test_old_sqlite_is_refused_by_name_before_anything_is_created(location, monk
     with pytest.raises(RegistryError, match=r"needs SQLite 3\.35 or newer"):
         Registry(location)
     assert not location.exists()
-
-
-def interrupted(call, point):
-    """Raise Ctrl-C at the nth place where Python would: as a call starts, or a C call returns."""
-    places = itertools.count()
-
-    def profile(frame, event, _):
-        in_finalizer = frame.f_code.co_name in ("__del__", "_remove")
-        if event in ("call", "c_return") and not in_finalizer and next(places) == point:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(profile)
-        call()
-    except KeyboardInterrupt as error:
-        return error
-    finally:
-        sys.setprofile(None)
-    return None
 
 
 def test_ctrl_c_anywhere_in_a_write_leaves_no_lock_held(reg, location, monkeypatch):

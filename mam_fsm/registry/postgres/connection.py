@@ -20,11 +20,12 @@ from psycopg.pq.abc import PGresult
 
 from mam_fsm.registry.postgres.address import Address
 from mam_fsm.registry.postgres.faults import Disconnected, Fault, Refused, Unreachable
+from mam_fsm.registry.store import Statement
 from mam_fsm.text import duration, one_line
 
-Statement = tuple[str, Sequence[object]]
-
 _MOST_PREPARED = 200
+_SYNC, _FATAL = ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR
+_IDLE, _UNKNOWN = TransactionStatus.IDLE, TransactionStatus.UNKNOWN
 
 #: By type oid: bool; int8, int2, int4 and oid; float4, float8 and numeric. The rest is text.
 _LOADERS: dict[int, Callable[[bytes], object]] = {
@@ -96,7 +97,7 @@ class Connection:
     @property
     def idle(self) -> bool:
         """Whether it is open, and outside any transaction."""
-        return not self._running and self._pg.transaction_status == TransactionStatus.IDLE
+        return not self._running and self._pg.transaction_status == _IDLE
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
         return rows(self.run([(sql, params)])[0])
@@ -121,7 +122,7 @@ class Connection:
         raise Disconnected(cause)
 
     def _send(self, sql: str, params: Sequence[object]) -> None:
-        values = [_dump(value) for value in params]
+        values = [None if value is None else _dump(value) for value in params] if params else []
         name = self._prepared.get(sql)
         # Lists of ids come in every length, and would crowd out the statements that recur.
         if name is None and len(values) <= 20 and len(self._prepared) < _MOST_PREPARED:
@@ -133,18 +134,19 @@ class Connection:
             self._pg.send_query_prepared(name, values)
 
     def _receive(self) -> list[PGresult]:
+        pg = self._pg
         results: list[PGresult] = []
         while True:
-            while self._pg.is_busy():
+            while pg.is_busy():
                 self._wait(select.POLLIN)
-            result = self._pg.get_result()
+            result = pg.get_result()
             if result is None:  # between two statements
-                if self._pg.transaction_status == TransactionStatus.UNKNOWN:
+                if pg.transaction_status == _UNKNOWN:
                     raise Disconnected("the server closed the connection")
-            elif result.status == ExecStatus.PIPELINE_SYNC:
+            elif (status := result.status) == _SYNC:
                 return results
-            elif result.status == ExecStatus.FATAL_ERROR:
-                raise _fault(result, len(results))
+            elif status == _FATAL:
+                raise _fault(result, results)
             elif result.command_status:  # preparing has none
                 results.append(result)
 
@@ -181,7 +183,7 @@ def _connect(params: dict[str, Any]) -> _Driver:
     raise Unreachable(cause.removeprefix("connection failed: ").removeprefix("connection is bad: "))
 
 
-def _fault(result: PGresult, done: int) -> Fault:
+def _fault(result: PGresult, done: list[PGresult]) -> Fault:
     def field(name: DiagnosticField) -> str:
         return one_line((result.error_field(name) or b"").decode(errors="replace"), 500)
 
@@ -197,14 +199,12 @@ def _numbered(sql: str) -> bytes:
     return re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode()
 
 
-def _dump(value: object) -> bytes | None:
+def _dump(value: object) -> bytes:
     if isinstance(value, str):
         if "\0" in value:  # libpq would silently cut the text there
-            raise Refused("PostgreSQL cannot store a NUL character", "22021", 0)
+            raise Refused("PostgreSQL cannot store a NUL character", "22021")
         return value.encode()
-    if isinstance(value, int):
-        return b"%d" % value
-    return None if value is None else str(value).encode()
+    return b"%d" % value if isinstance(value, int) else str(value).encode()
 
 
 def rows(result: PGresult) -> list[Any]:
@@ -225,7 +225,7 @@ def _disown() -> None:
     # A child's copy of a socket would keep a killed parent's transaction open. The number stays
     # taken, since libpq still believes that it is its own.
     for connection in _connections:
-        if connection._pg.transaction_status != TransactionStatus.UNKNOWN:
+        if connection._pg.transaction_status != _UNKNOWN:
             with suppress(OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
                 os.dup2(nothing.fileno(), connection.fd, inheritable=False)
     _connections.clear()

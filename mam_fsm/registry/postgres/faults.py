@@ -3,6 +3,9 @@
 import random
 import re
 import time
+from collections.abc import Sequence
+
+from psycopg.pq.abc import PGresult
 
 from mam_fsm.errors import RegistryBusy, RegistryError
 from mam_fsm.text import duration
@@ -32,12 +35,12 @@ class Disconnected(Fault):
 
 
 class Refused(Fault):
-    """The server answered a statement with an error, after `done` others in its batch."""
+    """The server answered a statement with an error, after the results in `done`."""
 
-    def __init__(self, cause: str, sqlstate: str, done: int) -> None:
+    def __init__(self, cause: str, sqlstate: str, done: Sequence[PGresult] = ()) -> None:
         super().__init__(cause)
         self.sqlstate = sqlstate
-        self.done = done
+        self.done = list(done)
 
 
 class Patience:

@@ -10,9 +10,10 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
-from mam_fsm.registry.postgres.connection import Connection, Statement, rows
+from mam_fsm.registry.postgres.connection import Connection, rows
 from mam_fsm.registry.postgres.pool import Pool
 from mam_fsm.registry.postgres.schema import CLOCK, EVICT
+from mam_fsm.registry.store import Statement
 
 log = logging.getLogger("mam_fsm")
 
@@ -41,6 +42,8 @@ class Lease:
 
     def drop(self) -> None:
         self._leases.remove(self)
+
+    retire = drop
 
 
 class Leases:

@@ -34,7 +34,11 @@ class Pool:
 
     def use(self, work: Callable[[Connection], T]) -> T:
         asked_at = time.monotonic()
-        slot = next((s for s in self._slots if not s.lock.locked()), None) or next(self._turns)
+        for slot in self._slots:
+            if not slot.lock.locked():
+                break
+        else:
+            slot = next(self._turns)
         with slot.lock:
             if slot.connection is None or not slot.connection.idle:
                 _empty(slot)

@@ -11,14 +11,16 @@ from functools import partial
 from typing import TypeVar
 
 from mam_fsm.errors import MamError, RegistryBusy, RegistryError
-from mam_fsm.registry.postgres import address, schema
+from mam_fsm.registry.postgres import address, schema, shortcut
 from mam_fsm.registry.postgres.bell import ListeningBell
 from mam_fsm.registry.postgres.connection import Connection
 from mam_fsm.registry.postgres.faults import Fault, Patience, Refused
 from mam_fsm.registry.postgres.leases import Lease, Leases
 from mam_fsm.registry.postgres.pool import Pool
 from mam_fsm.registry.postgres.transaction import FORGET_SESSIONS, MEMORY, PostgresTx
+from mam_fsm.registry.rules import Message, Row
 from mam_fsm.registry.store import Tx
+from mam_fsm.registry.table import NewJob
 
 log = logging.getLogger("mam_fsm")
 T = TypeVar("T")
@@ -28,8 +30,8 @@ class PostgresStore:
     def __init__(self, url: str, clock: Callable[[], float] | None, lease: float) -> None:
         where = address.parse(url)
         self.name, self._schema = where.name, where.schema
-        self._clock = clock
-        self._lease = lease
+        self.clock = clock
+        self.lease = lease
         #: How long either end may be silent. A lease leaves time to notice it and to try again.
         self._limit = min(max(lease / 3, 1), 10)
         self._connect = partial(Connection, where, self._limit)
@@ -43,7 +45,7 @@ class PostgresStore:
 
     def _start_afresh(self) -> None:
         self._pool = Pool(self._connect)
-        self._leases = Leases(self.name, self._connect, self._lease)
+        self._leases = Leases(self.name, self._connect, self.lease)
         self._thread = threading.local()
 
     def _open(self) -> None:
@@ -57,20 +59,30 @@ class PostgresStore:
         self._persist(prepare, opening=True)
 
     def _tx(self, connection: Connection) -> PostgresTx:
-        return PostgresTx(connection, self._schema, self._clock, self._lease)
+        return PostgresTx(connection, self._schema, self.clock, self.lease)
 
     def read(self, work: Callable[[Tx], T]) -> T:
         return self._persist(lambda connection: work(self._tx(connection)))
 
     def write(self, work: Callable[[Tx], T]) -> T:
+        return self.transact(work)[1]
+
+    def create_unread(self, new: NewJob, owner: str, before: Callable[[], None]) -> Row | None:
+        return shortcut.create(self, new, owner, before)
+
+    def send_unread(self, row: Row, message: Message) -> Row | None:
+        return shortcut.send(self, row, message)
+
+    def transact(self, work: Callable[[PostgresTx], T]) -> tuple[PostgresTx, T]:
+        """Write, and also return the transaction that was committed."""
         last: tuple[PostgresTx, T] | None = None
         sent_at = 0.0
 
-        def attempt(connection: Connection) -> T:
+        def attempt(connection: Connection) -> tuple[PostgresTx, T]:
             nonlocal last, sent_at
             if last and last[0].in_doubt:
                 if last[0].was_committed(connection):
-                    return last[1]
+                    return last
                 if time.time() - sent_at > MEMORY:
                     raise RegistryError(f"registry {self.name} no longer remembers this process")
             last = None
@@ -82,7 +94,7 @@ class PostgresStore:
                 tx.roll_back()
                 raise
             tx.commit(counted=True)
-            return last[1]
+            return last
 
         try:
             return self._persist(attempt)
@@ -104,10 +116,10 @@ class PostgresStore:
                 f"registry {self.name} was used in the middle of its own transaction, as a signal "
                 "handler can; let the handler raise or set a flag instead"
             )
-        patience = Patience(self.name, self._lease, opening)
+        patience: Patience | None = None
 
         def in_time(connection: Connection) -> T:
-            connection.limit = self._limit * patience.stretch
+            connection.limit = self._limit * (patience.stretch if patience else 1)
             return attempt(connection)
 
         while True:
@@ -116,6 +128,7 @@ class PostgresStore:
                 return self._pool.use(in_time)
             except Fault as fault:
                 log.debug("a statement failed in %s: %s", self.name, fault)
+                patience = patience or Patience(self.name, self.lease, opening)
                 patience.bear(fault)
                 if isinstance(fault, Refused):
                     with suppress(Fault):

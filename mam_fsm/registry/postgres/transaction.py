@@ -6,22 +6,27 @@ from typing import Any
 
 from psycopg.pq.abc import PGresult
 
-from mam_fsm.registry.postgres.connection import Connection, Statement, rows
+from mam_fsm.registry.postgres.connection import Connection, rows
 from mam_fsm.registry.postgres.faults import Fault, Refused
 from mam_fsm.registry.postgres.schema import CLOCK
+from mam_fsm.registry.store import Statement
 
 #: How long a session's row outlives its last commit, in seconds.
 MEMORY = 7 * 86400
 
 # A transaction id could not stand in for this count: after a crash it may be given out again.
-_COUNT_COMMIT = """
-    INSERT INTO sessions (id, commits) VALUES (?, ?)
-    ON CONFLICT (id) DO UPDATE SET commits = excluded.commits, at = excluded.at"""
+COUNT_COMMIT = """
+    INSERT INTO sessions (id, commits, at) {}
+    ON CONFLICT (id) DO UPDATE SET commits = excluded.commits, at = excluded.at
+    RETURNING date_part('epoch', at)"""
+_COUNT_ALWAYS = COUNT_COMMIT.format("VALUES (?, ?, now())")
 
 # This waits for a commit that is under way. One that is still in the network will break the fence.
 _FENCE = """
     INSERT INTO sessions (id, commits, fence) VALUES (?, 0, 0)
-    ON CONFLICT (id) DO UPDATE SET fence = sessions.commits, at = excluded.at RETURNING commits"""
+    ON CONFLICT (id) DO UPDATE SET fence = sessions.commits,
+    at = CASE sessions.commits WHEN ? THEN sessions.at ELSE excluded.at END
+    RETURNING commits, date_part('epoch', at)"""
 
 FORGET_SESSIONS = f"""
     DELETE FROM sessions WHERE id IN (
@@ -46,6 +51,10 @@ class PostgresTx:
         self._now: float | None = None
         #: Whether a commit was sent, and may have happened.
         self.in_doubt = False
+        #: The last statement. It counts the commit, from two more parameters, if it returns a row.
+        self.count: Statement = (_COUNT_ALWAYS, ())
+        #: The database's time that was stored with the count.
+        self.counted_at: float | None = None
 
     @property
     def now(self) -> float:
@@ -71,6 +80,10 @@ class PostgresTx:
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
         self._deferred.append((sql, params))
+
+    def insert(self, sql: str, params: Sequence[object]) -> int | None:
+        found = self.query(f"{sql} RETURNING seq", params)
+        return int(found[0][0]) if found else None
 
     def lock(self, name: str) -> None:
         self._forget_time()
@@ -106,17 +119,24 @@ class PostgresTx:
             connection.run([*statements, ("COMMIT", ())])
             return
         connection.commits += 1
-        statements += [(_COUNT_COMMIT, (connection.session, connection.commits)), ("COMMIT", ())]
-        self.in_doubt = True
+        count, params = self.count
+        statements += [(count, (*params, connection.session, connection.commits)), ("COMMIT", ())]
         try:
+            self.in_doubt = True
             # A transaction that notifies holds a server-wide lock through its fsync, so the bell
             # is rung just after ours.
-            connection.run([*statements, (f'NOTIFY "{self._schema}"', ())])
+            results = connection.run([*statements, (f'NOTIFY "{self._schema}"', ())])
         except Refused as fault:
-            if fault.done < len(statements):
+            if len(results := fault.done) < len(statements):
                 self.in_doubt = False
                 raise
+        except BaseException:
+            connection.close()  # asking about this commit will fence its session for good
+            raise
         self.in_doubt = False
+        answer = results[len(statements) - 2]
+        if answer.ntuples and (at := answer.get_value(0, 0)):
+            self.counted_at = float(at)
 
     def roll_back(self) -> None:
         with suppress(Fault):  # a connection that is closed has rolled back too
@@ -125,8 +145,10 @@ class PostgresTx:
 
     def was_committed(self, other: Connection) -> bool:
         """Ask on another connection. After a no, it can never be."""
-        found = other.query(_FENCE, (self._connection.session,))
-        return bool(found[0][0] == self._connection.commits)
+        ours = self._connection.commits
+        [(commits, at)] = other.query(_FENCE, (self._connection.session, ours))
+        self.counted_at = at if commits == ours else None
+        return self.counted_at is not None
 
 
 def _changed_rows(result: PGresult) -> bool:

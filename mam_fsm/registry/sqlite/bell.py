@@ -1,4 +1,7 @@
-"""Waking waiters in other processes. Each listens on a FIFO, and every commit writes to all."""
+"""Waking waiters in other processes. Each listens on a FIFO, and every commit writes to all.
+
+The FIFOs' folder is there only while it is needed, so that other commits need not list it.
+"""
 
 import errno
 import os
@@ -14,12 +17,16 @@ from mam_fsm.registry.sqlite.owners import pid_hint
 _MOST_OWNERS = 64
 
 
-def ring(folder: Path) -> None:
+def ring(folder: str) -> None:
     """Never blocks or raises: the commit has happened, and a slow poll stands behind the bell."""
-    with suppress(OSError):
-        for name in os.listdir(folder):  # noqa: PTH208
-            if not name.startswith("."):
-                _ring(folder / name)
+    if os.access(folder, os.F_OK):
+        with suppress(OSError):
+            names = os.listdir(folder)  # noqa: PTH208
+            if not names:
+                Path(folder).rmdir()
+            for name in names:
+                if not name.startswith("."):
+                    _ring(Path(folder, name))
 
 
 def _ring(fifo: Path) -> None:
@@ -33,6 +40,15 @@ def _ring(fifo: Path) -> None:
             fifo.unlink(missing_ok=True)
 
 
+def _make_fifo(path: Path) -> None:
+    for _ in range(100):  # a commit may remove the empty folder between these two calls
+        with suppress(FileExistsError):
+            path.parent.mkdir()
+        with suppress(FileNotFoundError):
+            return os.mkfifo(path)
+    return None
+
+
 class FifoBell:
     def __init__(self, folder: Path) -> None:
         self._path = folder / os.urandom(8).hex()
@@ -42,7 +58,7 @@ class FifoBell:
         # A folder that is read-only, or shared with a VM, has no FIFOs. We poll there.
         with suppress(OSError):
             unseen = folder / f".{self._path.name}"
-            os.mkfifo(unseen)
+            _make_fifo(unseen)
             fifo = PrivateFile(unseen, os.O_RDWR | os.O_NONBLOCK)
             unseen.rename(self._path)
             self._fifo = fifo

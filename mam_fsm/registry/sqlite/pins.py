@@ -12,6 +12,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
+from mam_fsm.files import StrPath
 from mam_fsm.locks import PrivateFile, no_fork
 
 #: For each file's suffix, the start and length of the bytes that every connection locks.
@@ -22,7 +23,7 @@ class Pin:
     """Shared by a process's connections to one database: closing it would drop their locks too."""
 
     def __init__(self, path: Path, inode: tuple[int, int]) -> None:
-        self._path, self._inode = path, inode
+        self._path, self._inode = str(path), inode
         self._users = 0
         self._files: dict[str, PrivateFile] = {}
 
@@ -69,8 +70,8 @@ class Pin:
                 fcntl.fcntl(file.fd, fcntl.F_OFD_SETLK, request)
 
 
-def _inode(path: Path) -> tuple[int, int]:
-    info = path.stat()
+def _inode(path: StrPath) -> tuple[int, int]:
+    info = os.stat(path)  # noqa: PTH116
     return info.st_dev, info.st_ino
 
 

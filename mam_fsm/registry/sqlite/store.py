@@ -1,20 +1,23 @@
 """The SQLite store: one connection for a process, and writers queued on a kernel lock."""
 
 import errno
+import fcntl
 import os
 import sqlite3
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mam_fsm import locks
 from mam_fsm.errors import MamError, RegistryBusy, RegistryError
 from mam_fsm.files import private_folder
-from mam_fsm.registry.sqlite import bell, database, owners
-from mam_fsm.registry.store import Tx
+from mam_fsm.registry.rules import Message, Row
+from mam_fsm.registry.sqlite import bell, database, owners, shortcut
+from mam_fsm.registry.table import NewJob
 from mam_fsm.text import duration
 
 T = TypeVar("T")
@@ -26,16 +29,20 @@ BUSY_TIMEOUT = 30.0
 class SqliteTx:
     for_update = skip_locked = ""
 
-    def __init__(self, db: sqlite3.Connection, now: float, owner_folder: Path) -> None:
-        self._db = db
+    def __init__(self, db: sqlite3.Connection, now: float, owner_folder: str) -> None:
+        self.db = db
         self._owner_folder = owner_folder
         self.now = now
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
-        return self._db.execute(sql, params).fetchall()
+        return self.db.execute(sql, params).fetchall()
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
-        self._db.execute(sql, params)
+        self.db.execute(sql, params)
+
+    def insert(self, sql: str, params: Sequence[object]) -> int | None:
+        cursor = self.db.execute(sql, params)
+        return cursor.lastrowid if cursor.rowcount else None
 
     def lock(self, name: str) -> None:
         """Every write runs alone already."""
@@ -49,6 +56,7 @@ class SqliteTx:
 
 class SqliteStore:
     _db: database.Connection | None = None
+    _lock: locks.PrivateFile | None = None  # the writers' queue, open between writes
     _inside: int | None = None  # the thread that is in a transaction
 
     def __init__(self, folder: Path, clock: Callable[[], float] | None) -> None:
@@ -57,8 +65,7 @@ class SqliteStore:
         self._clock = clock or time.time
         self._path = folder / "registry.db"
         self._write_lock = str(folder / "write.lock")
-        self._owners, self._waiters = folder / "owners", folder / "waiters"
-        self._tidied = False
+        self._owners, self._waiters = owners.Owners(f"{folder}/owners"), f"{folder}/waiters"
         self._writing = threading.RLock()  # so that a process has one place in the kernel's queue
         self._using = threading.RLock()  # the connection
         with _forking:
@@ -71,15 +78,14 @@ class SqliteStore:
                         database.create(self._path)
             self.read(lambda tx: None)
             if os.access(folder, os.W_OK):
-                self._owners.mkdir(exist_ok=True)
-                self._waiters.mkdir(exist_ok=True)
+                Path(self._owners.folder).mkdir(exist_ok=True)
         except (OSError, sqlite3.Error) as error:
             raise self._explain(error) from error
 
-    def read(self, work: Callable[[Tx], T]) -> T:
+    def read(self, work: Callable[[SqliteTx], T]) -> T:
         return self._transact("BEGIN", work)[0]
 
-    def write(self, work: Callable[[Tx], T]) -> T:
+    def write(self, work: Callable[[SqliteTx], T]) -> T:
         self._refuse_reentry()
         start, lock = time.monotonic(), None
         # Ctrl-C can land after any call, and inside a `with`'s own methods. Wherever it does
@@ -87,19 +93,28 @@ class SqliteStore:
         try:
             if not self._writing.acquire(timeout=BUSY_TIMEOUT):
                 raise self._busy()
-            lock = self._queue(start + BUSY_TIMEOUT - time.monotonic())
+            lock = self._lock
+            if not (lock and locks.relock(lock)):
+                lock = self._lock = self._queue(start + BUSY_TIMEOUT - time.monotonic())
             result, changed = self._transact("BEGIN IMMEDIATE", work)
-            lock.close()
         finally:
-            try:  # noqa: SIM105
-                self._writing.release()
-            except RuntimeError:
-                pass  # we never got it
-            if lock:
-                lock.close()
+            try:
+                if lock and lock.fd >= 0:
+                    fcntl.flock(lock.fd, fcntl.LOCK_UN)
+            finally:
+                try:  # noqa: SIM105
+                    self._writing.release()
+                except RuntimeError:
+                    pass  # we never got it
         if changed:
             bell.ring(self._waiters)
         return result
+
+    def create_unread(self, new: NewJob, owner: str, before: Callable[[], None]) -> None:
+        """The usual way reads nothing here."""
+
+    def send_unread(self, row: Row, message: Message) -> Row | None:
+        return self.write(partial(shortcut.send, row, message))
 
     def _queue(self, timeout: float) -> locks.PrivateFile:
         # SQLite's own busy handler sleeps and retries, which can starve a writer for seconds.
@@ -111,7 +126,7 @@ class SqliteStore:
             raise self._busy()
         return lock
 
-    def _transact(self, begin: str, work: Callable[[Tx], T]) -> tuple[T, bool]:
+    def _transact(self, begin: str, work: Callable[[SqliteTx], T]) -> tuple[T, bool]:
         with self._using:
             self._refuse_reentry()
             try:
@@ -128,7 +143,7 @@ class SqliteStore:
             except (OSError, sqlite3.Error) as error:
                 raise self._explain(error) from error
 
-    def _run(self, begin: str, work: Callable[[Tx], T]) -> tuple[T, bool]:
+    def _run(self, begin: str, work: Callable[[SqliteTx], T]) -> tuple[T, bool]:
         if self._db and self._db.pin.is_stale():
             self.close()
         db = self._db = self._db or database.connect(self._path, BUSY_TIMEOUT)
@@ -136,7 +151,7 @@ class SqliteStore:
         try:
             self._inside = threading.get_ident()
             db.execute(begin)
-            result = work(SqliteTx(db, float(self._clock()), self._owners))
+            result = work(SqliteTx(db, float(self._clock()), self._owners.folder))
             db.execute("COMMIT")
         finally:
             self._inside = None
@@ -179,28 +194,27 @@ class SqliteStore:
         return RegistryError(f"cannot use registry {self.name}: {error}")
 
     def new_owner(self, on_lost: Callable[[], None]) -> owners.FileOwner:
-        if not self._tidied:
-            self.tidy()
         try:
-            return owners.FileOwner(self._owners)
+            return self._owners.new()
         except OSError as error:
             raise self._explain(error) from error
 
     def listen(self) -> bell.FifoBell:
-        return bell.FifoBell(self._waiters)
+        return bell.FifoBell(Path(self._waiters))
 
     def horizon(self) -> int:
         return int(self.read(lambda tx: tx.query(database.HEAD))[0][1])
 
     def tidy(self) -> None:
-        self._tidied = True
         try:
-            owners.tidy(self._owners)
+            self._owners.tidy()
         except OSError as error:
             raise self._explain(error) from error
 
     def close(self) -> None:
+        self._owners.close()
         with self._using:
+            self._lock = None  # it closes once no writer is using it
             db, self._db = self._db, None
             if db:
                 db.close()
