@@ -38,14 +38,17 @@ class PrivateFile:
         self.close()
 
     def __del__(self) -> None:
-        if self.fd >= 0:
-            os.close(self.fd)
+        # No `no_fork` here, since the collector runs anywhere. A child must not close it again.
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
 
 
 def _close_inherited() -> None:
     # A flock belongs to the open file, so a child's copy would keep a dead parent's lock.
     for file in list(_open):
-        file.close()
+        with suppress(OSError):
+            file.close()
     no_fork.release()
 
 

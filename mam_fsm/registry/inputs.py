@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import orjson
@@ -43,6 +43,20 @@ def check_count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**63:
         raise BadInput(f"{name} must be a whole number, 0 or more, not {value!r}")
     return value
+
+
+def check_clock(clock: Callable[[], float]) -> Callable[[], float]:
+    """Return a clock that raises, sooner than give a time that no job can have."""
+    if not callable(clock):
+        raise BadInput(f"clock must be a function that gives epoch seconds, not {clock!r}")
+
+    def checked() -> float:
+        now = float(clock())
+        if not -6e10 < now < 2.5e11:  # a `datetime` holds this, with any deadline added
+            raise BadInput(f"clock must give epoch seconds, and gave {now!r}")
+        return now
+
+    return checked
 
 
 def encode_data(data: object) -> str:

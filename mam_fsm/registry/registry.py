@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
+from weakref import WeakValueDictionary
 
 from mam_fsm.errors import (
     BadInput,
@@ -52,15 +53,13 @@ class Registry:
         where = resolve(location)
         if mirror and not isinstance(where, Path):
             raise BadInput("mirror=True needs a registry in a folder")
-        if clock is not None and not callable(clock):
-            raise BadInput(f"clock must be a function that gives epoch seconds, not {clock!r}")
+        clock = None if clock is None else inputs.check_clock(clock)
         if not 0 < inputs.check_seconds("lease", lease) <= 86400:
             raise BadInput(f"lease must be above 0 and at most a day, not {lease!r}")
         #: The absolute folder or the URL, password and all: what `$MAM_REGISTRY_DIR` takes.
         self.location = str(where)
         self._store = open_store(where, clock, lease)
-        #: Our scopes' jobs, as we last wrote them. Only hints: a store checks before it writes.
-        self._owned: dict[str, Row] = {}
+        self._scopes: WeakValueDictionary[str, Scope] = WeakValueDictionary()
         self._watcher = Watcher(self._store, self._current)
         self._mirror = Mirror(self._store, where) if isinstance(where, Path) else None
         if self._mirror:
@@ -111,16 +110,25 @@ class Registry:
     ) -> Job:
         """Take a step, from any process. With `version`, only if the job is still there."""
         message = Message.of(event, reason, detail, data, version)
-        known = self._owned.pop(inputs.check_id(id), None)
-        if known and (row := self._store.send_unread(known, message)):
-            if row.owner:
-                self._owned[id] = row
+        scope = self._scopes.get(inputs.check_id(id))
+        if scope and (last := scope._row) and (row := self._store.send_by_shortcut(last, message)):
+            scope._keep(row)
             if self._mirror:
                 self._mirror.catch_up()
             return rules.as_job(row)
+
+        def step(tx: Tx, row: Row) -> Row:
+            row = table.send(tx, row, message)
+            sent.append(row)
+            return row
+
         if not stored_specs.any_known():
             self.spec(id)  # a process's first spec is slow to load, so not under the lock
-        return self._change(id, lambda tx, row: table.send(tx, row, message))
+        sent: list[Row] = []
+        job = self._change(id, step)
+        if scope:
+            scope._keep(sent[-1])
+        return job
 
     def cancel(self, id: str, reason: str | None = None, detail: str | None = None) -> Job:
         """End a job with `cancel`, or with `fail` if its state has no `cancel`."""

@@ -144,7 +144,7 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
             message = message.without_data(error)
 
     try:
-        event, exhausted, state, used, outcome, allowed = _move(
+        event, exhausted, state, used, outcome, time_limit = _move(
             spec, row.state, row.used, message.event
         )
     except InvalidTransition as error:
@@ -170,7 +170,7 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
         row.version + 1,
         row.created_at,
         now,
-        None if allowed is None else now + allowed,
+        None if time_limit is None else now + time_limit,
         row.owner if live else None,
         row.lease_until if live else None,
         reason,
@@ -187,8 +187,7 @@ class _Move(NamedTuple):
     state: str
     used: str
     outcome: str | None
-    #: Seconds until the new state's deadline.
-    allowed: float | None
+    time_limit: float | None
 
 
 def _work_out(spec: Spec, state: str, used: str, event: str) -> _Move:

@@ -99,6 +99,8 @@ class Scope(JobFields):
         self._owner: Owner | None = None
         self._pid = os.getpid()
         self._last: Job | None = None
+        #: The job as this owner last wrote it. Only a hint: a store checks before it writes.
+        self._row: Row | None = None
         self._missed = False
         self._released = False
         self._lost = False
@@ -195,8 +197,9 @@ class Scope(JobFields):
         self._pid, self._lost = os.getpid(), False
         owner = self._owner = self.registry._store.new_owner(self._lose)
         try:
-            if row := self._create_unread(owner) or self._take_job(owner):
-                self.registry._owned[row.id] = row
+            if row := self._create_by_shortcut(owner) or self._take_job(owner):
+                self._keep(row)
+                self.registry._scopes[row.id] = self
                 return self
         except BaseException as error:
             # Ctrl-C most often lands in the commit's fsync, when the job is ours already.
@@ -208,7 +211,7 @@ class Scope(JobFields):
         self._let_go(jobless=True)
         return None
 
-    def _create_unread(self, owner: Owner) -> Row | None:
+    def _create_by_shortcut(self, owner: Owner) -> Row | None:
         if (new := self._new) is None:
             return None
 
@@ -216,7 +219,13 @@ class Scope(JobFields):
             self._check_lease()
             self._id = new.id
 
-        return self._stand_for(self.registry._store.create_unread(new, owner.token, before))
+        try:
+            row = self.registry._store.create_by_shortcut(new, owner.token, before)
+        except RegistryError:
+            if self._lost:  # so is the job, if it was stored after all
+                self._id = None
+            raise
+        return self._stand_for(row)
 
     def _take_job(self, owner: Owner) -> Row | None:
         def take(tx: Tx) -> Row | None:
@@ -228,6 +237,10 @@ class Scope(JobFields):
     def _stand_for(self, row: Row | None) -> Row | None:
         self._id, self._last = (row.id, rules.as_job(row)) if row else (None, None)
         return row
+
+    def _keep(self, row: Row) -> None:
+        owner = self._owner
+        self._row = row if owner and row.owner == owner.token else None
 
     def _check_lease(self) -> None:
         if self._lost:  # a job taken now would only be lost with the lease
@@ -286,13 +299,12 @@ class Scope(JobFields):
 
     def _let_go(self, jobless: bool = False) -> None:
         """Unless it is surely `jobless`, the owner must be seen to have gone."""
-        owner, self._owner = self._owner, None
+        owner, self._owner, self._row = self._owner, None, None
         if owner is not None:
             if jobless:
-                owner.retire()
+                owner.recycle()
             else:
                 owner.drop()
-            self.registry._owned.pop(self._id or "", None)
         self._held.close()
 
 

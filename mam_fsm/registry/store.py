@@ -38,7 +38,7 @@ SCHEMA = (
     "CREATE INDEX jobs_owned ON jobs (owner) WHERE owner IS NOT NULL",
     "CREATE INDEX jobs_claimable ON jobs (seq) WHERE claimable = 1",
     """CREATE TABLE history (
-        seq {cursor},
+        seq {history_key},
         job BIGINT NOT NULL,
         version BIGINT NOT NULL,
         event TEXT NOT NULL,
@@ -108,7 +108,7 @@ class Owner(Protocol):
     def drop(self) -> None:
         """Stop showing life. Never raises."""
 
-    def retire(self) -> None:
+    def recycle(self) -> None:
         """The same, if its job has ended or it never had one: its sign may serve another."""
 
 
@@ -133,10 +133,12 @@ class Store(Protocol):
     def write(self, work: Callable[[Tx], T]) -> T:
         """Run work and commit it durably, or roll it back if it raises. It may be run again."""
 
-    def create_unread(self, new: "NewJob", owner: str, before: Callable[[], None]) -> Row | None:
-        """Commit an owned job, as `send_unread` does a step. `before` is called at each try."""
+    def create_by_shortcut(
+        self, new: "NewJob", owner: str, before: Callable[[], None]
+    ) -> Row | None:
+        """Commit an owned job without a read, or else None. `before` is called at each try."""
 
-    def send_unread(self, row: Row, message: Message) -> Row | None:
+    def send_by_shortcut(self, row: Row, message: Message) -> Row | None:
         """Commit a step without reading the job, if it is still this row and is not overdue.
 
         None means that nothing was stored. Only the usual way settles a job or refuses a message.

@@ -33,7 +33,7 @@ def _lifecycle() -> Spec:
 
         spec = job_lifecycle()
         verify(spec)
-        _remember(_digest(orjson.dumps(spec.to_dict()).decode()), spec)
+        _remember(_hash(orjson.dumps(spec.to_dict()).decode()), spec)
         return spec
 
 
@@ -52,11 +52,11 @@ def _encode(spec: Spec) -> tuple[str, str]:
                 "give it a deadline above 0"
             )
     body = orjson.dumps(spec.to_dict()).decode()
-    _remember(_digest(body), spec)
-    return _digest(body), body
+    _remember(_hash(body), spec)
+    return _hash(body), body
 
 
-def _digest(body: str) -> str:
+def _hash(body: str) -> str:
     import hashlib
 
     return hashlib.sha256(body.encode()).hexdigest()[:32]
@@ -91,7 +91,7 @@ def load(tx: Tx, row: Row) -> Spec:
     _lifecycle()
     if (spec := _known.get(row.spec)) is None:
         found = tx.query("SELECT body FROM specs WHERE digest = ?", (row.spec,))
-        if not found or _digest(str(found[0][0])) != row.spec:
+        if not found or _hash(str(found[0][0])) != row.spec:
             raise damaged(row.id, "its spec is missing or has been changed")
         spec = Spec.from_dict(orjson.loads(found[0][0]))
         _remember(row.spec, spec)

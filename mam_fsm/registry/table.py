@@ -100,7 +100,7 @@ def settle(tx: Tx, row: Row) -> Row:
 
 
 def settled(tx: Tx, id: str) -> Row:
-    """Lock a job's row, and bring it up to date. Every change to a job starts here."""
+    """Lock a job's row, and bring it up to date. All but the shortcuts start here."""
     return settle(tx, queries.load(tx, id, tx.for_update))
 
 

@@ -9,7 +9,7 @@ from mam_fsm.governor.tables import Books
 from mam_fsm.registry import rules, table
 from mam_fsm.registry.sqlite import owners, shortcut
 
-_send, _send_unread, _overdue = table.send, shortcut.send, rules.overdue
+_send, _send_by_shortcut, _overdue = table.send, shortcut.send, rules.overdue
 
 
 def _late_overdue(row, now, lost_at):
@@ -18,7 +18,7 @@ def _late_overdue(row, now, lost_at):
 
 def _send_without_storing(row, message, tx):
     tx.execute("SAVEPOINT planted")
-    new = _send_unread(row, message, tx)
+    new = _send_by_shortcut(row, message, tx)
     if message.event == "complete":
         tx.execute("ROLLBACK TO planted")
     return new

@@ -78,6 +78,14 @@ def test_mirror_goes_on_where_it_stopped(stored):
     assert orjson.loads((folder / "waiting.json").read_bytes())["status"] == "cancelled"
 
 
+def test_a_folder_of_format_1_keeps_what_its_releases_waiters_need(tmp_path):
+    folder = shutil.copytree(FIXTURES[0] / "sqlite", tmp_path / "registry")
+    (folder / "waiters").mkdir(exist_ok=True)
+    with Registry(folder, clock=FakeClock(NOW)) as reg:
+        reg.cancel("waiting")
+    assert (folder / "waiters").is_dir()
+
+
 def test_governors_plain_files_keep_their_counts_their_trip_and_their_log(stored):
     folder = stored / "governor"
     paths = {"counters_path": folder / "counters.json", "ledger_path": folder / "ledger.jsonl"}

@@ -107,10 +107,10 @@ class Histories(RuleBasedStateMachine):
 
     def draw_id(self, data):
         live = [id for id, job in self.model.jobs.items() if not job.outcome]
-        return data.draw(st.sampled_from(live * 4 + [*self.model.jobs, "unknown"]), "id")
+        return data.draw(st.sampled_from(live * 4 + [*self.model.jobs, "unknown"]), label="id")
 
     def draw_block(self, data):
-        return self.blocks[data.draw(st.integers(0, len(self.blocks) - 1), "block")]
+        return self.blocks[data.draw(st.integers(0, len(self.blocks) - 1), label="block")]
 
     def enter(self, scope):
         self.blocks.append(Block(scope.__enter__()))
@@ -118,7 +118,7 @@ class Histories(RuleBasedStateMachine):
 
     @initialize(data=st.data())
     def start_with_a_queued_job_and_an_owned_one(self, data):
-        self.spec = data.draw(self.specs, "spec")
+        self.spec = data.draw(self.specs, label="spec")
         self.create("a", None)
         self.create_and_own("b", None)
 
@@ -171,7 +171,7 @@ class Histories(RuleBasedStateMachine):
                 for _ in range(4 if "limit" in edge or event == "review" else 1)
             ]
             if events:
-                event = data.draw(st.sampled_from(events), "event")
+                event = data.draw(st.sampled_from(events), label="event")
                 self.send(id, event, None, values, None, *owners)
 
     @precondition(has_blocks)

@@ -201,6 +201,16 @@ def test_an_outage_longer_than_the_lease_is_an_error_and_then_passes(mortal):
     assert reg.get(job.id) == job
 
 
+def test_an_entry_that_met_an_outage_can_be_tried_again(reg, proxy):
+    scope = Registry(proxy.url, lease=1).job()
+    proxy.trap(b"INSERT INTO jobs", lambda link, data: setattr(proxy, "black_hole", True))
+    with pytest.raises(RegistryError, match="cannot reach"):
+        scope.__enter__()
+    proxy.black_hole = False
+    with scope as job:
+        assert [job.send("cancel")] == reg.jobs()
+
+
 def test_an_owner_that_is_cut_off_is_told_to_stop_and_cannot_write(reg, proxy):
     far, stop = Registry(proxy.url, lease=2), threading.Event()
     with pytest.raises(JobFailed, match="owner_lost"), far.job() as job, job.on_end(stop.set):

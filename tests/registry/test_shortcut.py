@@ -1,5 +1,6 @@
 """An owner writes without reading first. It must store and refuse just what anyone else would."""
 
+import gc
 import itertools
 import os
 from contextlib import suppress
@@ -7,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from mam_fsm import (
+    BadInput,
     Edge,
     InvalidTransition,
     JobFailed,
@@ -67,7 +69,6 @@ def test_an_owners_steps_store_what_anothers_would(timed, location, clock, last,
             assert ours.send(*message) == other.get("ours")
             assert stored(other, "ours") == stored(other, "theirs")
     assert other.get("ours").version == 4
-    assert timed._owned == {}
 
 
 def test_a_new_owned_job_is_stored_as_a_waiting_one_that_is_then_owned(reg):
@@ -120,12 +121,35 @@ def test_an_owner_is_refused_for_what_befell_its_job(
     assert timed._read(lambda tx: tx.query("SELECT * FROM history WHERE detail = 'too late'")) == []
 
 
-def test_a_refusal_changes_nothing_and_the_owner_goes_on(timed):
-    with timed.job(LOOPING) as job:
+def test_an_owner_goes_on_by_the_shortcut_after_a_refusal_or_a_read(reg, location, monkeypatch):
+    with reg.job(LOOPING) as job:
         with pytest.raises(InvalidTransition, match="allowed here: go"):
             job.send("done")
+        with monkeypatch.context() as patch:
+            patch.setattr(reg, "_change", None)
+            job.send("go")
+        Registry(location).send(job.id, "back")
         job.send("go")
-        assert job.send("done").version == 2
+        monkeypatch.setattr(reg, "_change", None)
+        assert job.send("done").version == 4
+
+
+def test_a_registry_keeps_nothing_of_a_scope_that_is_dropped(reg):
+    id = reg.job().__enter__().id
+    gc.collect()
+    assert id not in reg._scopes
+
+
+@pytest.mark.parametrize("wrong", [1.8e12, -1e18, float("nan")])
+def test_a_time_that_no_job_can_have_is_refused_and_never_stored(timed, clock, wrong):
+    with timed.job(LOOPING) as job:
+        right, clock.now = clock.now, wrong
+        for call in (lambda: job.send("go"), timed.job().__enter__, timed.create):
+            with pytest.raises(BadInput, match="clock must give epoch seconds, and gave"):
+                call()
+        clock.now = right
+        assert [found.version for found in timed.jobs()] == [0]
+        job.send("fail")
 
 
 def test_a_forked_child_sees_that_its_parent_has_released_the_job(reg):

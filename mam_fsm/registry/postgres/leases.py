@@ -43,7 +43,7 @@ class Lease:
     def drop(self) -> None:
         self._leases.remove(self)
 
-    retire = drop
+    recycle = drop
 
 
 class Leases:

@@ -57,7 +57,7 @@ def create(
     store: "PostgresStore", new: NewJob, owner: str, before: Callable[[], None]
 ) -> Row | None:
     row = new.row(0, owner)
-    if row.owner is None or store.clock:  # the usual way refuses a time that no job can have
+    if row.owner is None:
         return None
 
     def prepare(tx: PostgresTx) -> None:
@@ -92,10 +92,10 @@ def _commit(
     """Return the registry's time, if the statement stored its row."""
 
     def work(tx: PostgresTx) -> float | None:
+        given = store.clock() if store.clock else None
         if prepare:
             prepare(tx)
-        given = float(store.clock()) if store.clock else None
-        tx.count = (sql, (given, *params))
+        tx.last_statement = (sql, (given, *params))
         return given
 
     tx, given = store.transact(work)

@@ -67,10 +67,10 @@ class PostgresStore:
     def write(self, work: Callable[[Tx], T]) -> T:
         return self.transact(work)[1]
 
-    def create_unread(self, new: NewJob, owner: str, before: Callable[[], None]) -> Row | None:
+    def create_by_shortcut(self, new: NewJob, owner: str, before: Callable[[], None]) -> Row | None:
         return shortcut.create(self, new, owner, before)
 
-    def send_unread(self, row: Row, message: Message) -> Row | None:
+    def send_by_shortcut(self, row: Row, message: Message) -> Row | None:
         return shortcut.send(self, row, message)
 
     def transact(self, work: Callable[[PostgresTx], T]) -> tuple[PostgresTx, T]:

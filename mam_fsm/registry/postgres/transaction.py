@@ -51,8 +51,8 @@ class PostgresTx:
         self._now: float | None = None
         #: Whether a commit was sent, and may have happened.
         self.in_doubt = False
-        #: The last statement. It counts the commit, from two more parameters, if it returns a row.
-        self.count: Statement = (_COUNT_ALWAYS, ())
+        #: It counts the commit, from two more parameters, if it returns a row.
+        self.last_statement: Statement = (_COUNT_ALWAYS, ())
         #: The database's time that was stored with the count.
         self.counted_at: float | None = None
 
@@ -64,7 +64,7 @@ class PostgresTx:
             else:
                 if self._database_time is None and self._deferred:
                     self._flush()  # they may hold a lock
-                self._now = float(self._clock())
+                self._now = self._clock()
         return self._now
 
     def _database_now(self) -> float:
@@ -119,7 +119,7 @@ class PostgresTx:
             connection.run([*statements, ("COMMIT", ())])
             return
         connection.commits += 1
-        count, params = self.count
+        count, params = self.last_statement
         statements += [(count, (*params, connection.session, connection.commits)), ("COMMIT", ())]
         try:
             self.in_doubt = True

@@ -17,12 +17,12 @@ from mam_fsm.registry.sqlite.owners import pid_hint
 _MOST_OWNERS = 64
 
 
-def ring(folder: str) -> None:
+def ring(folder: str, remove_if_empty: bool) -> None:
     """Never blocks or raises: the commit has happened, and a slow poll stands behind the bell."""
     if os.access(folder, os.F_OK):
         with suppress(OSError):
             names = os.listdir(folder)  # noqa: PTH208
-            if not names:
+            if remove_if_empty and not names:
                 Path(folder).rmdir()
             for name in names:
                 if not name.startswith("."):

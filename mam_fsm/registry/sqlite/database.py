@@ -18,7 +18,7 @@ LOG_LIMIT = 8 * MIB
 #: and counted the history with AUTOINCREMENT: two more pages in every step's commit.
 FORMAT = 2
 
-_KEYS = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "cursor": "INTEGER PRIMARY KEY"}
+_KEYS = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "history_key": "INTEGER PRIMARY KEY"}
 _OWN_SCHEMA = (
     "CREATE INDEX jobs_live ON jobs (deadline_at) WHERE owner IS NULL AND deadline_at IS NOT NULL",
     """CREATE TRIGGER terminal_is_final BEFORE UPDATE OF state, outcome ON jobs

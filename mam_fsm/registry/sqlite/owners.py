@@ -27,7 +27,7 @@ class FileOwner:
             with suppress(OSError), self._lock:
                 os.unlink(self._path)  # noqa: PTH108
 
-    def retire(self) -> None:
+    def recycle(self) -> None:
         if self._spares:
             self.drop()
         else:
@@ -65,11 +65,11 @@ class Owners:
     def tidy(self) -> None:
         """Remove the files of processes that were killed while they had no job."""
         self._tidied = True
-        self.close()
+        self.drop_spares()
         for path in Path(self.folder).iterdir():
             is_alive(self.folder, path.name)
 
-    def close(self) -> None:
+    def drop_spares(self) -> None:
         _drop_all(self._spares)
 
 

@@ -76,7 +76,7 @@ class SqliteStore:
                 with self._queue(BUSY_TIMEOUT):
                     if not self._path.exists():
                         database.create(self._path)
-            self.read(lambda tx: None)
+            [(self._format,)] = self.read(lambda tx: tx.query("PRAGMA user_version"))
             if os.access(folder, os.W_OK):
                 Path(self._owners.folder).mkdir(exist_ok=True)
         except (OSError, sqlite3.Error) as error:
@@ -107,13 +107,14 @@ class SqliteStore:
                 except RuntimeError:
                     pass  # we never got it
         if changed:
-            bell.ring(self._waiters)
+            # 0.1.0 may be using a folder of format 1 too, and would not make `waiters` again.
+            bell.ring(self._waiters, remove_if_empty=self._format > 1)
         return result
 
-    def create_unread(self, new: NewJob, owner: str, before: Callable[[], None]) -> None:
+    def create_by_shortcut(self, new: NewJob, owner: str, before: Callable[[], None]) -> None:
         """The usual way reads nothing here."""
 
-    def send_unread(self, row: Row, message: Message) -> Row | None:
+    def send_by_shortcut(self, row: Row, message: Message) -> Row | None:
         return self.write(partial(shortcut.send, row, message))
 
     def _queue(self, timeout: float) -> locks.PrivateFile:
@@ -151,7 +152,7 @@ class SqliteStore:
         try:
             self._inside = threading.get_ident()
             db.execute(begin)
-            result = work(SqliteTx(db, float(self._clock()), self._owners.folder))
+            result = work(SqliteTx(db, self._clock(), self._owners.folder))
             db.execute("COMMIT")
         finally:
             self._inside = None
@@ -212,7 +213,7 @@ class SqliteStore:
             raise self._explain(error) from error
 
     def close(self) -> None:
-        self._owners.close()
+        self._owners.drop_spares()
         with self._using:
             self._lock = None  # it closes once no writer is using it
             db, self._db = self._db, None
