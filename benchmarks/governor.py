@@ -9,7 +9,7 @@ from benchmarks.filling import LOOSE, NOW, candidate, filled_governor
 from benchmarks.lab import in_turns, timed
 from mam_fsm import evaluate_spawn
 from mam_fsm.governor.candidates import parse
-from mam_fsm.governor.counters import empty, encode
+from mam_fsm.governor.counters import empty, write
 
 
 def run(lab):
@@ -58,7 +58,7 @@ def on_files_with(folder, spawns=0, ledger_lines=0):
         single.spend(parse(candidate(n)), f"task-{n}", NOW)
     for name in ("results", "tasks", "families"):
         getattr(tally, name).text += "".join(getattr(one, name).text[1:] for one in singles)
-    counters.write_bytes(encode(tally))
+    write(counters, tally)
     ledger.write_text("".join(json.dumps(candidate(n)) + "\n" for n in range(ledger_lines)))
 
     def allow(asked):

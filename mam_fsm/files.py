@@ -67,12 +67,12 @@ def check_keys(
             raise error(f'{where}: unknown key "{key}"; {suggest(key, known)}')
 
 
-def replace_file(path: Path, content: bytes, *, durable: bool = True) -> None:
+def replace_file(path: Path, *content: bytes, durable: bool = True) -> None:
     """Give readers the old content or the new, never a part. Writers must hold a lock."""
     # One name for the draft, so that killed writers leave one stray file at most.
     draft = path.with_name(f".{path.name}.tmp")
     with draft.open("wb") as file:
-        file.write(content)
+        file.writelines(content)
         if durable:
             file.flush()
             sync(file.fileno())

@@ -15,6 +15,7 @@ from mam_fsm.governor.candidates import FIELDS, Candidate, comparable
 
 INDEX_VERSION = 1
 
+_BLOCK = 64 * 1024
 _WHOLE_FIELD = re.compile(rb'"(task_id|head_sha|terminal_state)"\s*:\s*("(?:[^"\\]|\\.)*")')
 _ESCAPED_ASCII = re.compile(rb"\\u00[3-7]")
 
@@ -57,15 +58,26 @@ def _line_at(data: bytes, start: int) -> bytes:
 
 
 def _likely_lines(data: bytes, candidate: Candidate) -> Iterator[bytes]:
-    """Yield the lines with the candidate's rarest word, or with a letter written as an escape."""
-    lowered = data.lower()
+    """Yield the lines with a rare word of the candidate's, or a letter written as an escape."""
     words = re.findall(rb"[a-z0-9]+", f"{candidate.task_id} {candidate.head_sha}".encode().lower())
-    word = min(sorted(set(words), key=len)[-4:], key=lowered.count, default=b"{")
-    for pattern in (re.compile(re.escape(word)), _ESCAPED_ASCII):
-        end = 0
-        while found := pattern.search(lowered, end):
-            yield _line_at(data, data.rfind(b"\n", 0, found.start()) + 1)
-            end = data.find(b"\n", found.start()) + 1 or len(data)
+    longest = sorted(set(words), key=len)[-4:]
+    for block in _blocks(data):
+        lowered = block.lower()
+        word = min(longest, key=lowered[: _BLOCK // 16].count, default=b"{")
+        for pattern in (re.compile(re.escape(word)), _ESCAPED_ASCII):
+            end = 0
+            while found := pattern.search(lowered, end):
+                yield _line_at(block, block.rfind(b"\n", 0, found.start()) + 1)
+                end = block.find(b"\n", found.start()) + 1 or len(block)
+
+
+def _blocks(data: bytes) -> Iterator[bytes]:
+    """Whole lines, few enough at a time to stay in the processor's cache."""
+    start = 0
+    while start < len(data):
+        end = data.find(b"\n", start + _BLOCK) + 1 or len(data)
+        yield data[start:end]
+        start = end
 
 
 def _damaged_lines(data: bytes, index: Path) -> list[int]:

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -126,18 +126,18 @@ def _spend(
     files: "Files", tally: Tally, candidate: Candidate, now: float, record: dict[str, Any]
 ) -> None:
     # Counted before it is logged or returned, so a crash can only waste a spawn.
-    before = files.counters.read_bytes() if files.counters.exists() else None
-    tally.spend(candidate, candidate.family, now)
-    files.save(tally)
-    try:
-        journal.append(files.decisions, record)
-    except BadInput:
-        with suppress(OSError):
-            if before is None:
-                files.counters.unlink()
-            else:
-                replace_file(files.counters, before)
-        raise
+    with files.counters.open("rb") if files.counters.exists() else nullcontext() as before:
+        tally.spend(candidate, candidate.family, now)
+        files.save(tally)
+        try:
+            journal.append(files.decisions, record)
+        except BadInput:
+            with suppress(OSError):
+                if before is None:
+                    files.counters.unlink()
+                else:
+                    replace_file(files.counters, before.read())
+            raise
 
 
 @attrs.frozen(kw_only=True)
@@ -171,7 +171,7 @@ class Files:
 
     def save(self, tally: Tally) -> None:
         with _blame("write the counters", self.counters):
-            replace_file(self.counters, counters.encode(tally))
+            counters.write(self.counters, tally)
 
     def is_marked(self) -> bool:
         with _blame("read the circuit marker", self.marker):

@@ -72,10 +72,11 @@ def test_damaged_counters_block_and_are_kept(files, clock):
 
 
 def test_counters_that_an_editor_only_reformatted_still_count(files):
-    files.evaluate(result())
+    awkward = result('a "b" \\ ;c=1; 작업')
+    assert files.evaluate(awkward)["decision"] == "ALLOW"
     text = json.dumps(json.loads(files.counters.read_text()), indent=2).replace("\n", "\r\n")
     files.counters.write_bytes(text.encode("utf-8-sig"))
-    assert files.evaluate(result())["reason"] == "DEDUP_HIT"
+    assert files.evaluate(awkward)["reason"] == "DEDUP_HIT"
 
 
 def test_newer_formats_are_refused_by_name(files):
