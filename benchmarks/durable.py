@@ -49,7 +49,7 @@ def _leads(lab, contenders):
     for worker in workers.values():
         # A new SQLite log is slower to sync until it has reached its full size.
         worker.call("rate", seconds * 2)
-    rates = in_turns(workers, lab.size(11, 1), lambda worker, _: worker.call("rate", seconds))
+    rates = in_turns(workers, lab.size(31, 1), lambda worker, _: worker.call("rate", seconds))
     leads = {}
     for name, found in rates.items():
         leads[name] = median(a / b for a, b in zip(rates["mam-fsm"], found, strict=True))

@@ -42,6 +42,7 @@ class Workflows(Runner, Waitable):
         self.poll = poll
         if wal:
             with closing(sqlite3.connect(location)) as db:
+                db.execute("PRAGMA page_size = 2048")  # as the others have
                 db.execute("PRAGMA journal_mode = WAL")
         url = location if "://" in location else f"sqlite:///{location}"
         DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})

@@ -10,6 +10,7 @@ from pathlib import Path
 import psycopg
 
 from benchmarks.contenders.roles import STEPS, Waitable, Writer
+from mam_fsm.registry.sqlite.database import LOG_PAGES, PAGE_SIZE
 
 _TABLES = (
     "CREATE TABLE IF NOT EXISTS jobs (id TEXT PRIMARY KEY, state TEXT, at DOUBLE PRECISION)",
@@ -25,6 +26,8 @@ class Sqlite(Writer):
 
     def __init__(self, path, history):
         self.db, self.history = sqlite3.connect(path, isolation_level=None, timeout=60), history
+        self.db.execute(f"PRAGMA page_size = {PAGE_SIZE}")
+        self.db.execute(f"PRAGMA wal_autocheckpoint = {LOG_PAGES}")
         for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON"):
             self.db.execute(f"PRAGMA {pragma}")
         for table in _TABLES:

@@ -48,11 +48,14 @@ def damaged(id: object, cause: object) -> DamagedJob:
     return DamagedJob(f"job {id} is damaged in the registry: {cause}")
 
 
+@lru_cache(maxsize=8)  # every step gives a job's creation again
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
 def read_data(row: Row) -> dict[str, object]:
+    if row.data == "{}":
+        return {}
     try:
         data = orjson.loads(row.data)
     except ValueError as error:
@@ -100,6 +103,8 @@ class Message(NamedTuple):
     ) -> "Message":
         if not isinstance(event, str):
             raise BadInput(f"an event must be a string, not {event!r}")
+        if type(event) is str and reason is detail is data is version is None:
+            return cls(event)
         message = cls(
             str.__str__(event),
             inputs.as_text(reason, inputs.REASON_LIMIT),

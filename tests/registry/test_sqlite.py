@@ -135,7 +135,7 @@ def test_an_owners_step_writes_three_pages(reg, location):
 def test_live_jobs_are_listed_without_reading_the_ended_ones(reg):
     def steps():
         counted = []
-        reg._store._db.set_progress_handler(lambda: counted.append(1), 1)
+        reg._store._tx.db.set_progress_handler(lambda: counted.append(1), 1)
         assert len(reg.jobs(live=True)) == 2
         return len(counted)
 

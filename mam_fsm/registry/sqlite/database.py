@@ -13,6 +13,10 @@ from mam_fsm.text import MIB
 
 APPLICATION_ID = int.from_bytes(b"mfsm")
 LOG_LIMIT = 8 * MIB
+#: Against the default, jobs with up to 1 KB of data run 5% quicker, and with 100 KB 10% slower.
+PAGE_SIZE = 2048
+#: The log is folded in at 4 MB, as it is by default with larger pages.
+LOG_PAGES = 2000
 
 #: Version 1 differs only in speed, so it is used as it is. It indexed owned jobs' deadlines too,
 #: and counted the history with AUTOINCREMENT: two more pages in every step's commit.
@@ -55,6 +59,7 @@ def create(path: Path) -> None:
     for suffix in ("-journal", "-wal", "-shm"):
         Path(f"{path}{suffix}").unlink(missing_ok=True)
     with closing(sqlite3.connect(draft, isolation_level=None)) as db:
+        db.execute(f"PRAGMA page_size = {PAGE_SIZE}")
         db.execute("BEGIN")
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {FORMAT}")
@@ -100,6 +105,7 @@ def connect(path: Path, timeout: float) -> Connection:
         # only a full fsync reaches the disk.
         db.execute("PRAGMA synchronous = EXTRA")
         db.execute("PRAGMA fullfsync = ON")
+        db.execute(f"PRAGMA wal_autocheckpoint = {LOG_PAGES}")
         # The log grows for as long as a reader is stopped, and by default never shrinks.
         db.execute(f"PRAGMA journal_size_limit = {LOG_LIMIT}")
     except BaseException:

@@ -19,8 +19,8 @@ def send(old: Row, message: Message, tx: "SqliteTx") -> Row | None:
     except MamError:
         return None
     update, *rest = table.writes(old, event, new, spec)
-    if not tx.db.execute(*update).rowcount:
+    if not tx.run(*update).rowcount:
         return None
     for statement in rest:
-        tx.db.execute(*statement)
+        tx.run(*statement)
     return new

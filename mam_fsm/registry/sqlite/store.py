@@ -27,21 +27,24 @@ BUSY_TIMEOUT = 30.0
 
 
 class SqliteTx:
-    for_update = skip_locked = ""
+    """A connection's transactions, one after another."""
 
-    def __init__(self, db: sqlite3.Connection, now: float, owner_folder: str) -> None:
+    for_update = skip_locked = ""
+    now = 0.0
+
+    def __init__(self, db: database.Connection, owner_folder: str) -> None:
         self.db = db
+        self.run = db.cursor().execute
         self._owner_folder = owner_folder
-        self.now = now
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
-        return self.db.execute(sql, params).fetchall()
+        return self.run(sql, params).fetchall()
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
-        self.db.execute(sql, params)
+        self.run(sql, params)
 
     def insert(self, sql: str, params: Sequence[object]) -> int | None:
-        cursor = self.db.execute(sql, params)
+        cursor = self.run(sql, params)
         return cursor.lastrowid if cursor.rowcount else None
 
     def lock(self, name: str) -> None:
@@ -55,7 +58,7 @@ class SqliteTx:
 
 
 class SqliteStore:
-    _db: database.Connection | None = None
+    _tx: SqliteTx | None = None
     _lock: locks.PrivateFile | None = None  # the writers' queue, open between writes
     _inside: int | None = None  # the thread that is in a transaction
 
@@ -86,7 +89,8 @@ class SqliteStore:
         return self._transact("BEGIN", work)[0]
 
     def write(self, work: Callable[[SqliteTx], T]) -> T:
-        self._refuse_reentry()
+        if self._inside is not None:
+            self._refuse_reentry()
         start, lock = time.monotonic(), None
         # Ctrl-C can land after any call, and inside a `with`'s own methods. Wherever it does
         # here, both locks are let go.
@@ -129,7 +133,8 @@ class SqliteStore:
 
     def _transact(self, begin: str, work: Callable[[SqliteTx], T]) -> tuple[T, bool]:
         with self._using:
-            self._refuse_reentry()
+            if self._inside is not None:
+                self._refuse_reentry()
             try:
                 try:
                     return self._run(begin, work)
@@ -145,20 +150,23 @@ class SqliteStore:
                 raise self._explain(error) from error
 
     def _run(self, begin: str, work: Callable[[SqliteTx], T]) -> tuple[T, bool]:
-        if self._db and self._db.pin.is_stale():
+        if self._tx and self._tx.db.pin.is_stale():
             self.close()
-        db = self._db = self._db or database.connect(self._path, BUSY_TIMEOUT)
-        before = db.total_changes
+        if (tx := self._tx) is None:
+            db = database.connect(self._path, BUSY_TIMEOUT)
+            tx = self._tx = SqliteTx(db, self._owners.folder)
+        before = tx.db.total_changes
         try:
             self._inside = threading.get_ident()
-            db.execute(begin)
-            result = work(SqliteTx(db, self._clock(), self._owners.folder))
-            db.execute("COMMIT")
+            tx.run(begin)
+            tx.now = self._clock()
+            result = work(tx)
+            tx.run("COMMIT")
         finally:
             self._inside = None
-            if db.in_transaction:
-                db.execute("ROLLBACK")
-        return result, db.total_changes != before
+            if tx.db.in_transaction:
+                tx.run("ROLLBACK")
+        return result, tx.db.total_changes != before
 
     def _refuse_reentry(self) -> None:
         if self._inside == threading.get_ident():
@@ -216,13 +224,13 @@ class SqliteStore:
         self._owners.drop_spares()
         with self._using:
             self._lock = None  # it closes once no writer is using it
-            db, self._db = self._db, None
-            if db:
-                db.close()
+            tx, self._tx = self._tx, None
+            if tx:
+                tx.db.close()
 
     def __del__(self) -> None:
-        if self._db:
-            self._db.close()
+        if self._tx:
+            self._tx.db.close()
 
 
 def _code(error: sqlite3.Error) -> int:
