@@ -7,6 +7,7 @@ import attrs
 import pytest
 
 from mam_fsm import AgentError, Profile, Report, TmuxAgent, Turn, delegate, job_lifecycle
+from mam_fsm.agents.tmux.pane import Pane
 from tests.agents.panes import failure_of, take_turn, turn_in_background
 from tests.support import python, until
 
@@ -87,6 +88,23 @@ def test_an_agent_that_crashes_is_reported_with_its_last_screen(tmux):
     # The pane is dead now, and a paste would crash a tmux 3.3 server.
     assert failure_of(agent).reason == "agent_exited"
     assert tmux("display", "-p", "-t", agent.target, "#{pane_dead}") == "1"
+
+
+def test_last_words_are_reported_if_tmux_knew_of_the_exit_first(tmux, monkeypatch):
+    lagged = []
+
+    def frame(pane, real=Pane.frame):
+        seen = real(pane)
+        if (seen.dead or seen.command == "sh") and lagged == [False]:
+            lagged.append(True)
+            return attrs.evolve(seen, screen=seen.screen.replace("out of memory", ""))
+        if not lagged and "OpenAI Codex" in seen.screen:
+            lagged.append(False)
+        return seen
+
+    monkeypatch.setattr(Pane, "frame", frame)
+    assert "out of memory" in failure_of(tmux.misbehaving("exit")).detail
+    assert lagged == [False, True]
 
 
 def test_an_agent_may_exit_once_it_has_reported(tmux):

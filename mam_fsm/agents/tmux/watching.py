@@ -1,6 +1,7 @@
 """Looking at a pane again and again: what it shows, and for how long it has shown it."""
 
 import time
+from contextlib import suppress
 
 import attrs
 
@@ -93,6 +94,10 @@ class Watch:
         if self._agent_pid is None and sight.reading.draft is not None:
             self.profile, self._agent_pid = sight.profile, sight.frame.pid
         if sight.frame.dead or (sight.shell and self._agent_pid):
+            # tmux can know of an exit before it has read the program's last words.
+            time.sleep(POLL)
+            with suppress(NoAnswer, AgentError):
+                self.see(Sight.of(self.pane.frame(), self.profile))
             raise self.error("agent_exited", f"pane {self.pane.name}: {sight.why}")
         if self._agent_pid not in (None, sight.frame.pid):
             raise self.error("agent_exited", f"pane {self.pane.name} was respawned")
