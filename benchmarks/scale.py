@@ -1,7 +1,10 @@
 """Whether a call slows down as a registry fills."""
 
 import random
+import resource
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 from benchmarks.filling import candidate, filled_governor, job_id
@@ -13,7 +16,7 @@ def run(lab):
     sizes = lab.size((10_000, 1_000_000), (2, 20))
     for store, new_place in (("SQLite", lab.path), ("PostgreSQL", lab.cluster.new_registry)):
         governors = {size: (filled_governor(new_place(), size), size) for size in sizes}
-        few, many = in_turns(governors, lab.size(500, 1), _time_calls).values()
+        few, many = _from_the_cache(lab, governors)
         ratios = []
         for call in few[0]:
             small, large = (median(times[call] for times in found) * 1e6 for found in (few, many))
@@ -25,12 +28,29 @@ def run(lab):
             gov.registry.close()
 
 
-def _time_calls(filled, turn):
+def _from_the_cache(lab, governors):
+    """Time the calls, and again if this process had to read the disk: kernels drop idle pages."""
+    rounds = lab.size(500, 1)
+    for attempt in range(3):
+        for gov, _ in governors.values():
+            if "://" not in gov.registry.location:
+                with Path(gov.registry.location, "registry.db").open("rb") as file:
+                    while file.read(1 << 20):
+                        pass
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        found = in_turns(governors, rounds, partial(_time_calls, first=attempt * rounds))
+        if not (blocks := resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before):
+            break
+        lab.show("  not all cached", f"{blocks:,} blocks were read from the disk")
+    return found.values()
+
+
+def _time_calls(filled, turn, first):
     """Read an old job at random. Then allow a new one, claim it, and end it."""
     gov, size = filled
     registry, times = gov.registry, {}
     times["get"] = timed(registry.get, job_id(random.randrange(1, size)))
-    times["a governor decision"] = timed(gov.evaluate, candidate(size + turn))
+    times["a governor decision"] = timed(gov.evaluate, candidate(size + first + turn))
     with ExitStack() as stack:
         scope = registry.claim(timeout=0)
         times["claim"] = timed(stack.enter_context, scope)
