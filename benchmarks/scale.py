@@ -1,8 +1,8 @@
 """Whether a call slows down as a registry fills."""
 
 import random
-import resource
-from contextlib import ExitStack
+import re
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -29,20 +29,33 @@ def run(lab):
 
 
 def _from_the_cache(lab, governors):
-    """Time the calls, and again if this process had to read the disk: kernels drop idle pages."""
+    """Time the calls, and again if the disk had to be read: some kernels drop idle pages."""
     rounds = lab.size(500, 1)
+    places = {gov.registry.location for gov, _ in governors.values()}
+    folders = {lab.cluster.folder / "data/base" if "://" in at else Path(at) for at in places}
     for attempt in range(3):
-        for gov, _ in governors.values():
-            if "://" not in gov.registry.location:
-                with Path(gov.registry.location, "registry.db").open("rb") as file:
-                    while file.read(1 << 20):
-                        pass
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        for folder in folders:
+            _read_all(folder)
+        before = _kib_from_disk()
         found = in_turns(governors, rounds, partial(_time_calls, first=attempt * rounds))
-        if not (blocks := resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before):
+        if (kib := _kib_from_disk() - before) < rounds:  # far less than a page a call
             break
-        lab.show("  not all cached", f"{blocks:,} blocks were read from the disk")
+        lab.show("not all cached", f"{kib:,} KiB were read from the disk")
     return found.values()
+
+
+def _read_all(folder):
+    for path in folder.rglob("*"):
+        with suppress(OSError), path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
+def _kib_from_disk():
+    """By any process, where the kernel tells."""
+    with suppress(OSError):
+        return int(re.search(r"pgpgin (\d+)", Path("/proc/vmstat").read_text())[1])
+    return 0
 
 
 def _time_calls(filled, turn, first):
