@@ -110,7 +110,7 @@ class Registry:
     ) -> Job:
         """Take a step, from any process. With `version`, only if the job is still there."""
         message = Message.of(event, reason, detail, data, version)
-        scope = self._scopes.get(inputs.check_id(id))
+        scope = self._scopes.get(id) if type(id) is str else None
         if scope and (last := scope._row) and (row := self._store.send_by_shortcut(last, message)):
             scope._keep(row)
             if self._mirror:
@@ -122,6 +122,7 @@ class Registry:
             sent.append(row)
             return row
 
+        inputs.check_id(id)
         if not stored_specs.any_known():
             self.spec(id)  # a process's first spec is slow to load, so not under the lock
         sent: list[Row] = []

@@ -104,7 +104,7 @@ class Message(NamedTuple):
         if not isinstance(event, str):
             raise BadInput(f"an event must be a string, not {event!r}")
         if type(event) is str and reason is detail is data is version is None:
-            return cls(event)
+            return _bare(event)
         message = cls(
             str.__str__(event),
             inputs.as_text(reason, inputs.REASON_LIMIT),
@@ -125,6 +125,9 @@ class Message(NamedTuple):
             raise error
         detail = f"{self.detail or ''}\n(Its data was not stored: {error})".lstrip()
         return self._replace(data=None, detail=detail)
+
+
+_bare = lru_cache(maxsize=64)(Message)
 
 
 def check_live(row: Row, action: str) -> None:

@@ -42,6 +42,10 @@ HEAD = """
     )"""
 
 
+# Without an adapter, sqlite3 raises and swallows an AttributeError for each NULL that it binds.
+sqlite3.adapters.setdefault((type(None), sqlite3.PrepareProtocol), lambda _: None)
+
+
 def check_library() -> None:
     if sqlite3.sqlite_version_info < (3, 35):  # the first with RETURNING
         raise RegistryError(
