@@ -63,7 +63,7 @@ def checked(record: object, where: str) -> dict[str, Any]:
         raise BadInput(f"{where} is not the record of a decision")
     if record.get("version") != VERSION:
         raise BadInput(
-            f"{where} has format version {record.get('version')}, and this mam-fsm reads "
+            f"{where} has format version {record.get('version')!r:.20}, and this mam-fsm reads "
             f"version {VERSION}; upgrade mam-fsm"
         )
     try:

@@ -103,8 +103,8 @@ class Message(NamedTuple):
     ) -> "Message":
         if not isinstance(event, str):
             raise BadInput(f"an event must be a string, not {event!r}")
-        if type(event) is str and reason is detail is data is version is None:
-            return _bare(event)
+        if reason is None and detail is None and data is None and version is None:
+            return _bare(str.__str__(event))
         message = cls(
             str.__str__(event),
             inputs.as_text(reason, inputs.REASON_LIMIT),

@@ -155,9 +155,11 @@ def read_only_folder(stage, count):
     """The registry's folder is mounted read-only for a while."""
     for round, share in stage.turns(count, 5, faults=True):
         folder = Path(round.setup.location).parent
-        with round:
+        # A mount turns read-only in a second step, which fails if a client is writing there.
+        view = stage.new_folder()
+        with linux.mounted(view, "mount", "--bind", "-o", "ro", folder), round:
             for _ in range(share):
-                outage(round, linux.mounted(folder, "mount", "--bind", "-o", "ro", folder))
+                outage(round, linux.mounted(folder, "mount", "--bind", view))
                 stage.count("read-only spells")
 
 

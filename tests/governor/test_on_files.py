@@ -74,8 +74,8 @@ def test_damaged_counters_block_and_are_kept(files, clock):
 def test_counters_that_an_editor_only_reformatted_still_count(files):
     awkward = result('a "b" \\ ;c=1; 작업')
     assert files.evaluate(awkward)["decision"] == "ALLOW"
-    text = json.dumps(json.loads(files.counters.read_text()), indent=2).replace("\n", "\r\n")
-    files.counters.write_bytes(text.encode("utf-8-sig"))
+    text = json.dumps(json.loads(files.counters.read_text()), indent=2, sort_keys=True)
+    files.counters.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert files.evaluate(awkward)["reason"] == "DEDUP_HIT"
 
 

@@ -12,6 +12,7 @@ class Target(NamedTuple):
 
 #: These start processes, or need a server.
 SLOW = "postgres or every_way_out or sixteen or eight or fork or orphans or outlives or stretch"
+SLOW += " or its_process or others_would_not_find"
 
 TARGETS = {
     "machine": Target(
@@ -22,7 +23,7 @@ TARGETS = {
         sources=[f"mam_fsm/registry/{name}.py" for name in ("rules", "scope", "table")],
         tests=[
             *(f"tests/registry/test_{name}.py" for name in ("edges", "jobs", "scope", "settling")),
-            "tests/registry/test_shortcut.py",
+            *(f"tests/registry/test_{name}.py" for name in ("shortcut", "sqlite_owners")),
             *("-k", f"not ({SLOW})"),
         ],
     ),

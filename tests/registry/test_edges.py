@@ -419,3 +419,9 @@ def test_timeout_that_leads_to_a_live_state_gives_its_reason_too(timed, clock):
     timed.create(Spec("patient", "a", SPENT.states, [again, *others]), "j")
     clock.advance(10)
     assert (timed.get("j").state, timed.get("j").reason) == ("a", "timeout")
+
+
+def test_a_step_reads_a_spec_that_this_process_does_not_know(reg, monkeypatch):
+    job = reg.create()
+    monkeypatch.setattr(stored_specs, "_known", {"another": reg.spec(job.id)})
+    assert reg.send(job.id, "inject").state == "injecting"

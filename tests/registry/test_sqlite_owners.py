@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from mam_fsm import Registry, RegistryError
+from mam_fsm import Registry, RegistryError, WaitTimeout
 from tests.support import python
 
 
@@ -37,6 +37,14 @@ def test_one_file_is_kept_however_many_jobs_were_owned(reg, location):
     kept = files(location)
     run_a_job(reg)
     assert len(kept) == 1
+    assert files(location) == kept
+
+
+def test_a_claim_that_finds_nothing_keeps_the_file_too(reg, location):
+    run_a_job(reg)
+    kept = files(location)
+    with pytest.raises(WaitTimeout):
+        reg.claim(timeout=0).__enter__()
     assert files(location) == kept
 
 
