@@ -84,15 +84,15 @@ def _as_anyone_saved_it(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this mam-fsm reads "
             f"version {VERSION}; upgrade mam-fsm"
         )
-    counts = stored.get("counts")
-    if isinstance(counts, dict):  # a formatter may have sorted the keys
-        counts = {name: counts[name] for name in attrs.fields_dict(Tally) if name in counts}
+    counts, names = stored.get("counts", {}), attrs.fields_dict(Tally)
+    if isinstance(counts, dict) and counts.keys() == names.keys():
+        counts = {name: counts[name] for name in names}  # a formatter may have sorted them
     if version != VERSION or stored.get("crc32") != zlib.crc32(orjson.dumps(counts)):
         raise BadInput(
             f"the counters {path} are damaged or were edited; restore the file, "
             "or remove it to start every budget again"
         )
-    return dict(counts or {})
+    return dict(counts)
 
 
 def write(path: Path, tally: Tally) -> None:

@@ -79,6 +79,12 @@ def test_counters_that_an_editor_only_reformatted_still_count(files):
     assert files.evaluate(awkward)["reason"] == "DEDUP_HIT"
 
 
+def test_counters_with_an_added_key_block(files):
+    files.evaluate(result())
+    files.counters.write_text(files.counters.read_text().replace('{"times"', '{"mine":1,"times"'))
+    assert_fault(files.evaluate(result("other")), files.counters)
+
+
 def test_newer_formats_are_refused_by_name(files):
     files.evaluate(result())
     for path in (files.counters, files.log):
