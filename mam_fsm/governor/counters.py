@@ -102,5 +102,6 @@ def write(path: Path, tally: Tally) -> None:
         parts.append(b'%b"%b":' % (comma, name.encode()))
         parts += (b'"', value.text.encode(), b'"') if name in _TABLES else (orjson.dumps(value),)
         comma = b","
-    crc32 = reduce(lambda crc, part: zlib.crc32(part, crc), [*parts, b"}"], 0)
-    replace_file(path, b'{"version":%d,"crc32":%d,"counts":' % (VERSION, crc32), *parts, b"}}\n")
+    parts.append(b"}")
+    crc32 = reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0)
+    replace_file(path, b'{"version":%d,"crc32":%d,"counts":' % (VERSION, crc32), *parts, b"}\n")

@@ -109,8 +109,7 @@ class Message(NamedTuple):
             str.__str__(event),
             inputs.as_text(reason, inputs.REASON_LIMIT),
             inputs.as_text(detail, inputs.DETAIL_LIMIT),
-            None,
-            None if version is None else inputs.check_count("version", version),
+            version=None if version is None else inputs.check_count("version", version),
         )
         if data is None:
             return message

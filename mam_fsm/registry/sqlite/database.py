@@ -15,7 +15,7 @@ APPLICATION_ID = int.from_bytes(b"mfsm")
 LOG_LIMIT = 8 * MIB
 #: Against the default, jobs with up to 1 KB of data run 5% quicker, and with 100 KB 10% slower.
 PAGE_SIZE = 2048
-#: The log is folded in at 4 MB, as it is by default with larger pages.
+#: The log is folded in at 4 MB, as by default. With format 1's larger pages, at 8 MB.
 LOG_PAGES = 2000
 
 #: Version 1 differs only in speed, so it is used as it is. It indexed owned jobs' deadlines too,
