@@ -13,6 +13,7 @@ _HOMES = {
     "machine": "Edge Position Spec State",
     "machine.verifier": "Proof Violation verify",
     "machine.diagrams": "diagram",
+    "usage": "Usage",
     "specs": "JobEvent JobState job_lifecycle",
     "registry": "Job JobAbandoned JobFailed Note Registry Scope Transition",
     "agents.turn": "Agent AgentLike BaseAgent Report Turn",
@@ -69,6 +70,7 @@ __all__ = [
     "TmuxAgent",
     "Transition",
     "Turn",
+    "Usage",
     "Violation",
     "WaitTimeout",
     "ask",
@@ -119,6 +121,7 @@ if TYPE_CHECKING:
     from mam_fsm.machine.verifier import Proof, Violation, verify
     from mam_fsm.registry import Job, JobAbandoned, JobFailed, Note, Registry, Scope, Transition
     from mam_fsm.specs import JobEvent, JobState, job_lifecycle
+    from mam_fsm.usage import Usage
 else:
 
     def __getattr__(name):

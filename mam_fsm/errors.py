@@ -50,10 +50,14 @@ class RegistryBusy(RegistryError):
 
 
 class AgentError(MamError):
-    """A turn went wrong. An agent raises this to choose the `reason` that ends the job."""
+    """A turn went wrong. An agent raises this to choose the `reason` that the job is given.
 
-    def __init__(self, reason: str, detail: str) -> None:
+    `retry_in` is the seconds after which another try could work, such as at a usage limit.
+    """
+
+    def __init__(self, reason: str, detail: str, retry_in: float | None = None) -> None:
         super().__init__(reason, detail)
+        self.retry_in = retry_in
         self.reason = reason
         self.detail = detail
 

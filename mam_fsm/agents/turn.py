@@ -1,15 +1,37 @@
 """What passes between a job and an agent: a turn goes in, a report comes back."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import attrs
 
+from mam_fsm.usage import Usage
+
 #: The verdicts that each role may give: first its yes, then its no.
 VERDICTS = {"worker": ("done", "failed"), "reviewer": ("approve", "revise")}
+
+
+class JobLink:
+    """What an agent may tell its job during a turn. This default, for no job, keeps nothing."""
+
+    def save(self, facts: Mapping[str, Any]) -> None:
+        """Store JSON, such as a session's id, that this agent's later turns on the job get as
+        `saved`. It is on disk when this returns, and is merged into what was saved before.
+
+        The key "report" is the path of the turn's report file, which `show` reads.
+        """
+
+    def note(self, text: str) -> None:
+        """Keep a remark in the job's history, such as a tool call that was denied."""
+
+    def beat(self) -> None:
+        """Show that work goes on. It is cheap enough to call for every sign of life."""
+
+    def spend(self, usage: Usage) -> None:
+        """Count what a turn used that will give no `Report`, because it fails or is stopped."""
 
 
 @attrs.frozen(eq=False)
@@ -21,6 +43,19 @@ class Turn:
     round: int = 1
     job_id: str = ""
     stop: threading.Event = attrs.field(factory=threading.Event, repr=False)
+    #: Where the job's work is, if that is known. An agent with no folder of its own runs there.
+    folder: Path | None = attrs.field(default=None, kw_only=True)
+    #: What to add to the environment of a program that is run for this turn. None unsets.
+    env: Mapping[str, str | None] = attrs.field(factory=dict, kw_only=True, repr=False)
+    #: What this agent has stored with `job.save`, in this job's earlier turns.
+    saved: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
+    #: Set if this turn was begun before, and why it was left: its owner died, the agent met a
+    #: usage limit, or a dialog blocked it. `prompt` is still the whole request.
+    resumes: Literal["takeover", "pause", "dialog"] | None = attrs.field(default=None, kw_only=True)
+    #: Whether the job can wait for a person. If so, a dialog is reported at once, as the fault
+    #: `agent_blocked`, and the agent is left as it is, so that the turn can be resumed.
+    can_block: bool = attrs.field(default=False, kw_only=True, repr=False)
+    job: JobLink = attrs.field(factory=JobLink, kw_only=True, repr=False)
 
 
 @attrs.frozen
@@ -29,6 +64,8 @@ class Report:
 
     verdict: str
     text: str = ""
+    #: What the turn used, if the agent knows.
+    usage: Usage | None = None
 
 
 @runtime_checkable
@@ -60,6 +97,23 @@ class BaseAgent:
 
     def check(self) -> None:
         """Raise `BadInput` if the agent cannot be reached. Runs before a job is created."""
+
+    def obstacle(self) -> str | None:
+        """Say why a new job's turn could not start now, such as a dialog; None if it could.
+
+        `work` asks this before it claims a job. It sends nothing, and returns within seconds.
+        """
+        return None
+
+    def address(self) -> str | None:
+        """A name for an agent that goes on working after its job's owner has died, as a pane does.
+
+        It is the same in every process that reaches this agent, and never means another agent.
+        """
+        return None
+
+    def wait_until_unblocked(self, turn: Turn) -> None:
+        """Return once a person has answered the agent's dialog, or `turn.stop` is set."""
 
     def folder(self) -> Path | None:
         """Where the agent works, if that is known. A worker's work is validated there."""
