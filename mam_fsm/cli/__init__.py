@@ -10,7 +10,7 @@ def main() -> None:
     """Run the command. However it ends, there is no traceback."""
     try:
         # Imported here, because Ctrl-C can come while click loads.
-        from mam_fsm.cli.group import run
+        from mam_fsm.cli.root import run
 
         run()
     except KeyboardInterrupt:

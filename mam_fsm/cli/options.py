@@ -1,25 +1,21 @@
-"""Options that several subcommands take, and their completion."""
+"""Options that several subcommands take."""
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mam_fsm.cli.common import find_registry
-from mam_fsm.errors import MamError
+from mam_fsm.cli.completion import complete_job
 from mam_fsm.files import read_stream, read_text
 from mam_fsm.text import MIB, one_line
 
 if TYPE_CHECKING:
     from mam_fsm.machine import Spec
-    from mam_fsm.registry import Registry
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d+\.?\d*|\.\d+)\s*([smhd])\s*", re.ASCII)
-_COMPLETED_FROM = 200
 
 Deadlines = Sequence[tuple[str, float]]
 
@@ -75,7 +71,7 @@ def choose_spec(
 
     import attrs
 
-    from mam_fsm.cli.machines import load_spec
+    from mam_fsm.cli.spec_loading import load_spec
 
     spec = default if default and source is None else load_spec(source or "lifecycle")
     wanted = {spec.state(name).name: span for name, span in deadlines}
@@ -83,37 +79,9 @@ def choose_spec(
     return attrs.evolve(spec, states=states)
 
 
-def completing(
-    words: "Callable[[Registry, str], Iterable[str]]",
-) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    """Make a completer from a function of the registry and of `--job`."""
-
-    def complete(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
-        with suppress(MamError), ctx.scope():
-            if reg := find_registry():
-                found = words(reg, ctx.params.get("id") or "")
-                return [word for word in found if word.startswith(start)]
-        return []
-
-    return complete
-
-
-@completing
-def complete_job(reg: "Registry", _: str) -> Iterable[str]:
-    jobs = reg.jobs(live=True) + reg.jobs(live=False, limit=_COMPLETED_FROM, newest_first=True)
-    return (job.id for job in jobs)
-
-
-@completing
-def complete_event(reg: "Registry", id: str) -> Iterable[str]:
-    return reg.spec(id).events(reg.get(id).state)
-
-
-@completing
-def complete_state(reg: "Registry", id: str) -> Iterable[str]:
-    return (state.name for state in reg.spec(id).states)
-
-
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+reason_option = click.option("--reason", metavar="WORD", help="Why, in a word.")
+detail_option = click.option("--detail", metavar="TEXT", help="The longer story, for show.")
 job_option = click.option(
     "-j",
     "--job",

@@ -1,7 +1,6 @@
 """A job's progress on standard error: a line for each step and, on a terminal, a running clock."""
 
 import logging
-import re
 import sys
 import threading
 import time
@@ -11,34 +10,14 @@ from contextlib import contextmanager, suppress
 from rich.text import Text
 
 from mam_fsm.cli import drawing
-from mam_fsm.cli.common import discard, status_line, tell
 from mam_fsm.cli.drawing import cell
+from mam_fsm.cli.job_lines import step_line
+from mam_fsm.cli.output import discard, status_line, tell
 from mam_fsm.errors import MamError
-from mam_fsm.registry import Registry, Transition
+from mam_fsm.registry import Registry
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _FRAME = 0.1
-
-
-def step_line(row: Transition, *, with_id: bool = False) -> Text:
-    """One transition: when, the new state, and why."""
-    cause = row.event if row.reason in (None, row.event) else f"{row.event} ({row.reason})"
-    # A job's own progress is followed by the whole cause of its failure.
-    told = row.detail and (with_id or row.outcome in (None, "success"))
-    parts = [
-        drawing.clock(row.at),
-        *([cell(row.job_id)] if with_id else []),
-        drawing.padded(drawing.state_cell(row.dst, row.outcome), 9),
-        cell(f"{cause}: {_gist(row)}" if told else cause, "dim"),
-    ]
-    return Text("  ").join(parts)
-
-
-def _gist(row: Transition) -> str:
-    """A line has no room for the approvals that come before an objection."""
-    detail = row.detail or ""
-    objection = re.search(r"^[\w ]+: revise$", detail, re.MULTILINE)
-    return detail[objection.start() :] if objection and row.event == "revise" else detail
 
 
 def show_library_progress() -> None:

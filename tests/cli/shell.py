@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mam_fsm import JobNotFound
-from mam_fsm.cli.group import run
+from mam_fsm.cli.root import run
 from tests.support import until
 
 MAM = [sys.executable, "-m", "mam_fsm"]

@@ -1,15 +1,17 @@
 """What holds for every command: errors, help, completion, pipes and Ctrl-C."""
 
 import os
+import pkgutil
 import shlex
 import signal
 import socket
 
 import pytest
 
-from mam_fsm.cli.group import COMMANDS
-from mam_fsm.cli.options import seconds
+from mam_fsm.cli import commands
 from tests.cli.shell import started
+
+COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
 BAD_INPUT = {
     "stats": 'did you mean "status"',
@@ -148,14 +150,14 @@ def test_completion_offers_commands_jobs_events_and_states(mam, jobs, monkeypatc
 @pytest.mark.parametrize(
     ("text", "span"), [("90", 90), (".5s", 0.5), ("5M", 300), ("1h 30m", 5400), ("7d", 604800)]
 )
-def test_a_time_is_read_as_people_write_it(text, span):
-    assert seconds(text) == span
+def test_a_time_is_read_as_people_write_it(mam, jobs, text, span):
+    mam("create", "--id", "a", "--deadline", f"running={text}")
+    assert jobs.spec("a").state("running").deadline == span
 
 
 @pytest.mark.parametrize("text", ["", "5ms", "1,5", "nan", "1e3", "1 2", "1h30", "1.2.3", "m"])
-def test_what_is_not_plainly_a_time_is_refused(text):
-    with pytest.raises(ValueError, match="not a time"):
-        seconds(text)
+def test_what_is_not_plainly_a_time_is_refused(mam, text):
+    assert_refused(mam("prune", "--older-than", text), "not a time")
 
 
 def test_a_closed_pipe_ends_a_command_quietly(jobs):

@@ -1,4 +1,4 @@
-"""`watch`: a live table on a terminal, and a line for each transition in a pipe."""
+"""`mam-fsm watch`: a live table on a terminal, and a line for each transition in a pipe."""
 
 import sys
 import time
@@ -12,14 +12,15 @@ from rich.live import Live
 from rich.text import Text
 
 from mam_fsm.cli import drawing
-from mam_fsm.cli.common import find_registry, json_option, record, registry_name, say, say_json
 from mam_fsm.cli.drawing import cell
-from mam_fsm.cli.listing import job_table
-from mam_fsm.cli.progress import step_line
-from mam_fsm.cli.signals import Interrupted, interruptible
+from mam_fsm.cli.job_lines import job_table, step_line
+from mam_fsm.cli.opening import find_registry, registry_name
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import record, say, say_json
 from mam_fsm.errors import RegistryError
 from mam_fsm.governor import Governor
 from mam_fsm.registry import Registry
+from mam_fsm.signals import Interrupted, interruptible
 
 _REFRESH = 0.5
 _BAR = 10
@@ -103,7 +104,7 @@ def _watch_steps(after: int | None, as_json: bool) -> None:
             drawing.draw([step_line(row, with_id=True)])
 
 
-@click.command()
+@click.command("watch")
 @click.option("--once", is_flag=True, help="Print the table once, and exit.")
 @click.option(
     "--after",
@@ -112,7 +113,7 @@ def _watch_steps(after: int | None, as_json: bool) -> None:
     help="Print transitions from this cursor on; 0 is the start.",
 )
 @json_option
-def watch(once: bool, after: int | None, as_json: bool) -> None:
+def command(once: bool, after: int | None, as_json: bool) -> None:
     """Watch jobs, their deadlines and the governor's budgets.
 
     In a pipe, or with --json, it prints a line for each transition as it happens.

@@ -64,7 +64,7 @@ class ScriptGroup:
     def has_terminal(self) -> bool:
         return self._foreground() == self._guard.pid
 
-    def tend(self) -> None:
+    def follow_stop(self) -> None:
         """If the group has stopped, give it the terminal that it wants, or else stop with it."""
         if self._tty is None or self._guard.returncode is not None:
             return

@@ -1,48 +1,15 @@
-"""`list`, and the table of jobs that `watch` shares."""
-
-from collections.abc import Iterator, Sequence
-from datetime import datetime
+"""`mam-fsm list`: a table of jobs."""
 
 import click
-from rich.text import Text
 
 from mam_fsm.cli import drawing, options
-from mam_fsm.cli.common import find_registry, json_option, record, registry_name, say, say_json
-from mam_fsm.cli.drawing import cell, roughly
-from mam_fsm.registry import Job
+from mam_fsm.cli.completion import complete_job
+from mam_fsm.cli.job_lines import job_table
+from mam_fsm.cli.opening import find_registry, registry_name
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import record, say, say_json
 from mam_fsm.specs import JobState
 from mam_fsm.text import suggest
-
-_SOON = 30
-
-
-def job_table(jobs: Sequence[Job], now: datetime, width: int | None) -> Iterator[Text]:
-    rows = [
-        {
-            "JOB": cell(job.id),
-            "STATE": drawing.state_cell(job.state, job.outcome),
-            "REASON": cell(job.reason),
-            "AGE": cell(roughly(job.created_at, now), "dim"),
-            "TOOK": cell(job.outcome and drawing.between(job.created_at, job.entered_at), "dim"),
-            "LEFT": _time_left(job, now),
-            "TASK": cell(task_of(job)),
-        }
-        for job in jobs
-    ]
-    return drawing.table(rows, width, spare=["TOOK", "AGE", "REASON", "TASK"])
-
-
-def task_of(job: Job) -> str | None:
-    """What people know a job by: its task, or the task id that a governor gave it."""
-    task = job.data.get("task") or job.data.get("task_id")
-    return task if isinstance(task, str) else None
-
-
-def _time_left(job: Job, now: datetime) -> Text:
-    if job.deadline_at is None:
-        return Text()
-    soon = (job.deadline_at - now).total_seconds() < _SOON
-    return cell(roughly(now, job.deadline_at), "bold red" if soon else "")
 
 
 @click.command("list")
@@ -55,11 +22,11 @@ def _time_left(job: Job, now: datetime) -> Text:
     "--before",
     metavar="ID",
     type=options.job_id,
-    shell_complete=options.complete_job,
+    shell_complete=complete_job,
     help="Only jobs created before this one: the next page.",
 )
 @json_option
-def list_command(
+def command(
     state: str | None,
     live: bool | None,
     newer_than: float | None,

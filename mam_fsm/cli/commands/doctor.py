@@ -1,11 +1,12 @@
-"""`doctor`: what the library sees in a pane, and why. It sends nothing."""
+"""`mam-fsm doctor`: what the library sees in a pane, and why. It sends nothing."""
 
 import time
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mam_fsm.cli.common import json_option, say, say_json
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import say, say_json
 from mam_fsm.text import printable
 
 if TYPE_CHECKING:
@@ -19,12 +20,12 @@ _ADVICE = {
 }
 
 
-@click.command()
+@click.command("doctor")
 @click.argument("pane")
 @click.option("--socket", metavar="PATH|NAME", help="The tmux server's socket.")
 @click.option("--profile", metavar="NAME|FILE", help="Default: MAM_INPUT_*, else detected.")
 @json_option
-def doctor(pane: str, socket: str | None, profile: str | None, as_json: bool) -> None:
+def command(pane: str, socket: str | None, profile: str | None, as_json: bool) -> None:
     """Show what the library sees in a tmux pane, and why.
 
     PANE is a target such as work:0.1 or %3. Nothing is typed into it.

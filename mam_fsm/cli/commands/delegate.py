@@ -1,4 +1,4 @@
-"""`delegate`: the whole loop of worker and reviewers."""
+"""`mam-fsm delegate`: the whole loop of worker and reviewers."""
 
 import shlex
 import sys
@@ -8,17 +8,19 @@ from typing import Any
 import click
 
 from mam_fsm.cli import drawing, options
-from mam_fsm.cli.common import json_option, open_registry, record, registry_name, say, say_json
+from mam_fsm.cli.agent_options import Agents, agent_options
+from mam_fsm.cli.job_lines import headline
+from mam_fsm.cli.opening import open_registry, registry_name
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import record, say, say_json
 from mam_fsm.cli.progress import progress, show_library_progress
-from mam_fsm.cli.signals import Interrupted, interruptible
-from mam_fsm.cli.story import headline
-from mam_fsm.cli.teams import Agents, agent_options
 from mam_fsm.registry import Job, JobFailed, Registry
+from mam_fsm.signals import Interrupted, interruptible
 
 _SHOWN_LINES = 12
 
 
-@click.command()
+@click.command("delegate")
 @click.argument("task")
 @agent_options
 @click.option(
@@ -29,7 +31,7 @@ _SHOWN_LINES = 12
 @options.spec_option
 @options.deadline_option
 @json_option
-def delegate(
+def command(
     task: str,
     max_rounds: int | None,
     id: str | None,

@@ -1,26 +1,21 @@
-"""`exec`: the `with` block for scripts."""
+"""Running a script under a job: the script drives the job, and neither outlives the other."""
 
 import errno
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import attrs
-import click
 
 from mam_fsm.agents.process import ending, find_program
-from mam_fsm.cli import options
-from mam_fsm.cli.common import complain, exit_with, open_registry
-from mam_fsm.cli.script_group import ScriptGroup
-from mam_fsm.cli.signals import STOPS, handling
 from mam_fsm.errors import BadInput, JobFinished
+from mam_fsm.launch.process_group import ScriptGroup
 from mam_fsm.registry import Job, JobFailed, Scope
+from mam_fsm.signals import STOPS, handling
 from mam_fsm.text import one_line
 
 _PASSED_ON = (
@@ -35,11 +30,11 @@ _PASSED_ON = (
 _POLL = 0.05
 GRACE = 5.0
 #: Time for a script that has failed its own job to say why.
-_LAST_WORDS = 1.0
+_GRACE_AFTER_FAILURE = 1.0
 
 
 @attrs.frozen
-class Ran:
+class ScriptResult:
     """How a script and its job ended."""
 
     job: Job
@@ -55,7 +50,7 @@ def run_script(
     env: Mapping[str, str] | None = None,
     grace: float = GRACE,
     on_success: Callable[[Scope], object] | None = None,
-) -> Ran:
+) -> ScriptResult:
     """Enter a scope, run a script in it, and end both. It handles signals: main thread only.
 
     `env` is added to the script's environment. After a success it has `grace` seconds to exit.
@@ -81,7 +76,7 @@ def run_script(
             on_success(scope)
         if status is not None:
             _end(scope, one_line(argv[0]), status, _interrupt(caught, status))
-    return Ran(scope.get(), status, _interrupt(caught, status))
+    return ScriptResult(scope.get(), status, _interrupt(caught, status))
 
 
 def _supervise(
@@ -100,7 +95,7 @@ def _supervise(
             for number in sorted(caught[passed_on:], key=lambda n: n == signal.SIGCONT):
                 group.signal(number)
                 passed_on += 1
-            group.tend()
+            group.follow_stop()
             with suppress(subprocess.TimeoutExpired):
                 return script.wait(_POLL)
             if ended.is_set() and stop_at == float("inf"):
@@ -112,7 +107,7 @@ def _time_to_exit(job: Job, grace: float) -> float:
     """A script usually ends its own job, and then has a few lines left to run."""
     if job.outcome is None or job.reason in ("timeout", "owner_lost"):
         return 0
-    return grace if job.outcome == "success" else min(grace, _LAST_WORDS)
+    return grace if job.outcome == "success" else min(grace, _GRACE_AFTER_FAILURE)
 
 
 def _interrupt(caught: list[int], status: int | None) -> int | None:
@@ -127,52 +122,3 @@ def _end(scope: Scope, name: str, status: int, interrupt: int | None) -> None:
             scope.send("cancel", "interrupted", f"after {signal.Signals(interrupt).name}, {detail}")
         else:
             scope.send("fail", "exception" if status else "abandoned", detail)
-
-
-@click.command("exec", context_settings={"allow_interspersed_args": False})
-@options.id_option
-@options.data_option
-@options.spec_option
-@options.deadline_option
-@click.option(
-    "--grace",
-    metavar="TIME",
-    type=options.seconds,
-    default=f"{GRACE:g}s",
-    show_default=True,
-    help="How long CMD may go on once its job has succeeded.",
-)
-@click.argument("argv", metavar="-- CMD...", nargs=-1, required=True)
-def exec_command(
-    id: str | None,
-    data: dict[str, Any] | None,
-    spec: str | None,
-    deadlines: options.Deadlines,
-    grace: float,
-    argv: tuple[str, ...],
-) -> None:
-    """Run a script that drives a job, and end the job however it exits.
-
-    CMD finds its job in $MAM_JOB_ID and $MAM_REGISTRY_DIR, so its own mam-fsm calls need no
-    options. It keeps the terminal and is passed any signal. If the job ends first, CMD and its
-    children are stopped.
-
-    \b
-    Examples:
-      mam-fsm exec -- ./my-loop.sh
-      mam-fsm exec --id nightly --deadline running=2h -- ./my-loop.sh --all
-      mam-fsm exec -- sh -c 'make test && mam-fsm status --set completed'
-    """
-    find_program(argv)
-    chosen = options.choose_spec(spec, deadlines)
-    ran = run_script(open_registry().job(chosen, id, data, adopt=True), argv, grace=grace)
-    if ran.interrupt == signal.SIGINT and (ran.status or ran.job.outcome != "success"):
-        with suppress(SystemExit):
-            exit_with(ran.job)
-        raise KeyboardInterrupt
-    exit_with(ran.job)
-    if ran.status is None:
-        complain(f"job {ran.job.id} is {ran.job.state}, so {argv[0]} was stopped; see --grace")
-    elif ran.status:
-        complain(f"job {ran.job.id} is {ran.job.state}, but {argv[0]} then {ending(ran.status)}")
-        sys.exit(1)

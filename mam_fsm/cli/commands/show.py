@@ -1,4 +1,4 @@
-"""`show`: each state and how long it took, each round's reports, and why the job ended."""
+"""`mam-fsm show`: each state and how long it took, each round's reports, and why it ended."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,11 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from mam_fsm.cli import drawing, options
-from mam_fsm.cli.common import existing_registry, json_option, record, say_json
 from mam_fsm.cli.drawing import between, cell, clock, padded, quoted, state_cell
-from mam_fsm.cli.listing import task_of
+from mam_fsm.cli.job_lines import headline, task_of
+from mam_fsm.cli.opening import existing_registry
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import record, say_json
 from mam_fsm.delegation.turns import REPORT_NOTE
 from mam_fsm.registry import Job, Note, Transition
 
@@ -24,17 +26,6 @@ def reports_left(notes: Sequence[Note]) -> list[str]:
     """A report that was read whole is deleted, so any that is still there has more to tell."""
     paths = [n.text.removeprefix(REPORT_NOTE) for n in notes if n.text.startswith(REPORT_NOTE)]
     return [path for path in paths if os.path.lexists(path)]
-
-
-def headline(job: Job, now: datetime) -> Text:
-    line = Text.assemble("job ", (job.id, "bold"), " ", state_cell(job.state, job.outcome))
-    if job.deadline_at is not None:
-        owner = "" if job.owned else ", with no owner"
-        return line.append(f" for {drawing.roughly(job.entered_at, now)}{owner}")
-    if job.reason:
-        line.append(f" ({cell(job.reason).plain})")
-    word = "in" if job.outcome == "success" else "after"
-    return line.append(f" {word} {between(job.created_at, job.entered_at)}")
 
 
 @attrs.frozen
@@ -112,11 +103,11 @@ class Story:
         return quoted(text or "", margin, self.width, self.most)
 
 
-@click.command()
+@click.command("show")
 @options.job_option
 @click.option("--full", is_flag=True, help="Do not shorten long texts on a terminal.")
 @json_option
-def show(id: str, full: bool, as_json: bool) -> None:
+def command(id: str, full: bool, as_json: bool) -> None:
     """Tell a job's story: its states, its reports, and why it ended.
 
     \b

@@ -1,6 +1,5 @@
 """The table of subcommands, and how errors become one line and an exit status."""
 
-import importlib
 import io
 import logging
 import os
@@ -10,41 +9,26 @@ from typing import Any
 
 import click
 
-from mam_fsm.cli.common import Remarks, complain, discard, registry_name
+from mam_fsm.cli.lazy_group import LazyGroup
+from mam_fsm.cli.opening import registry_name
+from mam_fsm.cli.output import REFUSED, LogPrinter, complain, discard
 from mam_fsm.errors import InvalidTransition, JobNotFound, JobOwned, MamError, WaitTimeout
-from mam_fsm.text import describe, suggest
+from mam_fsm.text import describe
 
-#: Each subcommand, and the module that defines it. A module is imported only when it is needed.
+#: The commands, as `--help` lists them. Each is a module of `mam_fsm.cli.commands`.
 SECTIONS = {
-    "Run jobs": {"delegate": "delegating", "exec": "scripts", "work": "working"},
-    "Drive a job": dict.fromkeys(["create", "send", "status", "wait", "cancel"], "jobs"),
-    "Look": {"list": "listing", "show": "story", "watch": "watching", "doctor": "doctor"},
-    "Govern spawns": {"govern": "governing", "pickup": "spawning"},
-    "Machines": {"verify": "machines", "diagram": "machines"},
-    "Upkeep": {"sweep": "upkeep", "prune": "upkeep"},
+    "Run jobs": ["delegate", "exec", "work"],
+    "Drive a job": ["create", "send", "status", "wait", "cancel"],
+    "Look": ["list", "show", "watch", "doctor"],
+    "Govern spawns": ["govern", "pickup"],
+    "Machines": ["verify", "diagram"],
+    "Upkeep": ["sweep", "prune"],
 }
-COMMANDS = {name: module for section in SECTIONS.values() for name, module in section.items()}
 
-EXIT_STATUS = {WaitTimeout: 124, InvalidTransition: 3, JobOwned: 3}
+EXIT_STATUS = {WaitTimeout: 124, InvalidTransition: REFUSED, JobOwned: REFUSED}
 
 
-class LazyGroup(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in COMMANDS:
-            return _load(cmd_name)
-        if ctx.resilient_parsing or cmd_name.startswith("-"):
-            return None
-        hint = suggest(cmd_name, COMMANDS)
-        raise click.UsageError(f'there is no command "{cmd_name}"; {hint}', ctx)
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, names in SECTIONS.items():
-            with formatter.section(title):
-                formatter.write_dl([(f"{n:8}", _load(n).get_short_help_str(80)) for n in names])
-
+class RootGroup(LazyGroup):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -56,14 +40,10 @@ class LazyGroup(click.Group):
             sys.exit(128 + signal.SIGPIPE)
 
 
-def _load(name: str) -> click.Command:
-    module = importlib.import_module(f"mam_fsm.cli.{COMMANDS[name]}")
-    commands = (value for value in vars(module).values() if isinstance(value, click.Command))
-    return next(command for command in commands if command.name == name)
-
-
 @click.group(
-    cls=LazyGroup,
+    cls=RootGroup,
+    package="mam_fsm.cli.commands",
+    sections=SECTIONS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""\b
     Exit status:
@@ -101,7 +81,7 @@ def root(registry_dir: str | None, mirror: bool) -> None:
 def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.getLogger("mam_fsm").addHandler(Remarks())
+    logging.getLogger("mam_fsm").addHandler(LogPrinter())
     try:
         sys.exit(root.main(prog_name="mam-fsm", standalone_mode=False))
     except click.Abort:

@@ -1,4 +1,4 @@
-"""`work`: claim waiting jobs, and delegate them to this host's agents."""
+"""`mam-fsm work`: claim waiting jobs, and delegate them to this host's agents."""
 
 import logging
 import os
@@ -14,26 +14,18 @@ import click
 
 from mam_fsm.agents.turn import Agent
 from mam_fsm.cli import drawing
-from mam_fsm.cli.common import (
-    complain,
-    discard,
-    json_option,
-    open_registry,
-    record,
-    registry_name,
-    say,
-    say_json,
-)
+from mam_fsm.cli.agent_options import Agents, agent_options
+from mam_fsm.cli.job_lines import headline
+from mam_fsm.cli.opening import open_registry, registry_name
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import complain, discard, record, say, say_json
 from mam_fsm.cli.progress import show_library_progress
-from mam_fsm.cli.signals import STOPS, Interrupted, handling
-from mam_fsm.cli.story import headline
-from mam_fsm.cli.teams import Agents, agent_options
 from mam_fsm.errors import BadInput, JobFinished, RegistryError, WaitTimeout
 from mam_fsm.registry import Job, JobFailed, Registry, Scope
+from mam_fsm.signals import STOPS, Interrupted, handling
 from mam_fsm.text import describe, one_line
 
 log = logging.getLogger("mam_fsm")
-
 #: How long a wait for a job may keep a signal unanswered.
 _CLAIM_WAIT = 0.5
 _POLL = 0.05
@@ -130,7 +122,7 @@ class Shift:
             discard(sys.stdout)
 
 
-@click.command()
+@click.command("work")
 @agent_options
 @click.option(
     "-c",
@@ -141,7 +133,7 @@ class Shift:
 )
 @click.option("--until-idle", is_flag=True, help="Exit once no job is waiting or running here.")
 @json_option
-def work(concurrency: int | None, until_idle: bool, as_json: bool, **named: Any) -> None:
+def command(concurrency: int | None, until_idle: bool, as_json: bool, **named: Any) -> None:
     """Claim waiting jobs, and delegate them to this host's agents.
 
     A job's task is its data's "task", which create --task sets. Repeat --worker for each pane; a

@@ -1,4 +1,4 @@
-"""What subcommands share: the registry, `--json`, and output that stays text."""
+"""Printing results and errors. Users' text stays text, and passwords are masked."""
 
 import logging
 import os
@@ -13,58 +13,18 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 import orjson
 
-from mam_fsm.errors import BadInput
 from mam_fsm.text import describe, one_line, printable
 
 if TYPE_CHECKING:
-    from mam_fsm.registry import Job, Registry
+    from mam_fsm.registry import Job
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+#: The exit status when a transition or a spawn is refused.
+REFUSED = 3
 
 _PASSWORD = re.compile(r"(\w:/+[^\s:/@]*:)\S+(?=@)|(password=)[^\s&]+", re.IGNORECASE)
 _MASK = r"\1\2***"
 _ERASE = "\r\x1b[K"
 _status_shown = threading.Event()
-
-
-def open_registry() -> "Registry":
-    """Open or create the registry that the command line names, until the command ends."""
-    from mam_fsm.registry import Registry
-
-    context = click.get_current_context()
-    given = context.find_root().params
-    return context.with_resource(Registry(given["registry_dir"], mirror=given["mirror"]))
-
-
-def find_registry() -> "Registry | None":
-    """Open the registry if there is one, so that a mistyped folder is not created."""
-    where = _location()
-    if isinstance(where, Path) and not click.get_current_context().find_root().params["mirror"]:
-        try:
-            (where / "registry.db").stat()
-        except FileNotFoundError:
-            return None
-        except OSError:
-            pass  # opening it names the cause
-    return open_registry()
-
-
-def existing_registry() -> "Registry":
-    """Open the registry for a command that needs a job to be there already."""
-    if (reg := find_registry()) is None:
-        raise BadInput(f"there is no such job, and no registry, in {registry_name()}")
-    return reg
-
-
-def registry_name() -> str:
-    """The registry's folder, or its URL with no password."""
-    return _PASSWORD.sub(_MASK, str(_location()))
-
-
-def _location() -> Path | str:
-    from mam_fsm.registry.location import resolve
-
-    return resolve(click.get_current_context().find_root().params["registry_dir"])
 
 
 def say(text: str, *, err: bool = False) -> None:
@@ -102,7 +62,11 @@ def _write_error(text: str) -> None:
 
 def complain(message: str) -> None:
     """Print an error or a warning, on one line."""
-    tell(f"mam-fsm: {one_line(_PASSWORD.sub(_MASK, message), 2000)}")
+    tell(f"mam-fsm: {one_line(without_passwords(message), 2000)}")
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(_MASK, text)
 
 
 def discard(stream: TextIO) -> None:
@@ -123,6 +87,13 @@ def record(value: Any) -> dict[str, Any]:
     return attrs.asdict(value, recurse=False)
 
 
+def say_state(job: "Job", as_json: bool) -> None:
+    if as_json:
+        say_json(record(job))
+    else:
+        say(job.state)
+
+
 def exit_with(job: "Job") -> None:
     """Leave with status 1, and the cause, unless an ended job succeeded."""
     from mam_fsm.registry import JobFailed
@@ -132,7 +103,7 @@ def exit_with(job: "Job") -> None:
         sys.exit(1)
 
 
-class Remarks(logging.Handler):
+class LogPrinter(logging.Handler):
     """Prints the library's log, a line each. A command that polls tells of a fault once."""
 
     def __init__(self) -> None:

@@ -1,0 +1,106 @@
+"""`mam-fsm pickup`: run a command for a result file, if the governor allows it."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import click
+
+from mam_fsm.cli import options
+from mam_fsm.cli.governor_options import load_policy, policy_option
+from mam_fsm.cli.opening import open_registry
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import REFUSED, complain, say, say_json
+from mam_fsm.governor import Decision, Governor, Pickup, Policy, evaluate_spawn
+from mam_fsm.launch.spawn import COMMAND_SPEC, SpawnCommand, pick_up
+
+EXIT_STATUS = {
+    "CLOSEOUT_DONE": 0,
+    "LAUNCH_FAILED": 1,
+    "BAD_RESULT": 2,
+    "SPAWN_GOVERNOR_BLOCKED": REFUSED,
+    "OWNER_PROOF_FAILED": REFUSED,
+}
+
+
+@click.command("pickup")
+@click.argument("file", type=click.Path())
+@click.argument("argv", metavar="-- CMD...", nargs=-1, required=True)
+@policy_option
+@click.option(
+    "--owner-gate", metavar="SHELL", help="A shell command that must succeed before CMD runs."
+)
+@click.option("--detach", is_flag=True, help="CMD only launches: leave the job for another owner.")
+@options.spec_option
+@options.deadline_option
+@click.option("--counters", type=click.Path(), help="Count in this file, and use no registry.")
+@click.option("--ledger", type=click.Path(), help="With --counters: results already handled.")
+@click.option("--decisions", type=click.Path(), help="With --counters: the decision log.")
+@click.option("--marker", type=click.Path(), help="With --counters: the circuit's marker.")
+@click.option("--flag", type=click.Path(), help="With --counters: gets `blocked` at a trip.")
+@click.option("--live", is_flag=True, help="With --counters: a spawn is still live.")
+@json_option
+def command(
+    file: str,
+    argv: tuple[str, ...],
+    policy_path: str | None,
+    owner_gate: str | None,
+    detach: bool,
+    spec: str | None,
+    deadlines: options.Deadlines,
+    counters: str | None,
+    as_json: bool,
+    **on_files: Any,
+) -> None:
+    """Run a command for a result file, if the governor allows it.
+
+    FILE is a JSON object with task_id, head_sha and terminal_state, which CMD gets as
+    $MAM_TASK_ID, $MAM_HEAD_SHA and $MAM_TERMINAL_STATE. CMD runs as the spawn's job, as under
+    exec; if it sends no event, its exit status decides. The verdict is printed last.
+
+    \b
+    Examples:
+      mam-fsm pickup result.json -- ./follow-up.sh
+      mam-fsm pickup result.json --detach -- ./start-in-background.sh
+      mam-fsm pickup result.json --counters state/counters.json -- ./follow-up.sh
+    """
+    spawn, policy = SpawnCommand(argv, policy_path), load_policy(policy_path)
+    governor: Governor | Callable[[dict[str, Any]], Decision]
+    if counters is None:
+        if given := [name for name, value in on_files.items() if value]:
+            raise click.UsageError(f"--{given[0]} goes with --counters.")
+        chosen = options.choose_spec(spec, deadlines, None if detach else COMMAND_SPEC)
+        governor = Governor(open_registry(), policy, chosen)
+    elif spec or deadlines or detach:
+        raise click.UsageError("--counters makes no job for --spec, --deadline or --detach.")
+    else:
+        governor = partial(_ask_files, counters, policy, **on_files)
+    _report(pick_up(file, spawn, governor, owner_gate=owner_gate, detach=detach), as_json)
+
+
+def _ask_files(
+    counters: Any, policy: Policy | None, candidate: dict[str, Any], **given: Any
+) -> Decision:
+    record = evaluate_spawn(
+        candidate,
+        counters_path=counters,
+        ledger_path=given["ledger"],
+        live_lock_present=given["live"],
+        decisions_path=given["decisions"],
+        circuit_marker_path=given["marker"],
+        p0b_flag_path=given["flag"],
+        policy=policy,
+    )
+    return Decision.from_dict(record)
+
+
+def _report(picked: Pickup, as_json: bool) -> None:
+    if as_json:
+        decision = picked.decision and picked.decision.to_dict()
+        say_json({"verdict": picked.verdict, "detail": picked.detail, "decision": decision})
+    else:
+        if picked.detail:
+            complain(picked.detail)
+        say(picked.verdict)
+    sys.exit(EXIT_STATUS[picked.verdict])

@@ -1,0 +1,77 @@
+"""`mam-fsm verify`: prove that every run of a spec ends."""
+
+import sys
+
+import click
+
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import say, say_json
+from mam_fsm.cli.spec_loading import SPEC_HELP, load_spec
+from mam_fsm.machine import Spec
+from mam_fsm.machine.verifier import Proof, Violation, verify
+from mam_fsm.machine.wording import abridged, bare
+from mam_fsm.text import duration
+
+_SHOWN_VIOLATIONS = 50
+
+
+@click.command(
+    "verify",
+    help=f"""Prove that every run of a spec ends.
+
+    {SPEC_HELP} The exit status is 0 if it is safe, 1 if it is not, and 2 if it cannot be read.
+
+    \b
+    Examples:
+      mam-fsm verify lifecycle
+      mam-fsm verify deploy.toml --json
+      mam-fsm verify myapp.machines:DEPLOY
+    """,
+)
+@click.argument("source", metavar="SPEC")
+@json_option
+def command(source: str, as_json: bool) -> None:
+    spec = load_spec(source)
+    proof = verify(spec)
+    if as_json:
+        say_json(_as_json(spec, proof))
+    elif proof.worst_case is None:
+        _say_unsafe(spec, proof.violations)
+    else:
+        seconds = f"{proof.worst_case:,.15g} s"
+        within = f"{duration(proof.worst_case)} ({seconds})" if proof.worst_case >= 60 else seconds
+        say(f"{bare(spec.name)} is safe: every run ends within {within}.")
+        if proof.worst_run is None:
+            say("That is an upper bound: there are too many positions to find the longest run.")
+        else:
+            say(f"Longest run: {_events(proof.worst_run)}")
+    sys.exit(0 if proof.ok else 1)
+
+
+def _as_json(spec: Spec, proof: Proof) -> dict[str, object]:
+    return {
+        "name": spec.name,
+        "ok": proof.ok,
+        "worst_case": proof.worst_case,
+        "exact": proof.exact,
+        "worst_run": proof.worst_run,
+        "violations": [
+            {key: getattr(found, key) for key in ("rule", "state", "message", "trace", "cycle")}
+            for found in proof.violations
+        ],
+    }
+
+
+def _say_unsafe(spec: Spec, violations: tuple[Violation, ...]) -> None:
+    count = len(violations)
+    say(f"{bare(spec.name)} is not safe: {count:,} {'violation' if count == 1 else 'violations'}.")
+    for found in violations[:_SHOWN_VIOLATIONS]:
+        say(f"\n{found.rule}: {found.message}")
+        if found.trace:
+            say(f"  To get there: {_events(found.trace)}")
+    if count > _SHOWN_VIOLATIONS:
+        say(f"\n… and {count - _SHOWN_VIOLATIONS:,} more; --json lists them all.")
+
+
+def _events(events: tuple[str, ...]) -> str:
+    return abridged([bare(event) for event in events]) or "(no events)"

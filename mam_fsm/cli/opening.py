@@ -1,0 +1,71 @@
+"""Opening the registry that the command line names."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from mam_fsm.cli.output import complain, without_passwords
+from mam_fsm.errors import BadInput
+
+if TYPE_CHECKING:
+    from mam_fsm.registry import Registry
+
+
+def open_registry() -> "Registry":
+    """Open or create the registry that the command line names, until the command ends."""
+    from mam_fsm.registry import Registry
+
+    context = click.get_current_context()
+    given = context.find_root().params
+    return context.with_resource(Registry(given["registry_dir"], mirror=given["mirror"]))
+
+
+def find_registry() -> "Registry | None":
+    """Open the registry if there is one, so that a mistyped folder is not created."""
+    where = _location()
+    if isinstance(where, Path) and not click.get_current_context().find_root().params["mirror"]:
+        try:
+            (where / "registry.db").stat()
+        except FileNotFoundError:
+            return None
+        except OSError:
+            pass  # opening it names the cause
+    return open_registry()
+
+
+def existing_registry() -> "Registry":
+    """Open the registry for a command that needs a job to be there already."""
+    if (reg := find_registry()) is None:
+        raise BadInput(f"there is no such job, and no registry, in {registry_name()}")
+    return reg
+
+
+def find_registry_or_complain() -> "Registry | None":
+    if (reg := find_registry()) is None:
+        complain(f"there is no registry in {registry_name()}")
+    return reg
+
+
+def registry_or_empty() -> "Registry":
+    """Looking must not create a mistyped folder, so an empty registry stands in for it."""
+    import tempfile
+
+    from mam_fsm.registry import Registry
+
+    if reg := find_registry():
+        return reg
+    complain(f"there is no registry in {registry_name()} yet")
+    keep = click.get_current_context().with_resource
+    return keep(Registry(keep(tempfile.TemporaryDirectory())))
+
+
+def registry_name() -> str:
+    """The registry's folder, or its URL with no password."""
+    return without_passwords(str(_location()))
+
+
+def _location() -> Path | str:
+    from mam_fsm.registry.location import resolve
+
+    return resolve(click.get_current_context().find_root().params["registry_dir"])

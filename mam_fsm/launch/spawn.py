@@ -1,0 +1,101 @@
+"""Running a command for a spawn that the governor has allowed."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from mam_fsm.agents.process import ending, find_program
+from mam_fsm.errors import InvalidTransition, MamError
+from mam_fsm.governor import Decision, Governor, Pickup, pickup_once
+from mam_fsm.governor.candidates import FIELDS
+from mam_fsm.launch.script import run_script
+from mam_fsm.registry import Registry, Scope
+from mam_fsm.specs import job_lifecycle
+
+#: A command that sends no event does all its work in `pending`, so that state gets its hour.
+COMMAND_SPEC = job_lifecycle(pending=3600)
+
+
+class CommandFailed(MamError):
+    """A command exited with a status other than 0."""
+
+
+@attrs.frozen
+class SpawnCommand:
+    """A command that is run once for each spawn, with the candidate in its environment."""
+
+    argv: Sequence[str]
+    #: The policy's file. A spawn that asks for another must meet the same limits.
+    policy_path: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        find_program(self.argv)
+
+    def env(self, candidate: Mapping[str, Any]) -> dict[str, str]:
+        """The variables that are added to the command's environment."""
+        env = {f"MAM_{name.upper()}": candidate[name] for name in FIELDS}
+        if self.policy_path:
+            env["MAM_POLICY"] = str(Path(self.policy_path).absolute())
+        return env
+
+    def call(self, reg: Registry | None, candidate: Mapping[str, Any]) -> bool:
+        """Run it without owning the spawn's job. Any status but 0 raises `CommandFailed`."""
+        job = {"MAM_JOB_ID": candidate["job_id"], "MAM_REGISTRY_DIR": reg.location} if reg else {}
+        if status := subprocess.call(self.argv, env=os.environ | self.env(candidate) | job):
+            raise CommandFailed(f"{self.argv[0]} {ending(status)}")
+        return True
+
+
+def pick_up(
+    result_path: str,
+    command: SpawnCommand,
+    governor: Governor | Callable[[dict[str, Any]], Decision],
+    *,
+    owner_gate: str | None = None,
+    detach: bool = False,
+) -> Pickup:
+    """Run a command for a result file, if the governor and the shell command `owner_gate` agree.
+
+    With a `Governor` it runs as the spawn's job, unless `detach` leaves that to another owner.
+    """
+    reg = governor.registry if isinstance(governor, Governor) else None
+    gate = attrs.evolve(command, argv=["sh", "-c", owner_gate]) if owner_gate else None
+
+    def launch(candidate: dict[str, Any]) -> None:
+        if reg is None or detach:
+            command.call(reg, candidate)
+        else:
+            run_spawn(reg, candidate["job_id"], command.argv, command.env(candidate))
+
+    return pickup_once(
+        result_path,
+        spawn_governor_fn=governor,
+        owner_gate_fn=partial(gate.call, reg) if gate else None,
+        callback_launch_fn=launch,
+    )
+
+
+def run_spawn(reg: Registry, job_id: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
+    """Own a spawn's job while a command runs, and raise `JobFailed` unless it succeeds."""
+    ran = run_script(reg.own(job_id), argv, env, on_success=_complete_if_untouched)
+    if ran.interrupt == signal.SIGINT and ran.job.outcome != "success":
+        raise KeyboardInterrupt
+    ran.job.check()
+
+
+def _complete_if_untouched(scope: Scope) -> None:
+    """A command that knows nothing of jobs reports by its exit status alone."""
+    if scope.get().version:
+        return
+    spec = scope.registry.spec(scope.id)
+    routes = (spec.route(spec.start(), s.name) for s in spec.states if s.outcome == "success")
+    with suppress(InvalidTransition):
+        for event in min(filter(None, routes), key=len, default=()):
+            scope.send(event)
