@@ -2,12 +2,12 @@
 
 from mam_fsm.governor.candidates import candidate_from
 from mam_fsm.governor.decisions import Decision
-from mam_fsm.governor.gates import Budget
 from mam_fsm.governor.in_registry import Governor
 from mam_fsm.governor.on_files import evaluate_spawn
 from mam_fsm.governor.pickup import Pickup, pickup_once
 from mam_fsm.governor.policy import Policy
 from mam_fsm.governor.status import Status
+from mam_fsm.machine.gates import Budget
 
 __all__ = [
     "Budget",

@@ -80,14 +80,6 @@ def stamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def not_before(seconds: float | None) -> datetime | None:
-    """Convert epoch seconds, rounding up so that whoever comes back then is not early."""
-    if seconds is None:
-        return None
-    moment = datetime.fromtimestamp(seconds, UTC)
-    return moment if moment.timestamp() >= seconds else moment + timedelta(microseconds=1)
-
-
 def bad_candidate(raw: object, error: Exception, now: float) -> Decision:
     """Refuse what is not a candidate."""
     return _fault("BAD_CANDIDATE", raw, error, now)

@@ -1,23 +1,15 @@
 """The six gates: pure functions of a policy, a candidate and a snapshot of usage."""
 
 from collections.abc import Callable
-from datetime import datetime
 
 import attrs
 
 from mam_fsm.governor.candidates import TERMINAL_STATES, Candidate
-from mam_fsm.governor.decisions import Decision, Verdict, not_before, stamp
+from mam_fsm.governor.decisions import Decision, Verdict, stamp
 from mam_fsm.governor.policy import Policy, circuit_window
+from mam_fsm.machine.gates import Budget, Stop, Use, not_before, stop_if_spent, walk
 from mam_fsm.specs import GATES
 from mam_fsm.text import duration
-
-
-@attrs.frozen
-class Use:
-    """How much of something is in use and, if it is full, when it next has room."""
-
-    count: int = 0
-    frees_at: float | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -40,31 +32,6 @@ class Usage:
     samples: int
     failures: int
     streak: int
-
-
-@attrs.frozen
-class Budget:
-    """One limit of a policy, and how much of it is used."""
-
-    #: The policy's field.
-    name: str
-    used: float
-    limit: float
-    #: The use, in words.
-    what: str
-    #: Whether it stops a candidate now.
-    spent: bool = attrs.field()
-    frees_at: datetime | None = None
-
-    @spent.default
-    def _is_full(self) -> bool:
-        return self.used >= self.limit
-
-
-@attrs.frozen
-class Stop:
-    detail: str
-    retry_at: datetime | None = None
 
 
 def live_budgets(policy: Policy, usage: Usage) -> list[Budget]:
@@ -107,20 +74,13 @@ def _counted(name: str, count: int, limit: int, where: str) -> Budget:
 
 
 def _sliding(name: str, use: Use, limit: int, where: str) -> Budget:
-    return attrs.evolve(_counted(name, use.count, limit, where), frees_at=not_before(use.frees_at))
+    return attrs.evolve(
+        _counted(name, int(use.amount), limit, where), frees_at=not_before(use.frees_at)
+    )
 
 
 def _spawns(count: int) -> str:
     return "1 spawn" if count == 1 else f"{count} spawns"
-
-
-def _stop_if_spent(budgets: list[Budget], advice: str = "") -> Stop | None:
-    spent = [budget for budget in budgets if budget.spent]
-    if not spent:
-        return None
-    detail = " and ".join(f"{budget.what} ({budget.name}={budget.limit})" for budget in spent)
-    retry_at = max((budget.frees_at for budget in spent if budget.frees_at), default=None)
-    return Stop(detail + advice, retry_at)
 
 
 def terminal(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
@@ -139,15 +99,15 @@ def dedup(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
 
 
 def single_flight(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
-    return _stop_if_spent(live_budgets(policy, usage), "; there is room as soon as one ends")
+    return stop_if_spent(live_budgets(policy, usage), "; there is room as soon as one ends")
 
 
 def rate(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
-    return _stop_if_spent(rate_budgets(policy, usage))
+    return stop_if_spent(rate_budgets(policy, usage))
 
 
 def loop(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
-    return _stop_if_spent(loop_budgets(policy, usage), "; waiting will not help")
+    return stop_if_spent(loop_budgets(policy, usage), "; waiting will not help")
 
 
 def circuit(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
@@ -155,7 +115,7 @@ def circuit(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
     if usage.tripped_at is not None:
         detail = f"tripped since {stamp(usage.tripped_at)}"
         return Stop(detail + advice, not_before(cooled_at(policy, usage.tripped_at)))
-    stop = _stop_if_spent(circuit_budgets(policy, usage), advice)
+    stop = stop_if_spent(circuit_budgets(policy, usage), advice)
     return stop and Stop(stop.detail, not_before(cooled_at(policy, usage.now)))
 
 
@@ -189,20 +149,15 @@ DECISIONS: dict[str, Verdict] = {
 
 def decide(policy: Policy, candidate: Candidate, usage: Usage) -> Decision:
     """Walk the gates' machine to its end."""
-    at, stop = GATES.start(), None
-    path = [at.state]
-    while at.outcome is None:
-        stop = CHECKS[at.state](policy, candidate, usage)
-        at = GATES.step(at, "stop" if stop else "pass")
-        path.append(at.state)
+    path, stop = walk(GATES, lambda gate: CHECKS[gate](policy, candidate, usage))
     return Decision(
-        decision=DECISIONS[at.state],
-        reason=at.state.upper(),
+        decision=DECISIONS[path[-1]],
+        reason=path[-1].upper(),
         task_id=candidate.task_id,
         key=candidate.key,
         ts=stamp(usage.now),
         retry_at=stop.retry_at if stop else None,
-        path=tuple(path),
+        path=path,
         candidate=candidate.fields,
         family=usage.family,
         detail=stop.detail if stop else "",

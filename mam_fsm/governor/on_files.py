@@ -16,11 +16,12 @@ from mam_fsm.files import StrPath, replace_file, sync_folder
 from mam_fsm.governor import counters, journal
 from mam_fsm.governor.candidates import Candidate, parse
 from mam_fsm.governor.decisions import Decision, bad_candidate, governor_error
-from mam_fsm.governor.gates import Use, decide
+from mam_fsm.governor.gates import decide
 from mam_fsm.governor.ledger import in_ledger
 from mam_fsm.governor.policy import MINUTE, Policy
 from mam_fsm.governor.tally import Tally
 from mam_fsm.locks import lock
+from mam_fsm.machine.gates import Use
 
 LOCK_TIMEOUT = 30
 YEAR_9000 = 221_845_392_000

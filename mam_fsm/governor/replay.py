@@ -7,9 +7,10 @@ import attrs
 
 from mam_fsm.governor.candidates import parse
 from mam_fsm.governor.decisions import Decision
-from mam_fsm.governor.gates import Use, decide
+from mam_fsm.governor.gates import decide
 from mam_fsm.governor.policy import Policy, circuit_window
 from mam_fsm.governor.tally import Tally
+from mam_fsm.machine.gates import Use
 
 
 def replay(records: Iterable[Mapping[str, Any]], policy: Policy) -> list[tuple[Decision, Decision]]:

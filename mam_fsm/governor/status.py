@@ -7,9 +7,10 @@ import attrs
 import orjson
 
 from mam_fsm.governor import gates
-from mam_fsm.governor.decisions import Decision, not_before
-from mam_fsm.governor.gates import Budget, Usage
+from mam_fsm.governor.decisions import Decision
+from mam_fsm.governor.gates import Usage
 from mam_fsm.governor.policy import Policy
+from mam_fsm.machine.gates import Budget, not_before
 
 
 @attrs.frozen(kw_only=True)

@@ -14,8 +14,9 @@ import orjson
 from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.governor import journal
 from mam_fsm.governor.candidates import Candidate, family_of
-from mam_fsm.governor.gates import Usage, Use, has_cooled
+from mam_fsm.governor.gates import Usage, has_cooled
 from mam_fsm.governor.policy import HOUR, MINUTE, Policy, circuit_window
+from mam_fsm.machine.gates import Use
 from mam_fsm.registry import receipts, table
 from mam_fsm.registry.store import Tx
 

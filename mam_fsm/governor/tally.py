@@ -1,13 +1,15 @@
 """Spawns counted in memory: what a counters file holds, and what a replay builds up."""
 
 from bisect import bisect_left, bisect_right, insort
+from functools import partial
 from typing import Protocol
 
 import attrs
 
 from mam_fsm.governor.candidates import Candidate
-from mam_fsm.governor.gates import Usage, Use, has_cooled
+from mam_fsm.governor.gates import Usage, has_cooled
 from mam_fsm.governor.policy import HOUR, MINUTE, Policy, circuit_window
+from mam_fsm.machine.gates import Use, sliding_window
 
 
 class Table(Protocol):
@@ -89,8 +91,14 @@ class Tally:
         self.tripped_at = tripped_at
 
     def _window(self, now: float, span: float, limit: int) -> Use:
-        count = len(self.times) - bisect_right(self.times, now - span)
-        return Use(count, self.times[-limit] + span if count >= limit else None)
+        return sliding_window(
+            now,
+            span,
+            limit,
+            total=len(self.times),
+            total_at=partial(bisect_right, self.times),
+            time_past=lambda count: self.times[int(count)],
+        )
 
     def _streak(self) -> int:
         # `failed[i] - i` never falls, and has this value from the last good spawn onwards.
