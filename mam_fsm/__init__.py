@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 # Names load on first use, so that a program pays only for the layers that it needs.
 _HOMES = {
     "errors": (
-        "AgentError BadInput InvalidTransition JobExists JobFinished JobNotFound "
-        "JobOwned MamError RegistryBusy RegistryError SpecError StaleVersion WaitTimeout"
+        "AgentError BadInput InvalidTransition JobExists JobFinished JobNotFound JobOwned "
+        "MamError RegistryBusy RegistryError RegistryReplaced SpecError StaleVersion WaitTimeout"
     ),
     "machine": "Edge Position Spec State",
     "machine.verifier": "Proof Violation verify",
@@ -60,6 +60,7 @@ __all__ = [
     "Registry",
     "RegistryBusy",
     "RegistryError",
+    "RegistryReplaced",
     "Report",
     "Scope",
     "Spec",
@@ -101,6 +102,7 @@ if TYPE_CHECKING:
         MamError,
         RegistryBusy,
         RegistryError,
+        RegistryReplaced,
         SpecError,
         StaleVersion,
         WaitTimeout,

@@ -49,6 +49,10 @@ class RegistryBusy(RegistryError):
     """Another writer has held the store for too long."""
 
 
+class RegistryReplaced(RegistryError):
+    """The registry was deleted or replaced while this process used it. Its budgets are gone."""
+
+
 class AgentError(MamError):
     """A turn went wrong. An agent raises this to choose the `reason` that the job is given.
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from mam_fsm import inside
 from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.files import StrPath
 from mam_fsm.locks import no_fork
@@ -14,7 +15,8 @@ from mam_fsm.registry.store import Store
 def resolve(location: StrPath | None) -> Path | str:
     """Return an absolute folder, or a PostgreSQL URL."""
     if location is None:
-        location = os.environ.get("MAM_REGISTRY_DIR") or ".mam-fsm"
+        named = os.environ.get(inside.REGISTRY) or inside.variables().get(inside.REGISTRY)
+        location = named or ".mam-fsm"
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     # What is refused is never quoted in full: it may hold a password.
     if not isinstance(text, str):
