@@ -20,10 +20,16 @@ REGISTRY = "MAM_REGISTRY_DIR"
 #: "worker" or "reviewer", during an agent's turn.
 ROLE = "MAM_ROLE"
 ROUND = "MAM_ROUND"
-#: The id of a job whose checks are still to come. Code inside it may only fail or cancel it.
+#: The id of a job whose checks are still to come. Code inside it cannot make it succeed.
 CHECKED_JOB = "MAM_CHECKED_JOB"
 #: The token of the job's owner, for a script that the owner runs and that may act for it.
 OWNER = "MAM_OWNER"
+REPORT = "MAM_REPORT"
+#: Every variable that describes one job, the governor's included.
+ALL = (
+    *(JOB_ID, REGISTRY, ROLE, ROUND, CHECKED_JOB, OWNER, REPORT),
+    *("MAM_TASK_ID", "MAM_HEAD_SHA", "MAM_TERMINAL_STATE", "MAM_POLICY"),
+)
 
 _PANE_FILE_FORMAT = 1
 _in_context: ContextVar[Mapping[str, str | None] | None] = ContextVar("mam_fsm_job", default=None)

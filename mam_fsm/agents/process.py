@@ -1,6 +1,7 @@
 """Running a command whose process group outlives neither the wait for it nor this process."""
 
 import fcntl
+import math
 import os
 import selectors
 import shutil
@@ -48,6 +49,8 @@ class Finished:
     status: int
     stdout: str
     stderr: str
+    #: Whether we ended it because it had given all that was needed. `status` then says nothing.
+    was_cut_short: bool = False
 
 
 def ending(status: int) -> str:
@@ -62,7 +65,7 @@ def run(
     *,
     stdin: str = "",
     cwd: StrPath | None = None,
-    env: Mapping[str, str] | None = None,
+    env: Mapping[str, str | None] | None = None,
     stop: threading.Event,
 ) -> Finished:
     """Run a command until it exits or `stop` is set. `env` is added to the environment."""
@@ -79,16 +82,31 @@ def as_argv(argv: Sequence[StrPath]) -> tuple[str, ...]:
     return tuple(map(os.fsdecode, argv))
 
 
-def as_env(env: Mapping[str, str] | None) -> dict[str, str]:
-    """Return variables for a command's environment, or raise `BadInput`."""
+def as_env(env: Mapping[str, str | None] | None) -> dict[str, str | None]:
+    """Return changes to a command's environment, where None unsets, or raise `BadInput`."""
     if not isinstance(env, Mapping | None):
         raise BadInput(f"env must map names to text, and cannot be a {type(env).__name__}")
     for name, value in (env or {}).items():
         if not isinstance(name, str) or not name or "=" in name or "\0" in name:
             raise BadInput(f"{name!r:.80} cannot be the name of an environment variable")
-        if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
+        if not isinstance(value, str | os.PathLike | None) or "\0" in os.fsdecode(value or ""):
             raise BadInput(f"the environment variable {name} must be text without NUL")
-    return {name: os.fsdecode(value) for name, value in (env or {}).items()}
+    return {name: value and os.fsdecode(value) for name, value in (env or {}).items()}
+
+
+def environment(changes: Mapping[str, str | None] | None) -> dict[str, str]:
+    """Return this process's environment, with the changes made."""
+    return {name: v for name, v in {**os.environ, **as_env(changes)}.items() if v is not None}
+
+
+def is_shell_name(name: str) -> bool:
+    return name.isascii() and name.isidentifier()
+
+
+def env_command(variables: Mapping[str, str | None]) -> list[str]:
+    """A shell drops variables whose names it cannot spell. Return the words that put them back."""
+    dropped = [f"{n}={v}" for n, v in variables.items() if v is not None and not is_shell_name(n)]
+    return ["/usr/bin/env", "--", *dropped] if dropped else []
 
 
 def as_folder(cwd: StrPath | None) -> StrPath | None:
@@ -99,7 +117,7 @@ def as_folder(cwd: StrPath | None) -> StrPath | None:
 
 
 def find_program(
-    argv: Sequence[StrPath], cwd: StrPath | None = None, env: Mapping[str, str] | None = None
+    argv: Sequence[StrPath], cwd: StrPath | None = None, env: Mapping[str, str | None] | None = None
 ) -> str:
     """Return the absolute path of the program that a command runs, or raise `BadInput`."""
     name = as_argv(argv)[0]
@@ -115,7 +133,7 @@ def find_program(
             return str(found)
         exists = os.path.lexists(folder / name)
         raise BadInput(f"{cannot}: {'it is not executable' if exists else 'no such file'}")
-    entries = os.get_exec_path({**os.environ, **as_env(env)})
+    entries = os.get_exec_path(environment(env))
     if found := shutil.which(name, path=os.pathsep.join(str(folder / e) for e in entries)):
         return str(found)
     raise BadInput(f"{cannot}: it is not on the PATH")
@@ -130,14 +148,11 @@ class Process:
         *,
         stdin: str = "",
         cwd: StrPath | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
     ) -> None:
         words = [find_program(argv, cwd, env), *as_argv(argv)[1:]]
-        variables = {**os.environ, **as_env(env)}
-        # A shell drops the variables whose names it cannot spell.
-        unspellable = [name for name in variables if not (name.isascii() and name.isidentifier())]
-        if unspellable:
-            words = ["/usr/bin/env", "--", *(f"{n}={variables[n]}" for n in unspellable), *words]
+        variables = environment(env)
+        words = [*env_command(variables), *words]
         try:
             self._start(words, stdin, cwd, variables)
         except (OSError, ValueError) as error:
@@ -165,8 +180,10 @@ class Process:
         finally:
             os.close(guard_end)
 
-    def wait(self, stop: threading.Event) -> Finished:
-        """Wait until the command exits or `stop` is set, and then end its whole group."""
+    def wait(
+        self, stop: threading.Event, has_answered: Callable[[], bool] = lambda: False
+    ) -> Finished:
+        """Wait until the command exits, `stop` is set or it has answered. End its group."""
         child, stdout, stderr = self._child, _Output(), _Output()
         assert child.stdout and child.stderr
         with self._lifeline, child.stdout, child.stderr, selectors.PollSelector() as pipes:
@@ -186,9 +203,12 @@ class Process:
                 return child.poll() is not None and not pipes.get_map()
 
             try:
-                read_until(lambda: child.poll() is not None or stop.is_set(), float("inf"))
+                read_until(
+                    lambda: child.poll() is not None or stop.is_set() or has_answered(), math.inf
+                )
                 # A filter such as `tee` may still be passing on the last of the output.
                 read_until(lambda: is_over() or stop.is_set(), _GRACE)
+                was_cut_short = child.poll() is None and not stop.is_set()
             finally:
                 try:
                     self._signal(signal.SIGTERM)
@@ -197,7 +217,7 @@ class Process:
                     self._signal(signal.SIGKILL)
             read_until(is_over, _GRACE)
         status = -signal.SIGKILL if child.returncode is None else child.returncode
-        return Finished(int(status), stdout.text(), stderr.text())
+        return Finished(int(status), stdout.text(), stderr.text(), was_cut_short)
 
     def _signal(self, number: int) -> None:
         # macOS refuses to signal a group that holds only zombies.

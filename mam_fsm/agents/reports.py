@@ -1,29 +1,27 @@
-"""Report files: where an agent writes one, how it is told to, and what its verdict may be."""
+"""Report files: where an agent writes one, how it is told to, and when it is read."""
 
 import os
 import re
 import secrets
 import stat
+import time
 from contextlib import suppress
 from pathlib import Path
 
-from mam_fsm.agents.turn import VERDICTS, Report, Turn
+from mam_fsm.agents import verdicts
+from mam_fsm.agents.turn import Report, Turn
 from mam_fsm.errors import AgentError
 from mam_fsm.text import MIB, fit, one_line
 
 FOLDER = ".mam-fsm-reports"
-TEXT_LIMIT = MIB // 4
+#: A longer report loses its middle before it is read.
 READ_LIMIT = 16 * MIB
 
-_SYNONYMS = {"approved": "approve", "pass": "approve"}
 _MEANINGS = {
     "worker": '"done" if you did the task, or "failed" if you could not',
     "reviewer": '"approve" if the work is good as it is, or "revise" if it must change',
 }
-# No "~", "?" or "[ ]": a verdict that is struck out, asked or unticked is not given.
-_VERDICT = re.compile(
-    r"[\s#>*_`+-]*(?:verdict[\s*_`]*:[\s*_`]*)?([a-z]+)[\s#*_`.!]*", re.IGNORECASE
-)
+_OR_PRINT = "\nIf you cannot write that file, give the same report as your final message instead."
 
 
 def new_path(workdir: Path, turn: Turn) -> Path:
@@ -43,49 +41,79 @@ def new_path(workdir: Path, turn: Turn) -> Path:
     return folder / f"{label}-{turn.round}-{secrets.token_hex(4)}.md"
 
 
-def instructions(role: str, path: Path) -> str:
-    """Return the words that end a prompt."""
+def new_witness(report: Path) -> Path:
+    """Make an empty file beside a report's place, which shows that the folder can be written."""
+    witness = report.with_suffix(".started")
+    try:
+        witness.touch(exist_ok=False)
+    except OSError as error:
+        message = f"cannot write in {report.parent}, where the agent reports: {error.strerror}"
+        raise AgentError("injection_failed", message) from error
+    return witness
+
+
+def remove(path: Path) -> bool:
+    """Delete a file, and say whether it was there and could be deleted."""
+    with suppress(OSError):
+        path.unlink()
+        return True
+    return False
+
+
+def instructions(role: str, path: Path, *, may_print: bool = False) -> str:
+    """Return the words that end a prompt. `may_print` is for an agent whose output we read."""
     # They end in plain words, since a path under the cursor opens some agents' completion menus.
     return (
         "When you have finished, write your report to this file.\n"
         f"Report file: {path}\n"
         f"Its first line must be one word: {_MEANINGS[role]}. Put the details below that line."
+    ) + (_OR_PRINT if may_print else "")
+
+
+def second_question(answer: str, request: str | None = None) -> str:
+    """Ask for the verdict that an answer left in doubt. Give `request` if it has been forgotten."""
+    asked = f"The request was:\n{_quoted(request, MIB // 2)}\n\n" if request else ""
+    said = f"You answered:\n{_quoted(answer, 32 * 1024)}" if answer else "No answer reached me."
+    return (
+        "I could not tell your verdict on my last request. Do not start the work again.\n\n"
+        f"{asked}{said}\n\nGive your report once more, with one verdict and no other."
     )
 
 
-def verdict_of(line: str, role: str) -> str | None:
-    """Return the verdict that a line is, if it is one that the role may give and nothing else."""
-    found = _VERDICT.fullmatch(line) if len(line) <= 200 else None
-    word = found[1].lower() if found else ""
-    word = _SYNONYMS.get(word, word)
-    return word if word in VERDICTS[role] else None
+def _quoted(text: str, limit: int) -> str:
+    return fit("> " + text.replace("\n", "\n> "), limit)
 
 
-def parse(text: str, role: str, source: str = "the report") -> Report:
-    """Read a report whose first line that is not blank is its verdict, or raise `bad_report`."""
-    first, _, rest = _plain(text).partition("\n")
-    verdict = verdict_of(first, role)
-    yes, no = VERDICTS[role]
-    if verdict is None:
-        raise _bad(f'{source} must start with a line that is "{yes}" or "{no}"', text)
-    if verdict == yes and verdict_of(rest.lstrip().partition("\n")[0], role) == no:
-        raise _bad(f'{source} says both "{yes}" and "{no}"', text)
-    return Report(verdict, fit(rest.lstrip("\n"), TEXT_LIMIT))
+class WatchedReport:
+    """A report file that the agent may still be writing."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._state: object = None
+        self._since = 0.0
+        self._unreadable_state: object = None
 
-def parse_output(text: str, role: str) -> Report:
-    """Read output whose first or last line is its verdict, or raise `bad_report`."""
-    plain = _plain(text)
-    before, _, last_line = plain.rpartition("\n")
-    first, last = verdict_of(plain.partition("\n")[0], role), verdict_of(last_line, role)
-    yes, no = VERDICTS[role]
-    if first and last and first != last:
-        raise _bad(f'the output says both "{yes}" and "{no}"', text)
-    if first:
-        return parse(text, role, "the output")
-    if last:
-        return Report(last, fit(before.rstrip(), TEXT_LIMIT))
-    raise _bad(f'the output must start or end with a line that is "{yes}" or "{no}"', text)
+    def quiet_for(self) -> float | None:
+        """Return the seconds since the file last changed, or None while there is no file."""
+        try:
+            found = self.path.lstat()
+        except OSError:
+            self._state = None
+            return None
+        if (state := (found.st_ino, found.st_size, found.st_mtime_ns)) != self._state:
+            self._state, self._since = state, time.monotonic()
+        return time.monotonic() - self._since
+
+    def is_whole(self, role: str, seconds: float) -> bool:
+        """Say whether the file holds a verdict, and has not changed for so long."""
+        if (self.quiet_for() or 0) <= seconds or self._state == self._unreadable_state:
+            return False
+        try:
+            _parse(_read(self.path), role, self.path)
+        except AgentError:
+            self._unreadable_state = self._state
+            return False
+        return True
 
 
 def has_text(path: Path) -> bool:
@@ -99,11 +127,14 @@ def has_text(path: Path) -> bool:
 def take(path: Path, role: str) -> Report:
     """Read a report file, and delete it unless it was bad or had to be cut."""
     raw = _read(path)
-    report = parse(raw.decode(errors="replace"), role, str(path))
-    if len(raw) <= TEXT_LIMIT:
-        with suppress(OSError):
-            path.unlink()
+    report = _parse(raw, role, path)
+    if len(raw) <= verdicts.TEXT_LIMIT:
+        remove(path)
     return report
+
+
+def _parse(raw: bytes, role: str, path: Path) -> Report:
+    return verdicts.read(raw.decode(errors="replace"), role, str(path), is_file=True)
 
 
 def _read(path: Path) -> bytes:
@@ -112,15 +143,11 @@ def _read(path: Path) -> bytes:
         if not stat.S_ISREG(path.lstat().st_mode):
             raise AgentError("bad_report", f"{path} is not a plain file")
         with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-            return file.read(READ_LIMIT) or b""
+            size = os.fstat(file.fileno()).st_size
+            if size <= READ_LIMIT:
+                return file.read(READ_LIMIT) or b""
+            start = file.read(READ_LIMIT // 2)
+            file.seek(size - READ_LIMIT // 2)
+            return start + b"\n" + file.read(READ_LIMIT // 2)
     except OSError as error:
         raise AgentError("bad_report", f"cannot read {path}: {error.strerror}") from error
-
-
-def _plain(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").strip()
-
-
-def _bad(problem: str, text: str) -> AgentError:
-    said = f"it says:\n{fit(_plain(text), 4096)}" if _plain(text) else "it is empty"
-    return AgentError("bad_report", f"{problem}; {said}")

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 import attrs
 
+from mam_fsm import inside
 from mam_fsm.usage import Usage
 
 #: The verdicts that each role may give: first its yes, then its no.
@@ -57,6 +58,11 @@ class Turn:
     can_block: bool = attrs.field(default=False, kw_only=True, repr=False)
     job: JobLink = attrs.field(factory=JobLink, kw_only=True, repr=False)
 
+    def variables(self) -> dict[str, str | None]:
+        """The changes to the environment that put a program inside this turn. None unsets."""
+        own = {inside.JOB_ID: self.job_id, inside.ROLE: self.role, inside.ROUND: str(self.round)}
+        return {**self.env, **own}
+
 
 @attrs.frozen
 class Report:
@@ -102,6 +108,7 @@ class BaseAgent:
         """Say why a new job's turn could not start now, such as a dialog; None if it could.
 
         `work` asks this before it claims a job. It sends nothing, and returns within seconds.
+        Raise `BadInput` if the agent has gone for good.
         """
         return None
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import orjson
 
-from mam_fsm.agents import reports
+from mam_fsm.agents import verdicts
 from mam_fsm.agents.turn import VERDICTS, Agent, AgentLike, Report, Turn
 from mam_fsm.delegation.adapters import as_agent, extras
 from mam_fsm.delegation.prompts import PROMPT_LIMIT
@@ -187,9 +187,9 @@ def _blame(reason: str, name: str) -> Iterator[None]:
 
 def _checked(answer: object, role: str, name: str) -> Report:
     if isinstance(answer, Report) and isinstance(answer.text, str):
-        verdict = isinstance(answer.verdict, str) and reports.verdict_of(answer.verdict, role)
+        verdict = isinstance(answer.verdict, str) and verdicts.verdict_of(answer.verdict, role)
         if verdict:
-            return Report(verdict, fit(answer.text, reports.TEXT_LIMIT))
+            return Report(verdict, fit(answer.text, verdicts.TEXT_LIMIT))
     yes, no = VERDICTS[role]
     raise AgentError(
         "bad_report",

@@ -1,9 +1,11 @@
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from mam_fsm import Agent, AgentError, BadInput, CommandAgent, Report, Turn
+from mam_fsm.agents import command
 from mam_fsm.text import MIB
 from tests.support import until
 
@@ -70,7 +72,6 @@ def test_a_reviewer_may_give_its_verdict_first_or_last(shell, script):
     [
         "true",
         "cat",
-        "echo not approved",
         "echo approve >&2",
         "echo approve; echo revise",
         "echo a; echo approve; echo b",
@@ -132,3 +133,105 @@ def test_a_missing_program_or_folder_is_named_and_leaves_nothing(tmp_path):
 def test_malformed_arguments_are_refused_at_once(arguments):
     with pytest.raises(BadInput):
         CommandAgent(*arguments)
+
+
+@pytest.mark.parametrize(
+    "script", ["echo failed; echo no disk", "echo building; echo FAILED: no disk"]
+)
+def test_a_worker_that_says_failed_and_exits_0_has_failed(shell, script):
+    report = answer(shell(script))
+    assert report.verdict == "failed" and "no disk" in report.text
+
+
+@pytest.mark.parametrize("output", ["", "Passed: 9\nFailed: 0", "3 passed, 0 failed", "a\ndone"])
+def test_an_ordinary_program_needs_no_verdict_and_runs_once(shell, tmp_path, output):
+    assert answer(shell(f"echo >>runs; echo '{output}'")) == Report("done", output)
+    assert (tmp_path / "runs").read_text() == "\n"
+
+
+@pytest.mark.parametrize("role", ["worker", "reviewer"])
+@pytest.mark.parametrize(
+    "event",
+    [
+        '{"type":"result","subtype":"success","is_error":true,"result":"overloaded"}',
+        '{"type":"turn.started"}\n{"type":"turn.failed","error":{"message":"overloaded"}}',
+        'banner\n{"type":"error","error":{"data":{"message":"overloaded"}}}',
+        '{\n  "error": {"message": "overloaded"}\n}',
+    ],
+)
+def test_an_error_in_json_is_a_fault_whatever_the_exit_status(shell, role, event):
+    error = fault(shell(f"echo '{event}'"), role=role)
+    assert error.reason == "agent_failed" and "overloaded" in error.detail
+
+
+def test_a_verdict_is_read_from_the_final_message_in_json(shell):
+    retried = '{"type":"error","message":"Reconnecting"}'
+    final = '{"type":"item.completed","item":{"type":"agent_message","text":"revise: why"}}'
+    assert answer(shell(f"echo '{retried}'; echo '{final}'"), role="reviewer").verdict == "revise"
+
+
+def test_a_worker_that_was_denied_an_edit_is_not_believed(shell):
+    denial = '{"tool_name":"Edit","tool_input":{"file_path":"/a.py"}}'
+    result = f'{{"type":"result","result":"done","permission_denials":[{denial}]}}'
+    assert "not allowed to edit /a.py" in fault(shell(f"echo '{result}'")).detail
+
+
+@pytest.mark.parametrize(
+    ("argv", "required"),
+    [
+        (["claude", "-p"], True),
+        (["/opt/bin/codex", "exec"], True),
+        (["env", "A=1", "gemini"], True),
+        (["npx", "-y", "@anthropic-ai/claude-code@latest"], True),
+        (["sh", "-c", "cd x && opencode run"], True),
+        (["make", "codex"], False),
+        (["env", "MODEL=claude", "make"], False),
+        (["true"], False),
+    ],
+)
+def test_a_known_agent_cli_must_give_a_verdict(argv, required):
+    assert CommandAgent(argv).require_report is required
+    assert CommandAgent(argv, require_report=not required).require_report is not required
+
+
+def test_doubt_earns_one_more_question_that_quotes_the_answer(shell, tmp_path):
+    script = "if [ -e first ]; then cat >second; echo revise; else touch first; echo Hmm.; fi"
+    assert answer(shell(script), role="reviewer").verdict == "revise"
+    question = (tmp_path / "second").read_text()
+    assert "> Fix it\n" in question and "> Hmm.\n" in question
+
+
+def test_a_second_doubt_is_a_bad_report(shell, tmp_path):
+    agent = shell("echo >>runs; echo May I edit it?", require_report=True)
+    assert fault(agent).reason == "bad_report"
+    assert (tmp_path / "runs").read_text() == "\n\n"
+
+
+@pytest.mark.parametrize("then", ["", "mkdir .mam-fsm-reports"])
+def test_a_report_that_may_have_been_cleaned_away_is_not_taken_for_done(shell, then):
+    agent = shell(f'echo failed >"$MAM_REPORT"; rm -r .mam-fsm-reports; {then}')
+    assert fault(agent).reason == "bad_report"
+
+
+def test_a_whole_report_is_taken_from_a_program_that_never_exits(shell, tmp_path, monkeypatch):
+    assert command.LINGER_LIMIT + CommandAgent.stop_limit <= 15
+    monkeypatch.setattr(command, "LINGER_LIMIT", 0.3)
+    agent = shell('echo $$ >pid; printf "done\\nall of it" >"$MAM_REPORT"; exec sleep 600')
+    assert answer(agent) == Report("done", "all of it")
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_it_runs_where_the_work_is_unless_it_has_a_folder_of_its_own(tmp_path, monkeypatch):
+    caller, work = tmp_path.resolve() / "caller", tmp_path.resolve() / "work"
+    caller.mkdir(), work.mkdir()
+    (caller / "where").write_text("#!/bin/sh\npwd -P\n")
+    (caller / "where").chmod(0o755)
+    monkeypatch.chdir(caller)
+    assert answer(CommandAgent(["./where"]), folder=work).text == str(work)
+    assert answer(CommandAgent(["./where"], cwd=caller), folder=work).text == str(caller)
+
+
+def test_a_variable_can_be_unset(shell, monkeypatch):
+    monkeypatch.setenv("SECRET", "1")
+    assert answer(shell("echo ${SECRET-unset}", env={"SECRET": None})).text == "unset"

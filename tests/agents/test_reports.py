@@ -4,46 +4,7 @@ import subprocess
 import pytest
 
 from mam_fsm import AgentError, Report, Turn
-from mam_fsm.agents import reports
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        *["approve", "APPROVED", "Pass", "approve.", "# Approve", "**APPROVE**", "`approve`"],
-        *["> approve", "- approve", "Verdict: approve", "**Verdict:** _Approved_"],
-        *["## VERDICT : pass ##", "\ufeff\r\n \r\n  approve\xa0"],
-    ],
-)
-def test_a_verdict_may_be_dressed_as_models_and_editors_dress_it(line):
-    assert reports.parse(f"{line}\r\n\r\n  a\r\nb\r\n", "reviewer") == Report("approve", "  a\nb")
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        *["", " \n", "NOT APPROVED", "DISAPPROVE", "approve?", "~~approve~~", "- [ ] approve"],
-        *["approve or revise", "approve\n\nrevise", "approve, but", "done", "Looks good\napprove"],
-        *["Verdict: not approved", "a\0p\0p\0r\0o\0v\0e\0", "*" * 100_000],
-    ],
-    ids=lambda text: ascii(text[:20]),
-)
-def test_anything_else_is_never_a_yes(text):
-    with pytest.raises(AgentError, match="bad_report"):
-        reports.parse(text, "reviewer")
-
-
-def test_a_verdict_that_is_quoted_in_the_text_is_ignored():
-    assert reports.parse("revise\napprove", "reviewer").verdict == "revise"
-    assert reports.parse("approve\nLast time I said:\nrevise", "reviewer").verdict == "approve"
-
-
-def test_output_may_start_or_end_in_its_verdict_but_not_disagree():
-    assert reports.parse_output("Fine.\n\napprove\n", "reviewer") == Report("approve", "Fine.")
-    assert reports.parse_output("revise\nNo.", "reviewer") == Report("revise", "No.")
-    for text in ("approve\nhm\nrevise", "revise\nhm\napprove", "hm\napprove\nhm"):
-        with pytest.raises(AgentError, match="bad_report"):
-            reports.parse_output(text, "reviewer")
+from mam_fsm.agents import reports, verdicts
 
 
 def test_each_turn_has_a_new_path_that_git_ignores(tmp_path):
@@ -69,7 +30,7 @@ def test_a_report_is_deleted_only_if_it_was_read_in_full(tmp_path):
     cut.write_text("done\n" + "x" * 1_000_000 + "end")
     assert reports.take(whole, "worker") == Report("done", "café")
     text = reports.take(cut, "worker").text
-    assert len(text.encode()) <= reports.TEXT_LIMIT
+    assert len(text.encode()) <= verdicts.TEXT_LIMIT
     assert text.endswith("end")
     assert list(tmp_path.iterdir()) == [cut]
 
@@ -80,3 +41,8 @@ def test_only_a_plain_file_is_read(tmp_path, make):
     make(tmp_path / "report")
     with pytest.raises(AgentError, match="not a plain file"):
         reports.take(tmp_path / "report", "worker")
+
+
+def test_a_report_that_is_too_long_to_read_loses_its_middle_and_not_its_end(tmp_path):
+    (tmp_path / "long").write_text("done\n" + "x" * reports.READ_LIMIT + "\nthe end")
+    assert reports.take(tmp_path / "long", "worker").text.endswith("x\nthe end")

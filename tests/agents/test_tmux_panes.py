@@ -8,7 +8,7 @@ import sys
 import libtmux
 import pytest
 
-from mam_fsm import BadInput, Profile, TmuxAgent, delegate
+from mam_fsm import BadInput, Profile, TmuxAgent, delegate, inside
 from mam_fsm.agents.tmux.pane import Pane
 from mam_fsm.agents.tmux.server import Server
 from tests.agents.panes import failure_of
@@ -134,7 +134,7 @@ def test_close_ends_a_program_that_ignores_the_hangup_and_nothing_else(tmux):
         ("codex --yolo", {}, "a list of words"),
         ([], {}, "a list of words"),
         (["sleep", 5], {}, "must be text"),
-        (["cat"], {"env": {"A": None}}, "variable A must be text"),
+        (["cat"], {"env": {"A": 1}}, "variable A must be text"),
         (["no-such-agent"], {}, "not on the PATH"),
         (["cat"], {"cwd": "/no/such/folder"}, "there is no folder"),
         (["cat"], {"name": "a.b"}, "a session's name"),
@@ -196,3 +196,41 @@ def test_doctor_shows_the_profile_the_verdict_and_the_deciding_lines(tmux):
 def test_doctor_refuses_an_unknown_pane_in_one_line(tmux, layout):
     ran = cli("doctor", "nope", "--socket", tmux.socket)
     assert (ran.returncode, ran.stderr.count("\n")) == (2, 1)
+
+
+def environment_of(tmux, **options):
+    """Start a pane that writes down its environment and arguments, and return them."""
+    script = 'env >seen.tmp; echo "ARG=$1" >>seen.tmp; mv seen.tmp seen; exec sleep 600'
+    seen = tmux.folder / "seen"
+    seen.unlink(missing_ok=True)
+    tmux.start(["/bin/sh", "-c", script, "sh", options.pop("arg", "")], **options)
+    until(seen.exists)
+    return dict(line.partition("=")[::2] for line in seen.read_text().splitlines())
+
+
+def test_no_jobs_variables_reach_the_server_that_it_starts(tmux, monkeypatch):
+    tmux("kill-server")
+    until(
+        lambda: subprocess.run(
+            ["tmux", "-S", tmux.socket, "ls"], capture_output=True
+        ).stderr.startswith(b"no server")
+    )
+    monkeypatch.setenv("SHELL", "/bin/sh")
+    monkeypatch.setenv("MAM_JOB_ID", "a")
+    monkeypatch.setenv("MAM_REGISTRY_DIR", "/of/a")
+    assert not {"MAM_JOB_ID", "MAM_REGISTRY_DIR"} & environment_of(tmux).keys()
+    assert "MAM_JOB_ID" not in tmux("show-environment", "-g")
+
+
+def test_a_new_pane_drops_the_job_that_someone_else_started_the_server_in(tmux):
+    tmux("set-environment", "-g", "MAM_JOB_ID", "a", ";", "set-environment", "-g", "MAM_ROUND", "1")
+    seen = environment_of(tmux, env={"MAM_REGISTRY_DIR": "/mine"})
+    assert {name for name in seen if name in inside.ALL} == {"MAM_REGISTRY_DIR"}
+
+
+def test_start_keeps_a_path_a_long_argument_and_its_session_and_can_unset(tmux):
+    tmux("set-option", "-g", "destroy-unattached", "on", ";", "set-environment", "-g", "A", "1")
+    path = "/it's/mine:/usr/bin:/bin"
+    seen = environment_of(tmux, env={"PATH": path, "A": None}, arg="x" * 20_000, name="kept")
+    assert (seen["PATH"], seen["ARG"], "A" in seen) == (path, "x" * 20_000, False)
+    assert tmux("list-sessions", "-F", "#S") == "kept"

@@ -6,7 +6,7 @@ from pathlib import Path
 import attrs
 import pytest
 
-from mam_fsm import AgentError, Profile, Report, TmuxAgent, Turn, delegate, job_lifecycle
+from mam_fsm import AgentError, Profile, Report, TmuxAgent, Turn, delegate, inside, job_lifecycle
 from mam_fsm.agents.tmux.pane import Pane
 from tests.agents.panes import failure_of, take_turn, turn_in_background
 from tests.support import python, until
@@ -34,10 +34,30 @@ def test_a_report_does_not_count_while_it_grows(tmux):
 
 
 def test_a_bad_report_is_kept(tmux):
-    error = failure_of(tmux.scripted("--verdicts", "NOT APPROVED"), role="reviewer")
-    [kept] = (tmux.folder / ".mam-fsm-reports").glob("*.md")
+    agent = tmux.scripted("--verdicts", "Hmm")
+    error = failure_of(agent, role="reviewer")
+    [kept] = (tmux.folder / ".mam-fsm-reports").glob("*.again.md")
     assert error.reason == "bad_report"
     assert str(kept) in error.detail
+    assert len(tmux.prompts(agent)) == 2
+
+
+def test_an_unclear_report_is_quoted_back_and_the_second_one_counts(tmux):
+    agent = tmux.scripted("--verdicts", "Hmm:Fine I guess.,approve:Sure.")
+    assert take_turn(agent, role="reviewer") == Report("approve", "Sure.")
+    assert "> Fine I guess." in tmux.prompts(agent)[1]
+
+
+def test_a_program_in_the_pane_finds_the_job_during_its_turn_only(tmux, monkeypatch):
+    agent = tmux.scripted()
+    monkeypatch.setenv("TMUX", f"{tmux.socket},{tmux('display-message', '-p', '#{pid}')},0")
+    monkeypatch.setenv("TMUX_PANE", agent.pane.pane_id)
+    turn = Turn("Fix it.", job_id="j1", env={"MAM_REGISTRY_DIR": "/jobs"})
+    agent.deliver(turn)
+    during = inside.variables()
+    agent.collect(turn)
+    assert (during["MAM_JOB_ID"], during["MAM_REGISTRY_DIR"]) == ("j1", "/jobs")
+    assert "MAM_JOB_ID" not in inside.variables()
 
 
 @pytest.mark.parametrize("style", ["codex", "simple"])

@@ -3,18 +3,20 @@
 import math
 import os
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from mam_fsm import inside
 from mam_fsm.agents.profile import Profile
 from mam_fsm.agents.tmux import collecting, sessions
-from mam_fsm.agents.tmux.injection import Injection, time_limit
+from mam_fsm.agents.tmux.injection import AT_REST, Injection, can_clear, time_limit
 from mam_fsm.agents.tmux.pane import Pane
-from mam_fsm.agents.tmux.reservations import reserved
+from mam_fsm.agents.tmux.reservations import is_reserved, reserved
 from mam_fsm.agents.tmux.server import NoAnswer, Server
-from mam_fsm.agents.tmux.watching import Watch
+from mam_fsm.agents.tmux.watching import POLL, STEADY, Watch
 from mam_fsm.agents.turn import BaseAgent, Report, Turn
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
@@ -65,7 +67,7 @@ class TmuxAgent(BaseAgent):
         argv: Sequence[StrPath],
         *,
         cwd: StrPath | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         profile: Profile | StrPath | None = None,
         socket: StrPath | None = None,
         name: str | None = None,
@@ -115,6 +117,28 @@ class TmuxAgent(BaseAgent):
         except AgentError as error:
             raise BadInput(error.detail) from None
 
+    def obstacle(self) -> str | None:
+        pane = self._found()
+        if is_reserved(pane):
+            return f"pane {pane.name} is in use by another job"
+        watch = Watch(pane, self.profile)
+        # One look can fall in a pause of the agent's work, so it must stay ready for a moment.
+        end = time.monotonic() + 4 * STEADY
+        while not watch.is_ready(AT_REST):
+            try:
+                sight = watch.look()
+            except AgentError as error:
+                raise BadInput(error.detail.partition("\n")[0]) from None
+            if sight and sight.verdict == "draft" and can_clear(sight):
+                break
+            if not sight or sight.verdict != "ready" or time.monotonic() > end:
+                return f"pane {pane.name} is not ready: {watch.why()}"
+            time.sleep(POLL)
+        folder = self.folder()
+        if folder is None or not folder.is_dir():
+            return f"the working folder of pane {pane.name} is gone"
+        return None
+
     def folder(self) -> Path | None:
         if self._cwd is None:
             with suppress(AgentError, NoAnswer):
@@ -132,6 +156,10 @@ class TmuxAgent(BaseAgent):
         sent = Injection(Watch(pane, self.profile), turn, words, self.settle, cwd=self._cwd)
         with ExitStack() as ending:
             ending.enter_context(reserved(pane, turn, for_job=False))
+            with suppress(OSError):  # no turn is lost for want of this file
+                ending.enter_context(
+                    inside.publish_for_pane(pane.socket, pane.server_pid, pane.id, turn.variables())
+                )
             ending.callback(_interrupt_if_stopped, sent)
             sent.run()
             self._turns[turn] = sent, ending.pop_all()
@@ -143,8 +171,8 @@ class TmuxAgent(BaseAgent):
             report = collecting.collect(sent, self.idle_timeout)
         assert sent.report
         with suppress(OSError):
-            for prompt_file in sent.report.parent.glob(f"{sent.report.stem}.*.md"):
-                prompt_file.unlink()
+            for kind in ("prompt", "reminder", "again.reminder"):
+                sent.report.with_suffix(f".{kind}.md").unlink(missing_ok=True)
         return report
 
     def _found(self) -> Pane:

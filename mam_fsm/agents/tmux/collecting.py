@@ -10,6 +10,7 @@ from mam_fsm.agents import reports
 from mam_fsm.agents.tmux.injection import Injection, can_clear
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Watch
 from mam_fsm.agents.turn import Report
+from mam_fsm.agents.verdicts import Unclear
 from mam_fsm.errors import AgentError
 from mam_fsm.text import duration
 
@@ -23,30 +24,33 @@ INTERRUPT_LIMIT = 3.0
 _REMINDER = "Reminder: I have not had your report on my last request. Do not start the work again."
 
 
-class _Growth:
-    """A report file, and how long it has been left alone."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._state: object = None
-        self._since = 0.0
-
-    def quiet_for(self) -> float | None:
-        """Return None while there is no file."""
-        try:
-            stat = self.path.lstat()
-        except OSError:
-            self._state = None
-            return None
-        if (state := (stat.st_ino, stat.st_size, stat.st_mtime_ns)) != self._state:
-            self._state, self._since = state, time.monotonic()
-        return time.monotonic() - self._since
-
-
 def collect(sent: Injection, idle_timeout: float) -> Report:
     """Return the agent's report, or raise for the reason that there will be none."""
+    try:
+        return _wait_for_report(sent, idle_timeout)
+    except Unclear as doubt:
+        assert sent.report
+        # The unclear report stays where it is, for a person to read.
+        path = sent.report.with_suffix(".again.md")
+        words = reports.second_question(doubt.answer)
+        question = Injection(sent.watch, sent.turn, words, sent.settle, report=path)
+        try:
+            question.run()
+        except AgentError:
+            interrupt(question)
+            raise doubt from None
+        sent.turn.job.note(f"Asked once more, because {doubt.detail}")
+    try:
+        return _wait_for_report(question, idle_timeout)
+    except AgentError as error:
+        if error.reason != "agent_idle":
+            raise
+        raise AgentError("bad_report", f"asked to clear up {sent.report}, {error.detail}") from None
+
+
+def _wait_for_report(sent: Injection, idle_timeout: float) -> Report:
     assert sent.report
-    watch, turn, file = sent.watch, sent.turn, _Growth(sent.report)
+    watch, turn, file = sent.watch, sent.turn, reports.WatchedReport(sent.report)
     start, reminder = time.monotonic(), None
     while not turn.stop.is_set():
         try:

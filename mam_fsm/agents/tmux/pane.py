@@ -119,6 +119,10 @@ class Pane:
     def server(self) -> Server:
         return Server(("-S", self.socket))
 
+    @property
+    def server_pid(self) -> str:
+        return self.identity.partition("-")[0]
+
     def frame(self) -> Frame:
         """Capture the pane. Raise `agent_exited` if it is gone, and `NoAnswer` if tmux hangs."""
         capture = ["capture-pane", "-p", "-e", "-t", self.id]

@@ -33,8 +33,7 @@ os.register_at_fork(
 @contextmanager
 def reserved(pane: Pane, turn: Turn, *, for_job: bool) -> Iterator[None]:
     """Hold the pane for the turn's job, which may hold it already, or for this turn alone."""
-    # Beside the socket is the one place that everyone who can reach the pane agrees on.
-    path = Path(f"{pane.socket}.mam-{pane.identity}.{'job' if for_job else 'turn'}")
+    path = _lock_path(pane, "job" if for_job else "turn")
     key = (path, turn.job_id if for_job else turn)
     hold = _wait_for(key, pane, turn)
     try:
@@ -45,6 +44,15 @@ def reserved(pane: Pane, turn: Turn, *, for_job: bool) -> Iterator[None]:
             if not hold.users:
                 _holds.pop(key, None)
                 _unlock(path, hold.file)
+
+
+def is_reserved(pane: Pane) -> bool:
+    return locks.is_locked(_lock_path(pane, "job"))
+
+
+def _lock_path(pane: Pane, kind: str) -> Path:
+    # Beside the socket is the one place that everyone who can reach the pane agrees on.
+    return Path(f"{pane.socket}.mam-{pane.identity}.{kind}")
 
 
 def _wait_for(key: tuple[Path, object], pane: Pane, turn: Turn) -> _Hold:

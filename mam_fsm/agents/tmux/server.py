@@ -8,6 +8,7 @@ from typing import Self
 
 import attrs
 
+from mam_fsm import inside
 from mam_fsm.errors import BadInput, MamError
 from mam_fsm.files import StrPath
 from mam_fsm.text import duration, one_line
@@ -57,6 +58,7 @@ class Server:
                 input=stdin,
                 capture_output=True,
                 timeout=CALL_LIMIT,
+                env=_environment(),
                 start_new_session=True,
             )
         except FileNotFoundError:
@@ -67,6 +69,13 @@ class Server:
             said = one_line(done.stderr.decode(errors="replace"))
             raise Refused(said or f"tmux exited with status {done.returncode}")
         return "\n".join(map(_unescaped, os.fsdecode(done.stdout).split("\n")))
+
+
+def _environment() -> dict[str, str] | None:
+    """A call may start the server, which hands its environment to every pane that it ever makes."""
+    if inside.JOB_ID not in os.environ:
+        return None
+    return {name: value for name, value in os.environ.items() if name not in inside.ALL}
 
 
 def _unescaped(line: str) -> str:

@@ -1,12 +1,16 @@
 """Starting a program in a session of its own, and ending it."""
 
+import os
 import re
 import secrets
+import shlex
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mam_fsm import inside
 from mam_fsm.agents import process
 from mam_fsm.agents.tmux.pane import ADDRESS, Pane
 from mam_fsm.agents.tmux.server import NoAnswer, Refused, Server
@@ -20,7 +24,7 @@ def start(
     server: Server,
     argv: Sequence[StrPath],
     cwd: StrPath | None,
-    env: Mapping[str, str],
+    env: Mapping[str, str | None],
     name: str | None,
     size: tuple[int, int],
 ) -> Pane:
@@ -33,16 +37,35 @@ def start(
         raise BadInput(f'a session\'s name is letters, digits, "_", "+" and "-", not {name!r}')
     create = ["new-session", "-d", "-P", "-F", ADDRESS, "-s", name]
     create += ["-x", str(size[0]), "-y", str(size[1]), "-c", str(folder).replace("#", "##")]
-    for variable, value in env.items():
-        create += ["-e", f"{variable}={value}"]
-    # tmux gives a command of one word to a shell, which would read its spaces and quotes.
-    create += ["--", "/bin/sh", "-c", 'exec "$@"', "sh", program, *words[1:]]
+    # tmux refuses a long command and replaces PATH, so a script carries the words and variables.
+    script = _launch_script([program, *words[1:]], env)
+    create += ["--", "/bin/sh", script]
     # A crashed agent's last screen says why it crashed.
-    keep = ["set-option", "-p", "-t", f"={name}:", "remain-on-exit", "on"]
+    keep_pane = ["set-option", "-p", "-t", f"={name}:", "remain-on-exit", "on"]
+    keep_session = ["set-option", "-t", f"={name}:", "destroy-unattached", "off"]
     try:
-        return Pane.from_address(name, server.run(create, keep))
-    except (Refused, NoAnswer, ValueError) as error:
+        return Pane.from_address(name, server.run(create, keep_session, keep_pane))
+    except (Refused, NoAnswer, ValueError, BadInput) as error:
+        Path(script).unlink(missing_ok=True)
         raise BadInput(f'cannot start the tmux session "{name}": {error}') from None
+
+
+def _launch_script(argv: Sequence[str], env: Mapping[str, str | None]) -> str:
+    """Write a private script that deletes itself and runs a program, and return its path."""
+    lines = [
+        'command -p rm -f -- "$0"',
+        # Someone else may have started the server from inside a job.
+        f'[ -z "${inside.JOB_ID}" ] || unset {" ".join(inside.ALL)}',
+        *(
+            f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+            for name, value in env.items()
+            if process.is_shell_name(name)
+        ),
+        f"exec {shlex.join([*process.env_command(env), *argv])}\n",
+    ]
+    with tempfile.NamedTemporaryFile(prefix="mam-fsm-", suffix=".sh", delete=False) as script:
+        script.write(os.fsencode("\n".join(lines)))
+    return script.name
 
 
 def close(pane: Pane) -> None:
