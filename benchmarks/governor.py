@@ -9,7 +9,8 @@ from benchmarks.filling import LOOSE, NOW, candidate, filled_governor
 from benchmarks.lab import in_turns, timed
 from mam_fsm import evaluate_spawn
 from mam_fsm.governor.candidates import parse
-from mam_fsm.governor.counters import empty, write
+from mam_fsm.governor.counters import write
+from mam_fsm.governor.tally import Tally
 
 
 def run(lab):
@@ -19,8 +20,6 @@ def run(lab):
     few, many = lab.size((10_000, 100_000), (1, 2))
     growth = files_growth(folder, (few, many), rounds)
     lab.judge(f"files, {many:,} spawns and ledger lines against {few:,}", growth, "at most", 10)
-    share = ledger_against_parsing(folder, many, rounds)
-    lab.judge(f"files, a ledger of {many:,} lines against parsing it", share, "under", 1)
     few, rounds = lab.size(1000, 1), lab.size(200, 1)
     for store, new_place in (("SQLite", lab.path), ("PostgreSQL", lab.cluster.new_registry)):
         growth = registry_growth([new_place(), new_place()], (few, many), rounds)
@@ -50,14 +49,9 @@ def registry_growth(locations, sizes, rounds):
 def on_files_with(folder, spawns=0, ledger_lines=0):
     """Return a function that gets an ALLOW from files with this much history."""
     folder.mkdir()
-    counters, ledger, tally = folder / "counters.json", folder / "ledger.jsonl", empty()
-    # Each spawn's own tables, joined: spending them one by one into one would take minutes.
-    singles = [empty() for _ in range(spawns)]
-    for n, single in enumerate(singles):
-        single.times = tally.times
-        single.spend(parse(candidate(n)), f"task-{n}", NOW)
-    for name in ("results", "tasks", "families"):
-        getattr(tally, name).text += "".join(getattr(one, name).text[1:] for one in singles)
+    counters, ledger, tally = folder / "counters.json", folder / "ledger.jsonl", Tally()
+    for n in range(spawns):
+        tally.spend(parse(candidate(n)), f"task-{n}", NOW)
     write(counters, tally)
     ledger.write_text("".join(json.dumps(candidate(n)) + "\n" for n in range(ledger_lines)))
 
@@ -72,15 +66,3 @@ def files_growth(folder, sizes, rounds):
     """An ALLOW's time with ten times the spawns and ledger lines. Linear growth is 10."""
     few, many = medians([on_files_with(folder / f"files-{n}", n, n) for n in sizes], rounds)
     return many / few
-
-
-def ledger_against_parsing(folder, lines, rounds):
-    """A whole ALLOW beside a long ledger, over only parsing that ledger's lines with `json`."""
-    allow = on_files_with(folder / "ledger", ledger_lines=lines)
-
-    def parse_all(_):
-        for line in (folder / "ledger" / "ledger.jsonl").read_text().splitlines():
-            json.loads(line)
-
-    ours, parsing = medians([allow, parse_all], rounds)
-    return ours / parsing

@@ -1,6 +1,5 @@
 """Candidates: the results that ask for a spawn."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import orjson
 
+from mam_fsm import inside
 from mam_fsm.errors import BadInput
 from mam_fsm.text import MIB, fit, is_storable, one_line
 
@@ -66,7 +66,7 @@ def comparable(name: str, value: str) -> str:
 
 def ambient_parent() -> str | None:
     """The job that this process runs inside, if any."""
-    return fit(os.environ.get("MAM_JOB_ID", ""), MAX_NAME) or None
+    return fit(inside.variables().get(inside.JOB_ID) or "", MAX_NAME) or None
 
 
 def parse(raw: object, parent: str | None = None) -> Candidate:

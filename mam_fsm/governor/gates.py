@@ -32,10 +32,15 @@ class Usage:
     samples: int
     failures: int
     streak: int
+    #: From a cool-down until a spawn has succeeded, the live spawns made since. Otherwise None.
+    probes: Use | None = None
 
 
 def live_budgets(policy: Policy, usage: Usage) -> list[Budget]:
-    return [_sliding("max_live", usage.live, policy.max_live, "still live")]
+    budgets = [_sliding("max_live", usage.live, policy.max_live, "still live")]
+    if usage.probes is not None:
+        budgets.append(_sliding("circuit_probe", usage.probes, 1, "on trial after a cool-down"))
+    return budgets
 
 
 def rate_budgets(policy: Policy, usage: Usage) -> list[Budget]:

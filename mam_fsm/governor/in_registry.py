@@ -16,7 +16,7 @@ from mam_fsm.governor.gates import decide, has_cooled
 from mam_fsm.governor.policy import Policy
 from mam_fsm.governor.replay import replay
 from mam_fsm.governor.status import Status, status_of
-from mam_fsm.governor.tables import Books
+from mam_fsm.governor.tables import GovernorState
 from mam_fsm.machine import Spec
 from mam_fsm.registry import Registry, inputs, stored_specs
 from mam_fsm.registry.store import Tx, install
@@ -61,7 +61,7 @@ class Governor:
     def submit(self, candidate: Mapping[str, Any]) -> bool:
         """Add a candidate to the durable queue. False means that it is there already."""
         asked = parse(candidate, ambient_parent())
-        return self._transact(lambda books: waiting.add(books.tx, asked, self.policy.max_queued))
+        return self._transact(lambda state: waiting.add(state.tx, asked, self.policy.max_queued))
 
     def drain(self, limit: int | None = None) -> list[Decision]:
         """Evaluate the queue, oldest first, for at most `limit` decisions.
@@ -87,10 +87,10 @@ class Governor:
     def reset(self) -> bool:
         """Close the circuit, from no samples, and say if it was tripped. No budget is refilled."""
 
-        def reset(books: Books) -> bool:
-            was_tripped = books.tripped_at is not None
-            books.clear_samples(None)
-            tables.record(books.tx, {"event": "reset", "at": books.tx.now})
+        def reset(state: GovernorState) -> bool:
+            was_tripped = state.tripped_at is not None
+            state.clear_samples(None)
+            tables.record(state.tx, {"event": "reset", "at": state.tx.now})
             return was_tripped
 
         return self._transact(reset)
@@ -108,14 +108,14 @@ class Governor:
         return replay(self._read(partial(tables.records, events=True)), policy or self.policy)
 
     def _answer(
-        self, raw: object, work: Callable[[Books, Candidate], Decision], *, record: bool
+        self, raw: object, work: Callable[[GovernorState, Candidate], Decision], *, record: bool
     ) -> Decision:
         try:
             candidate = parse(raw, ambient_parent())
         except Exception as error:
             return self._refuse(partial(bad_candidate, raw, error), record=record)
         try:
-            return self._transact(lambda books: work(books, candidate))
+            return self._transact(lambda state: work(state, candidate))
         except Exception as error:
             record = record and not isinstance(error, RegistryBusy)
             return self._refuse(partial(governor_error, candidate, error), record=record)
@@ -123,17 +123,17 @@ class Governor:
     def _take_next(self) -> Decision | None:
         taken: list[Candidate] = []
 
-        def take(books: Books) -> Decision | None:
-            if (entry := waiting.head(books.tx)) is None:
+        def take(state: GovernorState) -> Decision | None:
+            if (entry := waiting.head(state.tx)) is None:
                 return None
             try:
                 taken.append(entry.candidate())
             except BadInput as error:
-                decision = _recorded(partial(bad_candidate, None, error), books.tx)
+                decision = _recorded(partial(bad_candidate, None, error), state.tx)
             else:
-                decision = self._admit(books, taken[-1])
+                decision = self._admit(state, taken[-1])
             if not keeps_its_place(decision):
-                waiting.remove(books.tx, entry)
+                waiting.remove(state.tx, entry)
             return decision
 
         try:
@@ -142,18 +142,19 @@ class Governor:
             refusal = partial(governor_error, taken[-1] if taken else None, error)
             return self._refuse(refusal, record=not isinstance(error, RegistryBusy))
 
-    def _admit(self, books: Books, candidate: Candidate) -> Decision:
-        now, books.policy = books.tx.now, self.policy
-        if has_cooled(self.policy, books.tripped_at, now):
-            books.tripped_at = None
-        decision = _consider(self.policy, books, candidate)
+    def _admit(self, state: GovernorState, candidate: Candidate) -> Decision:
+        now, state.policy = state.tx.now, self.policy
+        was_tripped = state.tripped_at is not None and not has_cooled(
+            self.policy, state.tripped_at, now
+        )
+        decision = _consider(self.policy, state, candidate)
         if decision.decision == "ALLOW":
             job = NewJob.of(self._spec, data=candidate.fields)
-            books.spend(candidate, str(decision.family), job)
+            state.spend(candidate, str(decision.family), job)
             decision = attrs.evolve(decision, job_id=job.id)
-        if decision.decision == "TRIP" and books.tripped_at is None:
-            books.clear_samples(now)
-        tables.record(books.tx, journal.to_record(decision, now))
+        if decision.decision == "TRIP" and not was_tripped:
+            state.clear_samples(now)
+        tables.record(state.tx, journal.to_record(decision, now))
         return decision
 
     def _refuse(self, refusal_at: Callable[[float], Decision], *, record: bool) -> Decision:
@@ -167,23 +168,23 @@ class Governor:
             log.error("%s; not recorded: %s", error, refusal)
             return refusal
 
-    def _status(self, task_id: str | None, books: Books) -> Status:
-        policy = self.policy if self._has_own_policy else books.policy
+    def _status(self, task_id: str | None, state: GovernorState) -> Status:
+        policy = self.policy if self._has_own_policy else state.policy
         if task_id:
-            usage = books.usage(policy, task_id, books.family(task_id, None))
+            usage = state.usage(policy, task_id, state.family(task_id, None))
         else:
-            usage = books.usage(policy, *books.last_spawned() or ("", ""))
+            usage = state.usage(policy, *state.last_spawned() or ("", ""))
         try:
-            entry = waiting.head(books.tx)
-            next = _consider(policy, books, entry.candidate()) if entry else None
+            entry = waiting.head(state.tx)
+            next = _consider(policy, state, entry.candidate()) if entry else None
         except BadInput as error:
-            next = bad_candidate(None, error, books.tx.now)
-        return status_of(policy, usage, books.spawns, waiting.length(books.tx), next)
+            next = bad_candidate(None, error, state.tx.now)
+        return status_of(policy, usage, state.spawns, waiting.length(state.tx), next)
 
-    def _transact(self, work: Callable[[Books], T]) -> T:
+    def _transact(self, work: Callable[[GovernorState], T]) -> T:
         def run(tx: Tx) -> T:
-            with Books.open(tx) as books:
-                return work(books)
+            with GovernorState.open(tx) as state:
+                return work(state)
 
         return self._write(run)
 
@@ -201,9 +202,9 @@ class Governor:
             self._installed = True
 
 
-def _consider(policy: Policy, books: Books, candidate: Candidate) -> Decision:
-    family = books.family(candidate.task_id, candidate.parent)
-    usage = books.usage(policy, candidate.task_id, family, candidate.identity)
+def _consider(policy: Policy, state: GovernorState, candidate: Candidate) -> Decision:
+    family = state.family(candidate.task_id, candidate.parent)
+    usage = state.usage(policy, candidate.task_id, family, candidate.identity)
     return decide(policy, candidate, usage)
 
 

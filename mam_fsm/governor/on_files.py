@@ -92,7 +92,7 @@ def _evaluate(
     if live:
         # The caller says only that there is no room, so a minute is a guess.
         usage = attrs.evolve(usage, live=Use(policy.max_live, now + MINUTE))
-    if not usage.seen and files.ledger and in_ledger(files.ledger, candidate, files.own("ledger")):
+    if not usage.seen and files.ledger and in_ledger(files.ledger, candidate):
         usage = attrs.evolve(usage, seen=f"is in the ledger {files.ledger.name!r}")
 
     decision = decide(policy, candidate, usage)
@@ -151,14 +151,11 @@ class Files:
     ledger: Path | None
     flag: Path | None
 
-    def own(self, kind: str) -> Path:
-        return self.counters.with_name(f".{self.counters.name}.{kind}")
-
     @contextmanager
     def locked(self) -> Iterator[None]:
         with _blame("lock the counters", self.counters):
             self.counters.parent.mkdir(parents=True, exist_ok=True)
-            held = lock(self.own("lock"), LOCK_TIMEOUT)
+            held = lock(self.counters.with_name(f".{self.counters.name}.lock"), LOCK_TIMEOUT)
         if held is None:
             raise BadInput(f"another process has held {self.counters} for {LOCK_TIMEOUT} s")
         with held:
@@ -167,7 +164,7 @@ class Files:
     def load(self) -> Tally:
         with _blame("read the counters", self.counters):
             if not _exists(self.counters):
-                return counters.empty()
+                return Tally()
         return counters.read(self.counters)
 
     def save(self, tally: Tally) -> None:

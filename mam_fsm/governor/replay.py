@@ -7,7 +7,7 @@ import attrs
 
 from mam_fsm.governor.candidates import parse
 from mam_fsm.governor.decisions import Decision
-from mam_fsm.governor.gates import decide
+from mam_fsm.governor.gates import decide, has_cooled
 from mam_fsm.governor.policy import Policy, circuit_window
 from mam_fsm.governor.tally import Tally
 from mam_fsm.machine.gates import Use
@@ -21,12 +21,13 @@ def replay(records: Iterable[Mapping[str, Any]], policy: Policy) -> list[tuple[D
     world, pairs = _World(policy), []
     for record in records:
         if record.get("event") == "ended":
-            world.end(record["job_id"], record["at"], record["failed"])
+            outcome = record.get("outcome") or ("failure" if record["failed"] else "success")
+            world.end(record["job_id"], record["at"], outcome)
         elif record.get("event") == "reset":
-            world.tally.clear_samples(None)
+            world.reset()
         else:
             if record.get("reset"):
-                world.tally.clear_samples(None)
+                world.reset()
             was = Decision.from_dict(record)
             pairs.append((was, world.decide(was, record["at"])))
     return pairs
@@ -45,13 +46,21 @@ class _World:
     live: set[str] = attrs.Factory(set)
     #: The number and the end of each spawn that outlasted the circuit's window.
     late: list[tuple[int, float]] = attrs.Factory(list)
+    #: From a cool-down until a spawn has succeeded, the live jobs made since. Otherwise None.
+    probes: set[str] | None = None
 
-    def end(self, job_id: str, at: float, failed: bool) -> None:
+    def reset(self) -> None:
+        self.tally.clear_samples(None)
+        self.probes = None
+
+    def end(self, job_id: str, at: float, outcome: str) -> None:
         self.live.discard(job_id)
+        if self.probes and job_id in self.probes:
+            self.probes = None if outcome == "success" else self.probes - {job_id}
         number = self.tally.results.get(self.jobs.get(job_id, ""), -1)
         if number < 0:
             return
-        if failed:
+        if outcome == "failure":
             self.tally.fail(number)
         if at >= self.tally.times[number] + circuit_window(self.policy):
             self.late.append((number, at))
@@ -60,6 +69,8 @@ class _World:
         if was.family is None:
             return was  # a fault, which no policy would have prevented
         policy, tally, candidate = self.policy, self.tally, parse(was.candidate)
+        if has_cooled(policy, tally.tripped_at, now):
+            self.probes = set()
         tally.catch_up(policy, now)
         self.late = [
             (number, at)
@@ -70,6 +81,7 @@ class _World:
         usage = attrs.evolve(
             usage,
             live=Use(len(self.live)),
+            probes=None if self.probes is None else Use(len(self.probes)),
             samples=usage.samples + len(self.late),
             failures=usage.failures + sum(tally.has_failed(number) for number, _ in self.late),
         )
@@ -88,6 +100,9 @@ class _World:
             tally.spend(candidate, was.family, now)
             if was.job_id:
                 self.live.add(was.job_id)
+                if self.probes is not None:
+                    self.probes.add(was.job_id)
         if would.decision == "TRIP" and tally.tripped_at is None:
             tally.clear_samples(now)
+            self.probes = None
         return would

@@ -59,7 +59,7 @@ SCHEMA = (
 
 
 @attrs.define
-class Books:
+class GovernorState:
     """The governor's state, for the length of one transaction that holds its lock."""
 
     tx: Tx
@@ -69,32 +69,33 @@ class Books:
     live: int
     #: The number of the first spawn that the circuit may count.
     first_sample: int
+    #: It stays set after a cool-down, until one of the spawns made since, a probe, has succeeded.
     tripped_at: float | None
 
     @classmethod
     @contextmanager
     def open(cls, tx: Tx) -> Iterator[Self]:
-        """Bring the books up to date with the jobs and the clock, and store what changes."""
+        """Bring the state up to date with the jobs and the clock, and store what changes."""
         tx.lock("governor")
         try:
             [(policy, *counts)] = tx.query(
                 "SELECT policy, spawns, live, first_sample, tripped_at FROM governor"
             )
-            books = cls(tx, Policy.from_dict(orjson.loads(policy)), *counts)
+            state = cls(tx, Policy.from_dict(orjson.loads(policy)), *counts)
         except (ValueError, TypeError) as error:
             raise RegistryError(f"the registry's governor table is damaged: {error}") from error
-        last = books._value("SELECT COALESCE(MAX(number), -1) FROM governor_spawns")
-        if last + 1 != books.spawns:
+        [(last,)] = tx.query("SELECT COALESCE(MAX(number), -1) FROM governor_spawns")
+        if last + 1 != state.spawns:
             raise RegistryError("the registry's governor_spawns is damaged: spawns are missing")
-        before = books._state()
-        books._correct_clock()
-        books._note_endings()
-        yield books
-        if books._state() != before:
+        before = state.as_row()
+        state.correct_clock()
+        state.note_endings()
+        yield state
+        if state.as_row() != before:
             tx.execute(
                 "UPDATE governor SET policy = ?, spawns = ?, live = ?, first_sample = ?, "
                 "tripped_at = ?",
-                (orjson.dumps(books.policy.to_dict()).decode(), *books._state()[1:]),
+                (orjson.dumps(state.policy.to_dict()).decode(), *state.as_row()[1:]),
             )
 
     def usage(self, policy: Policy, task_id: str, family: str, result: str | None = None) -> Usage:
@@ -114,21 +115,23 @@ class Books:
         last_good = self._value("SELECT MAX(number) FROM governor_spawns WHERE failed = 0")
         streak_start = max(0 if last_good is None else last_good + 1, self.first_sample)
         seen = result and self._value("SELECT 1 FROM governor_spawns WHERE result = ?", result)
+        is_cool = has_cooled(policy, self.tripped_at, now)
         return Usage(
             now=now,
             task_id=task_id,
             family=family,
             seen="was allowed before" if seen else None,
-            live=Use(self.live, self._next_deadline() if self.live >= policy.max_live else None),
+            live=Use(self.live, self._next_deadline(0) if self.live >= policy.max_live else None),
             last_minute=self._window(MINUTE, policy.rate_per_min),
             last_hour=self._window(HOUR, policy.rate_per_hour),
             task_spawns=self._count("task", task_id),
             family_spawns=self._count("family", family),
-            tripped_at=None if has_cooled(policy, self.tripped_at, now) else self.tripped_at,
+            tripped_at=None if is_cool else self.tripped_at,
             circuit_spawns=self.spawns - first,
             samples=self.spawns - first + len(late),
             failures=failures + sum(late),
             streak=self.spawns - streak_start,
+            probes=self._probes() if is_cool else None,
         )
 
     def family(self, task_id: str, parent: str | None) -> str:
@@ -172,10 +175,10 @@ class Books:
         self.first_sample = self.spawns
         self.tripped_at = tripped_at
 
-    def _state(self) -> tuple[object, ...]:
+    def as_row(self) -> tuple[object, ...]:
         return self.policy, self.spawns, self.live, self.first_sample, self.tripped_at
 
-    def _correct_clock(self) -> None:
+    def correct_clock(self) -> None:
         # What was stamped by a clock that ran ahead counts from now, and so for one window.
         now = self.tx.now
         for column in ("at", "late_at"):
@@ -185,22 +188,30 @@ class Books:
         if self.tripped_at is not None:
             self.tripped_at = min(self.tripped_at, now)
 
-    def _note_endings(self) -> None:
+    def note_endings(self) -> None:
         if not self.live:
             return
         table.settle_all(self.tx)
         for job_id, outcome, ended_at in receipts.collect(self.tx):
             at, failed = min(ended_at, self.tx.now), outcome == "failure"
-            [(started_at, said_failed)] = self.tx.query(
-                "SELECT at, failed FROM governor_spawns WHERE job_id = ?", (job_id,)
+            [(number, started_at, said_failed)] = self.tx.query(
+                "SELECT number, at, failed FROM governor_spawns WHERE job_id = ?", (job_id,)
             )
             is_late = at >= started_at + circuit_window(self.policy)
             self.tx.execute(
                 "UPDATE governor_spawns SET live = 0, failed = ?, late_at = ? WHERE job_id = ?",
                 (int(failed or said_failed), at if is_late else None, job_id),
             )
-            record(self.tx, {"event": "ended", "job_id": job_id, "at": at, "failed": failed})
+            ending = {"job_id": job_id, "at": at, "failed": failed, "outcome": outcome}
+            record(self.tx, {"event": "ended", **ending})
             self.live -= 1
+            if outcome == "success" and number >= self.first_sample:
+                self.tripped_at = None
+
+    def _probes(self) -> Use:
+        sql = "SELECT COUNT(*) FROM governor_spawns WHERE live = 1 AND number >= ?"
+        count = self._value(sql, self.first_sample)
+        return Use(count, self._next_deadline(self.first_sample) if count else None)
 
     def _first_after(self, moment: float) -> int:
         sql = "SELECT number FROM governor_spawns WHERE at > ? ORDER BY at, number LIMIT 1"
@@ -214,10 +225,11 @@ class Books:
         at = self._value("SELECT at FROM governor_spawns WHERE number = ?", self.spawns - limit)
         return Use(count, at + span)
 
-    def _next_deadline(self) -> float:
+    def _next_deadline(self, first: int) -> float:
         deadline = self._value(
             "SELECT MIN((SELECT deadline_at FROM jobs WHERE id = job_id)) "
-            "FROM governor_spawns WHERE live = 1"
+            "FROM governor_spawns WHERE live = 1 AND number >= ?",
+            first,
         )
         # Another host may have ended the jobs since their receipts were collected.
         return deadline if isinstance(deadline, float) else self.tx.now

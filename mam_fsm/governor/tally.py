@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right, insort
 from functools import partial
-from typing import Protocol
 
 import attrs
 
@@ -10,14 +9,6 @@ from mam_fsm.governor.candidates import Candidate
 from mam_fsm.governor.gates import Usage, has_cooled
 from mam_fsm.governor.policy import HOUR, MINUTE, Policy, circuit_window
 from mam_fsm.machine.gates import Use, sliding_window
-
-
-class Table(Protocol):
-    """Numbers by name: a dict, or the text that a counters file holds."""
-
-    def get(self, name: str, default: int, /) -> int: ...
-
-    def __setitem__(self, name: str, number: int, /) -> None: ...
 
 
 @attrs.define
@@ -29,9 +20,9 @@ class Tally:
     #: The numbers of the spawns that failed, in order.
     failed: list[int] = attrs.Factory(list)
     #: The spawn's number, by the identity of each result that was allowed.
-    results: Table = attrs.Factory(dict[str, int])
-    tasks: Table = attrs.Factory(dict[str, int])
-    families: Table = attrs.Factory(dict[str, int])
+    results: dict[str, int] = attrs.Factory(dict)
+    tasks: dict[str, int] = attrs.Factory(dict)
+    families: dict[str, int] = attrs.Factory(dict)
     #: The number of the first spawn that the circuit may count.
     first_sample: int = 0
     tripped_at: float | None = None
@@ -54,7 +45,7 @@ class Tally:
             now=now,
             task_id=candidate.task_id,
             family=family,
-            seen="was allowed before" if self.results.get(candidate.identity, -1) >= 0 else None,
+            seen="was allowed before" if candidate.identity in self.results else None,
             live=Use(),
             last_minute=self._window(now, MINUTE, policy.rate_per_min),
             last_hour=self._window(now, HOUR, policy.rate_per_hour),

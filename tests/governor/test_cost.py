@@ -2,7 +2,7 @@
 
 from benchmarks import governor as benchmark
 from mam_fsm.governor.candidates import parse
-from mam_fsm.governor.tables import Books
+from mam_fsm.governor.tables import GovernorState
 
 
 def steps_of_a_decision(gov, candidate):
@@ -10,7 +10,7 @@ def steps_of_a_decision(gov, candidate):
 
     def decide(tx):
         tx.db.set_progress_handler(lambda: steps.append(1), 1)
-        with Books.open(tx) as books:
+        with GovernorState.open(tx) as books:
             reason = gov._admit(books, parse(candidate)).reason
         tx.db.set_progress_handler(None, 1)
         return reason
@@ -33,4 +33,3 @@ def test_a_decision_takes_no_more_steps_after_more_spawns(tmp_path):
 def test_the_benchmarks_run(tmp_path):
     assert benchmark.registry_growth([tmp_path / "a", tmp_path / "b"], (1, 2), rounds=1) > 0
     assert benchmark.files_growth(tmp_path, (1, 2), rounds=1) > 0
-    assert benchmark.ledger_against_parsing(tmp_path, 10, rounds=1) > 0

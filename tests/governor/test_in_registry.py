@@ -232,3 +232,25 @@ def test_a_job_without_names_is_a_candidate_under_its_id(reg):
     finish(reg, reg.create(id="j1").id)
     assert candidate_from(reg.get("j1")) == result("j1", "j1", parent="j1")
     assert candidate_from(reg.get("j1"), task_id="task-7", head_sha="cafe") == result(parent="j1")
+
+
+@pytest.mark.parametrize("probe_ends", ["well", "never"])
+def test_after_a_cool_down_one_probe_goes_first(timed, clock, probe_ends):
+    roomy = {"rate_per_min": 99, "rate_per_hour": 99, "circuit_max_spawn": 99}
+    gov = Governor(timed, Policy(max_live=8, circuit_cooldown=60, **roomy))
+    for task in "ab":
+        timed.send(gov.evaluate(result(task)).job_id, "fail")
+    assert gov.evaluate(result("c")).decision == "TRIP"
+    clock.advance(60)
+
+    probe, *rest = [gov.evaluate(result(f"t{n}")) for n in range(8)]
+    assert [d.decision for d in (probe, *rest)] == ["ALLOW"] + ["QUEUE"] * 7
+    assert rest[0].retry_at == timed.get(probe.job_id).deadline_at
+    if probe_ends == "well":
+        for event in ("inject", "delivered", "complete"):
+            timed.send(probe.job_id, event)
+    else:
+        clock.advance(300)
+    later = [gov.evaluate(result(f"t{n}")).decision for n in range(1, 8)]
+    assert later.count("ALLOW") == (7 if probe_ends == "well" else 1)
+    assert all(was.reason == would.reason for was, would in gov.replay())

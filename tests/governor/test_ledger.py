@@ -2,8 +2,6 @@ import json
 
 import pytest
 
-from mam_fsm.governor import ledger as ledger_module
-from mam_fsm.governor.candidates import parse
 from tests.governor.homes import only, result
 
 OURS = json.dumps(result())
@@ -40,14 +38,6 @@ def ask(files, tmp_path):
 )
 def test_a_result_is_found_however_the_ledger_was_saved(ask, content):
     assert ask(content) == "DEDUP_HIT"
-
-
-def test_a_result_is_found_wherever_it_lies_among_the_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger_module, "_BLOCK", 100)
-    path, index = tmp_path / "ledger.jsonl", tmp_path / "index"
-    for padding in range(250):
-        path.write_text(f"{' ' * padding}{OTHER}\n{OURS}\n{OTHER}\n")
-        assert ledger_module.in_ledger(path, parse(result()), index)
 
 
 @pytest.mark.parametrize("escape", [True, False])
@@ -103,11 +93,8 @@ def test_a_ledger_that_is_a_folder_blocks(ask, tmp_path):
     assert ask(None) == "GOVERNOR_ERROR"
 
 
-def test_only_new_and_likely_lines_are_parsed(ask, monkeypatch):
+def test_a_result_is_found_among_many_and_in_lines_added_later(ask):
     lines = "".join(json.dumps(result(f"task-{n}", f"{n:040x}")) + "\n" for n in range(2000))
     assert ask(lines, result("first")) == "OK"
-    parsed, fields = [], ledger_module._fields
-    monkeypatch.setattr(ledger_module, "_fields", lambda line: parsed.append(line) or fields(line))
-    assert ask(f"{lines}{OTHER}\n") == "OK"
     assert ask(None, result("task-1500", f"{1500:040x}")) == "DEDUP_HIT"
-    assert len(parsed) == 2
+    assert ask(f"{lines}{OURS}\n") == "DEDUP_HIT"

@@ -44,9 +44,10 @@ class Model:
         self.spawns = []
         self.since_reset = []
         self.tripped_at = None
+        self.on_trial = False
 
     def reset(self):
-        self.tripped_at, self.since_reset = None, []
+        self.tripped_at, self.since_reset, self.on_trial = None, [], False
 
     def live(self, now):
         for spawn in self.spawns:
@@ -59,11 +60,15 @@ class Model:
         cooldown = p.circuit_cooldown
         if self.tripped_at is not None and cooldown and now >= self.tripped_at + cooldown:
             self.reset()
+            self.on_trial = True
+        if any(s.succeeded for s in self.since_reset) or self.tripped_at is not None:
+            self.on_trial = False
+        probing = self.on_trial and any(s.ended is None for s in self.since_reset)
         family = parent.family if parent else TASKS[task]
         stops = {
             "NON_TERMINAL": state == "running",
             "DEDUP_HIT": any(s.result == (task, sha, state) for s in spawns),
-            "SINGLEFLIGHT_LIVE": locked or len(live) >= p.max_live,
+            "SINGLEFLIGHT_LIVE": locked or probing or len(live) >= p.max_live,
             "RATE_EXCEEDED": sum(now < s.at + 60 for s in spawns) >= p.rate_per_min
             or sum(now < s.at + 3600 for s in spawns) >= p.rate_per_hour,
             "LOOP_EXCEEDED": sum(s.result[0] == task for s in spawns) >= p.loop_per_task
@@ -76,7 +81,7 @@ class Model:
             self.tripped_at = now
         if reason == "OK":
             spawn = SimpleNamespace(result=(task, sha, state), family=family, at=now, ended=None)
-            spawn.failed = state in ("failed", "crash")
+            spawn.failed, spawn.succeeded = state in ("failed", "crash"), False
             spawns.append(spawn)
             self.since_reset.append(spawn)
         return reason
@@ -169,6 +174,7 @@ def test_the_registry_agrees_with_the_model(timed, clock, seed):
                 event = rng.choice(["done", "done", "done", "fail", "cancel"])
                 timed.send(spawn.job_id, event)
                 spawn.ended, spawn.failed = clock(), spawn.failed or event == "fail"
+                spawn.succeeded = event == "done"
         if rng.random() < (0.02 if model.tripped_at is None else 0.3):
             gov.reset()
             model.reset()
