@@ -10,7 +10,7 @@ _HOMES = {
         "AgentError BadInput InvalidTransition JobExists JobFinished JobNotFound JobOwned "
         "MamError RegistryBusy RegistryError RegistryReplaced SpecError StaleVersion WaitTimeout"
     ),
-    "machine": "Edge Position Spec State",
+    "machine": "Edge Group Position Spec State",
     "machine.verifier": "Proof Violation verify",
     "machine.diagrams": "diagram",
     "usage": "Usage",
@@ -39,6 +39,7 @@ __all__ = [
     "Decision",
     "Edge",
     "Governor",
+    "Group",
     "InvalidTransition",
     "Job",
     "JobAbandoned",
@@ -118,7 +119,7 @@ if TYPE_CHECKING:
         evaluate_spawn,
         pickup_once,
     )
-    from mam_fsm.machine import Edge, Position, Spec, State
+    from mam_fsm.machine import Edge, Group, Position, Spec, State
     from mam_fsm.machine.diagrams import diagram
     from mam_fsm.machine.verifier import Proof, Violation, verify
     from mam_fsm.registry import Job, JobAbandoned, JobFailed, Note, Registry, Scope, Transition

@@ -34,7 +34,7 @@ def bound(spec: Spec) -> str:
 
 
 def meanings(spec: Spec) -> str:
-    rows = [f"| `{state.name}` | {caption(state)} | {state.doc} |" for state in spec.states]
+    rows = [f"| `{s.name}` | {caption(spec.table, s)} | {s.doc} |" for s in spec.states]
     return "\n".join(["| State | Deadline or outcome | Meaning |", "|---|---|---|", *rows])
 
 

@@ -1,15 +1,31 @@
 """What makes a spec well formed. Whether it is also safe is the verifier's question."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 from mam_fsm.errors import SpecError
-from mam_fsm.machine.parts import ANY, OUTCOMES, Edge, State
-from mam_fsm.machine.wording import quoted, suggestion
+from mam_fsm.machine.parts import ANY, OUTCOMES, Edge, Group, State
+from mam_fsm.machine.wording import abridged, quoted, suggestion
+from mam_fsm.numbers import check_count, check_seconds
 from mam_fsm.text import is_storable
 
 MAX_STATES = 10_000
+MAX_NESTING = 32
 MAX_LIMIT = 10_000
 MAX_DEADLINE = 315_576_000  # ten years of 365.25 days
+
+#: The groups around each state and each group, outermost first.
+Enclosing = Mapping[str, tuple[Group, ...]]
+
+
+@contextmanager
+def naming(kind: str, name: object, src: object = None) -> Iterator[None]:
+    """Start any `SpecError` with the part that it is about. An edge has a `src`."""
+    try:
+        yield
+    except SpecError as error:
+        where = f" from {quoted(src)}" if kind == "edge" else ""
+        raise SpecError(f"{kind} {quoted(name)}{where}: {error}") from None
 
 
 def check_name(name: object, what: str) -> None:
@@ -20,8 +36,10 @@ def check_name(name: object, what: str) -> None:
         )
 
 
-def check_known(name: object, states: Mapping[str, State], what: str) -> None:
-    """Refuse a reference to a state that the spec does not have."""
+def check_target(name: object, states: Collection[str], groups: Collection[str], what: str) -> None:
+    """Refuse a place for a run to go that is not one of the spec's states."""
+    if isinstance(name, str) and name in groups:
+        raise SpecError(f"{what} {quoted(name)} is a group; name one of the states in it")
     if not isinstance(name, str) or name not in states:
         raise unknown(name, states, what)
 
@@ -29,6 +47,19 @@ def check_known(name: object, states: Mapping[str, State], what: str) -> None:
 def unknown(name: object, states: Collection[str], what: str) -> SpecError:
     """Return the error for a name that is not a state's."""
     return SpecError(f"{what} {quoted(name)} is not a state; {suggestion(name, states)}")
+
+
+def check_clock(name: str, seconds: object, *, above_zero: bool = True) -> None:
+    """Refuse a clock that is set to anything but a number of seconds."""
+    if seconds is not None:
+        check_seconds(name, seconds, above_zero=above_zero, most=MAX_DEADLINE, error=SpecError)
+
+
+def _check_name_and_doc(part: State | Group) -> None:
+    if part.name == ANY:
+        raise SpecError("in an edge that name means every live state; choose another")
+    if not isinstance(part.doc, str) or not is_storable(part.doc):
+        raise SpecError(f"doc must be text with no NUL or lone surrogate, not {quoted(part.doc)}")
 
 
 def index_states(states: tuple[State, ...]) -> dict[str, State]:
@@ -42,69 +73,162 @@ def index_states(states: tuple[State, ...]) -> dict[str, State]:
         check_name(state.name, "a state's name")
         if state.name in by_name:
             raise SpecError(f"two states are named {quoted(state.name)}; rename or remove one")
-        try:
+        with naming("state", state.name):
             _check_state(state)
-        except SpecError as error:
-            raise SpecError(f"state {quoted(state.name)}: {error}") from None
         by_name[state.name] = state
     return by_name
 
 
 def _check_state(state: State) -> None:
-    if state.name == ANY:
-        raise SpecError("in an edge that name means every live state; choose another")
-    if not isinstance(state.doc, str) or not is_storable(state.doc):
-        raise SpecError(f"doc must be text with no NUL or lone surrogate, not {quoted(state.doc)}")
+    _check_name_and_doc(state)
     if state.outcome is not None and state.outcome not in OUTCOMES:
         hint = suggestion(state.outcome, OUTCOMES)
         raise SpecError(f"{quoted(state.outcome)} is not an outcome; {hint}")
-    if state.deadline is None:
-        return
-    if type(state.deadline) not in (int, float) or not 0 <= state.deadline <= MAX_DEADLINE:
-        raise SpecError(
-            f"deadline must be a number of seconds from 0 to {MAX_DEADLINE:,} (10 years), "
-            f"not {quoted(state.deadline)}"
-        )
-    if state.outcome is not None:
-        raise SpecError("a terminal state is never left; remove its deadline or its outcome")
+    # A machine that is only stepped, never stored, can have states that take no time.
+    check_clock("deadline", state.deadline, above_zero=False)
+    check_clock("heartbeat", state.heartbeat)
+    for clock in ("deadline", "heartbeat"):
+        if state.outcome is not None and getattr(state, clock) is not None:
+            raise SpecError(f"a terminal state is never left; remove its {clock} or its outcome")
 
 
-def index_edges(edges: tuple[Edge, ...], states: Mapping[str, State]) -> dict[str, dict[str, Edge]]:
-    """Check the edges, and return each state's by event: its own, and then the `*` ones."""
-    table: dict[str, dict[str, Edge]] = {name: {} for name in (*states, ANY)}
+def index_groups(groups: tuple[Group, ...], states: Mapping[str, State]) -> dict[str, Group]:
+    """Check each group by itself, and return them by name."""
+    if len(groups) > MAX_STATES:
+        raise SpecError(f"it can have {MAX_STATES:,} groups at most, not {len(groups):,}")
+    by_name: dict[str, Group] = {}
+    for group in groups:
+        if not isinstance(group, Group):
+            raise SpecError(f"each of its groups must be a Group(...), not {quoted(group)}")
+        check_name(group.name, "a group's name")
+        if group.name in by_name:
+            raise SpecError(f"two groups are named {quoted(group.name)}; rename or remove one")
+        with naming("group", group.name):
+            if group.name in states:
+                raise SpecError("a state has the same name; rename one of them")
+            _check_name_and_doc(group)
+            check_clock("deadline", group.deadline)
+            check_name(group.event, "its event")
+            if not isinstance(group.states, tuple):
+                raise SpecError(f"states must be a list of names, not {quoted(group.states)}")
+            if not group.states:
+                raise SpecError("it holds nothing; give it states, or remove it")
+        by_name[group.name] = group
+    return by_name
+
+
+def index_nesting(groups: Mapping[str, Group], states: Mapping[str, State]) -> Enclosing:
+    """Check that the groups nest or are disjoint, and return those around each state and group."""
+    holder: dict[str, Group] = {}
+    for group in groups.values():
+        with naming("group", group.name):
+            for member in group.states:
+                _check_member(member, groups, states)
+                if holder.get(member) is group:
+                    raise SpecError(f"it lists {quoted(member)} twice; remove one")
+                if member in holder:
+                    raise SpecError(
+                        f"{quoted(member)} is also in {quoted(holder[member].name)}, and groups "
+                        "cannot overlap; to nest them, list one group's name in the other"
+                    )
+                holder[member] = group
+    enclosing: dict[str, tuple[Group, ...]] = {}
+    for name in groups:
+        names = [name]
+        while names[-1] in holder and names[-1] not in names[:-1] and len(names) <= MAX_NESTING:
+            names.append(holder[names[-1]].name)
+        if names[-1] in names[:-1]:
+            ring = abridged([quoted(each) for each in names[names.index(names[-1]) :]], " in ")
+            raise SpecError(f"group {quoted(names[-1])}: it is inside itself ({ring}); take it out")
+        if len(names) > MAX_NESTING:
+            raise SpecError(f"group {quoted(name)}: groups can nest {MAX_NESTING} deep at most")
+        enclosing[name] = tuple(groups[outer] for outer in reversed(names[1:]))
+    for name in states:
+        enclosing[name] = (*enclosing[holder[name].name], holder[name]) if name in holder else ()
+    return enclosing
+
+
+def _check_member(member: object, groups: Mapping[str, Group], states: Mapping[str, State]) -> None:
+    if not isinstance(member, str) or not (member in states or member in groups):
+        raise unknown(member, [*states, *groups], "its member")
+    if member in states and states[member].outcome is not None:
+        raise SpecError(f"{quoted(member)} is terminal, and a group holds live states; take it out")
+
+
+def index_edges(
+    edges: tuple[Edge, ...],
+    states: Mapping[str, State],
+    groups: Mapping[str, Group],
+    enclosing: Enclosing,
+) -> dict[str, dict[str, Edge]]:
+    """Check the edges. Return each state's by event: its own, its groups' outwards, then `*`."""
+    written: dict[str, dict[str, Edge]] = {name: {} for name in (*states, *groups, ANY)}
+    budgets: dict[str, Edge] = {}
     for edge in edges:
         if not isinstance(edge, Edge):
             raise SpecError(f"each of its edges must be an Edge(...), not {quoted(edge)}")
-        try:
-            _check_edge(edge, states)
-            if edge.event in table[edge.src]:
+        with naming("edge", edge.event, edge.src):
+            _check_ends(edge, states, groups)
+            _check_limit(edge, states, groups)
+            _check_per(edge, groups, enclosing)
+            _check_budget(edge, budgets)
+            if edge.event in written[edge.src]:
                 raise SpecError("there are two such edges; make each choice an event of its own")
-        except SpecError as error:
-            raise SpecError(f"edge {quoted(edge.event)} from {quoted(edge.src)}: {error}") from None
-        table[edge.src][edge.event] = edge
-    shared = table.pop(ANY)
-    for name, own in table.items():
-        if states[name].outcome is None:
-            for event, edge in shared.items():
-                own.setdefault(event, edge)
-    return table
+        written[edge.src][edge.event] = edge
+    for name, state in states.items():
+        if state.outcome is None:
+            for src in (*(group.name for group in reversed(enclosing[name])), ANY):
+                for event, edge in written[src].items():
+                    written[name].setdefault(event, edge)
+    return {name: written[name] for name in states}
 
 
-def _check_edge(edge: Edge, states: Mapping[str, State]) -> None:
+def _check_ends(edge: Edge, states: Mapping[str, State], groups: Mapping[str, Group]) -> None:
     check_name(edge.event, "its event")
-    check_known(edge.dst, states, "dst")
-    if edge.src != ANY:
-        check_known(edge.src, states, "src")
-        if states[edge.src].outcome is not None:
-            raise SpecError("a terminal state is never left; remove the edge or the outcome")
+    check_target(edge.dst, states, groups, "dst")
+    if not isinstance(edge.src, str) or not (edge.src in states or edge.src in groups):
+        if edge.src != ANY:
+            raise unknown(edge.src, [*states, *groups], "src")
+    elif edge.src in states and states[edge.src].outcome is not None:
+        raise SpecError("a terminal state is never left; remove the edge or the outcome")
+
+
+def _check_limit(edge: Edge, states: Mapping[str, State], groups: Mapping[str, Group]) -> None:
     if edge.limit is None:
-        if edge.otherwise is not None:
-            raise SpecError("otherwise needs limit: how many uses go to dst first")
+        for key in ("otherwise", "budget", "per"):
+            if getattr(edge, key) is not None:
+                raise SpecError(f"{key} needs limit: how many uses go to dst first")
         return
-    if type(edge.limit) is not int or not 0 <= edge.limit <= MAX_LIMIT:
-        raise SpecError(
-            f"limit must be a whole number from 0 to {MAX_LIMIT:,}, not {quoted(edge.limit)}"
-        )
+    check_count("limit", edge.limit, most=MAX_LIMIT, error=SpecError)
     if edge.otherwise is None:
         raise SpecError("limit needs otherwise: the state to go to once it is used up")
-    check_known(edge.otherwise, states, "otherwise")
+    check_target(edge.otherwise, states, groups, "otherwise")
+
+
+def _check_per(edge: Edge, groups: Mapping[str, Group], enclosing: Enclosing) -> None:
+    if edge.per is None:
+        return
+    if not isinstance(edge.per, str) or edge.per not in groups:
+        hint = suggestion(edge.per, groups) if groups else "the spec has none"
+        raise SpecError(f"per {quoted(edge.per)} is not a group; {hint}")
+    for key, name in (("src", edge.src), ("dst", edge.dst)):
+        if edge.per not in (name, *(group.name for group in enclosing.get(name, ()))):
+            raise SpecError(
+                f"per {quoted(edge.per)} does not hold its {key} {quoted(name)}; "
+                "name a group that holds both src and dst"
+            )
+
+
+def _check_budget(edge: Edge, budgets: dict[str, Edge]) -> None:
+    """Compare an edge with the first one that named its budget, which `budgets` collects."""
+    if edge.budget is None:
+        return
+    check_name(edge.budget, "its budget")
+    first = budgets.setdefault(edge.budget, edge)
+    for key in ("limit", "per"):
+        if getattr(edge, key) != getattr(first, key):
+            raise SpecError(
+                f"budget {quoted(edge.budget)} has {key}={quoted(getattr(edge, key))} here, but "
+                f"{key}={quoted(getattr(first, key))} on {quoted(first.event)} from "
+                f"{quoted(first.src)}; make them agree"
+            )

@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 import attrs
 
 from mam_fsm.errors import SpecError
-from mam_fsm.machine.parts import Edge, State
+from mam_fsm.machine.parts import Edge, Group, State
 from mam_fsm.machine.wording import quoted, suggestion
 
 T = TypeVar("T")
 
-_SPEC_KEYS = ("name", "initial", "states", "edges")
+Part = State | Group | Edge
+
+_REQUIRED = ("name", "initial", "states", "edges")
+_OPTIONAL = ("deadline", "groups")
 
 
 def listed(items: Iterable[T], what: str) -> tuple[T, ...]:
@@ -21,20 +24,22 @@ def listed(items: Iterable[T], what: str) -> tuple[T, ...]:
     return tuple(items)
 
 
-def to_plain(part: State | Edge) -> dict[str, Any]:
-    """Return a state's or an edge's fields, without those that have their default."""
-    return attrs.asdict(part, filter=lambda field, value: bool(value != field.default))
+def to_plain(part: Part) -> dict[str, Any]:
+    """Return a part's fields, without those that have their default."""
+    fields = attrs.asdict(part, filter=lambda field, value: bool(value != field.default))
+    return fields | {"states": list(part.states)} if isinstance(part, Group) else fields
 
 
 def spec_arguments(value: object) -> dict[str, Any]:
     """Turn plain data into the arguments of `Spec`."""
-    arguments = _keyed(value, "a spec", _SPEC_KEYS, required=_SPEC_KEYS)
+    arguments = _keyed(value, "a spec", _REQUIRED + _OPTIONAL, _REQUIRED)
     arguments["states"] = _parts(State, arguments["states"], "states")
     arguments["edges"] = _parts(Edge, arguments["edges"], "edges")
+    arguments["groups"] = _parts(Group, arguments.get("groups", ()), "groups")
     return arguments
 
 
-def _parts(kind: type[State | Edge], items: Any, what: str) -> list[State | Edge]:
+def _parts(kind: type[Part], items: Any, what: str) -> list[Part]:
     fields = attrs.fields_dict(kind)
     required = [key for key, field in fields.items() if field.default is attrs.NOTHING]
     return [

@@ -44,23 +44,23 @@ def finished(graph: Mapping[Node, Sequence[Node]]) -> list[Node]:
 
 
 def components(graph: Mapping[Node, Sequence[Node]]) -> list[list[Node]]:
-    """Return the groups of nodes that all reach each other, each before any that it leads to."""
+    """Return the sets of nodes that all reach each other, each before any that it leads to."""
     # Kosaraju's algorithm.
     sources: dict[Node, list[Node]] = {node: [] for node in graph}
     for node, afters in graph.items():
         for after in afters:
             sources[after].append(node)
-    groups: list[list[Node]] = []
+    found: list[list[Node]] = []
     placed: set[Node] = set()
     for root in reversed(finished(graph)):
         if root in placed:
             continue
         placed.add(root)
-        group = [root]
-        for node in group:
+        component = [root]
+        for node in component:
             for source in sources[node]:
                 if source not in placed:
                     placed.add(source)
-                    group.append(source)
-        groups.append(group)
-    return groups
+                    component.append(source)
+        found.append(component)
+    return found

@@ -1,6 +1,6 @@
 """A spec read from someone's `transitions.Machine`. The machine is only read, never run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -9,34 +9,43 @@ from transitions import Machine
 
 from mam_fsm.errors import SpecError
 from mam_fsm.machine.checks import unknown
-from mam_fsm.machine.exporting import LimitBranch
-from mam_fsm.machine.parts import Edge, State
-from mam_fsm.machine.spec import Spec
-from mam_fsm.machine.wording import quoted
+from mam_fsm.machine.exporting import SpecTransition
+from mam_fsm.machine.parts import Edge, Group, State
+from mam_fsm.machine.wording import quoted, suggestion
 
 T = TypeVar("T")
 
 
 def from_transitions(
-    machine: Machine, outcomes: Mapping[Any, str], deadlines: Mapping[Any, float] | None
-) -> Spec:
-    """Flatten the machine into a spec, or say which part of it no spec can hold."""
+    machine: Machine,
+    outcomes: Mapping[Any, str],
+    deadlines: Mapping[Any, float] | None,
+    events: Mapping[str, str] | None,
+) -> dict[str, Any]:
+    """Return the arguments of the machine's `Spec`, or say which part of it no spec can hold."""
     if not isinstance(machine, Machine):
         raise SpecError(f"expected a transitions.Machine, not {quoted(machine)}")
     if machine.initial is None:
         raise SpecError("the machine has no initial state; give it one")
-    flat = _Flat(machine)
-    outcome = flat.by_state(outcomes, "outcomes")
-    deadline = flat.by_state({} if deadlines is None else deadlines, "deadlines")
+    flat = _Flat(machine, {} if events is None else events)
+    outcome = flat.by_state(outcomes, "outcomes", flat.resting)
+    exported = flat.exported_groups()
+    may_be_timed = [*flat.resting, *flat.parents, *exported]
+    deadline = flat.by_state({} if deadlines is None else deadlines, "deadlines", may_be_timed)
     states, edges = [], []
     for name in flat.resting:
         if name in outcome:
             flat.check_terminal(name)
             states.append(State(name, deadline.get(name), outcome[name]))
         else:
-            states.append(State(name, deadline.get(name, flat.timeout(name))))
+            own = None if name in flat.parents else flat.timeout(name)
+            states.append(State(name, deadline.get(name, own)))
             edges.extend(flat.edges(name))
-    return Spec(machine.name.removesuffix(": ") or "machine", flat.initial, states, edges)
+    groups, exits = flat.timed_parents(deadline, ended=outcome)
+    groups += [attrs.evolve(group, deadline=deadline.get(name)) for name, group in exported.items()]
+    name = machine.name.removesuffix(": ") or "machine"
+    parts = {"states": states, "edges": edges + exits, "groups": groups}
+    return {"name": name, "initial": flat.initial, **parts}
 
 
 @attrs.frozen
@@ -53,8 +62,8 @@ class _Branch:
 class _Flat:
     """A machine's states under their full names. A plain machine is a tree one level deep."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, machine: Machine, renamed: Mapping[str, str]) -> None:
+        self._machine, self._renamed = machine, renamed
         self._separator: str = getattr(machine.state_cls, "separator", "")
         self._paths: dict[str, tuple[str, ...]] = {}
         self._nodes: dict[tuple[str, ...], Any] = {(): machine}
@@ -66,19 +75,65 @@ class _Flat:
             entered.update(b.dst for branches in triggers.values() for b in branches if b.dst)
         #: The states that a model can be in: a parent only if it is entered and names no child.
         self.resting = [n for n in self._paths if n in entered or not _children(self._node(n))]
+        self.parents = [name for name in self._paths if _children(self._node(name))]
+        self._check_renamed()
 
-    def by_state(self, values: Mapping[Any, T], what: str) -> dict[str, T]:
+    def _check_renamed(self) -> None:
+        if not isinstance(self._renamed, Mapping):
+            raise SpecError(f"events must be a dict keyed by trigger, not {quoted(self._renamed)}")
+        triggers = {trigger: None for found in self._branches.values() for trigger in found}
+        for trigger in self._renamed:
+            if trigger not in triggers:
+                hint = suggestion(trigger, triggers)
+                raise SpecError(f"events: {quoted(trigger)} is not a trigger; {hint}")
+
+    def by_state(self, values: Mapping[Any, T], what: str, known: list[str]) -> dict[str, T]:
         """Key an argument by flat state names."""
         if not isinstance(values, Mapping):
             raise SpecError(f"{what} must be a dict keyed by state, not {quoted(values)}")
-        names = {self._node(name).value: name for name in self.resting}
+        # By identity, since members of two enums are equal if they are numbers or text.
+        names = {id(self._node(name).value): name for name in self._paths}
         found = {}
         for key, value in values.items():
-            name = names.get(key, key) if isinstance(key, Enum) else key
-            if name not in self.resting:
-                raise unknown(name, self.resting, f"{what}:")
+            name = names.get(id(key), key) if isinstance(key, Enum) else key
+            if name not in known:
+                raise unknown(name, known, f"{what}:")
             found[name] = value
         return found
+
+    def exported_groups(self) -> dict[str, Group]:
+        """Return the groups of the spec that this machine was made from, if it was."""
+        for triggers in self._branches.values():
+            for branches in triggers.values():
+                if isinstance(branches[0].transition, SpecTransition):
+                    return dict(branches[0].transition.table.groups)
+        return {}
+
+    def timed_parents(
+        self, deadlines: Mapping[str, float], ended: Collection[str]
+    ) -> tuple[list[Group], list[Edge]]:
+        """Return a group for each parent with a timeout, and edges for the `to_…` they call."""
+        groups, exits = [], []
+        ungrouped = {name: self._paths[name] for name in self.resting if name not in ended}
+        for parent in reversed(self.parents):  # children first
+            path = self._paths[parent]
+            given = None if parent in self.resting else deadlines.get(parent)
+            seconds = self.timeout(parent) if given is None else given
+            members = [name for name, its in ungrouped.items() if its[: len(path)] == path]
+            if seconds is None or not members:
+                continue
+            # A parent with no initial child is a state too, and a group cannot share its name.
+            name = f"{parent} (all)" if parent in self.resting else parent
+            event = "timeout" if self.timeout(parent) else "fail"
+            for trigger in getattr(self._node(parent), "on_timeout", ()):
+                if dst := self._auto_target(trigger):
+                    event = f"{parent} timeout"
+                    exits.append(Edge(name, event, self._entered(dst)))
+                elif any(trigger in triggers for triggers in self._branches.values()):
+                    event = self._renamed.get(trigger, trigger)
+            groups.append(Group(name, members, seconds, event))
+            ungrouped = {n: its for n, its in ungrouped.items() if n not in members} | {name: path}
+        return groups[::-1], exits
 
     def timeout(self, name: str) -> float | None:
         """Return a `Timeout` state's seconds."""
@@ -99,7 +154,7 @@ class _Flat:
             raise SpecError(f"{quoted(name)} is final, so outcomes must say how it ends a run")
         edges: dict[str, Edge] = {}
         for trigger, branches in self._branches[name].items():
-            for edge in _edges_of(name, trigger, branches):
+            for edge in _edges_of(name, self._renamed.get(trigger, trigger), branches):
                 event, copies = edge.event, 1
                 while event in edges:
                     copies += 1
@@ -115,10 +170,10 @@ class _Flat:
 
     def _on_timeout(self, name: str, edges: Mapping[str, Edge]) -> Iterator[Edge]:
         """Yield a `timeout` edge for each trigger that the state's timer calls by name."""
-        callbacks = self._node(name).on_timeout if self.timeout(name) else []
-        for trigger in callbacks:
-            if trigger in edges:
-                yield attrs.evolve(edges[trigger], event="timeout")
+        is_timed = self.timeout(name) and name not in self.parents
+        for trigger in self._node(name).on_timeout if is_timed else []:
+            if (event := self._renamed.get(trigger, trigger)) in edges:
+                yield attrs.evolve(edges[event], event="timeout")
             elif dst := self._auto_target(trigger):
                 yield Edge(name, "timeout", self._entered(dst))
 
@@ -134,11 +189,6 @@ class _Flat:
                 raise SpecError(
                     f"{quoted(name)} is a Retry state, whose count starts again at each visit; "
                     "a spec counts per run, so write it as an Edge with a limit"
-                )
-            if _children(node) and self.timeout(name):
-                raise SpecError(
-                    f"{quoted(name)} has one timeout across its children, but every step restarts "
-                    "a deadline; give each child its own"
                 )
             self._collect(path)
 
@@ -203,8 +253,12 @@ def _is_wildcard(branch: _Branch) -> bool:
 def _edges_of(state: str, trigger: str, branches: list[_Branch]) -> Iterator[Edge]:
     """Yield an edge for each branch that a trigger can take."""
     first = branches[0].transition
-    if isinstance(first, LimitBranch) and all(len(b.transition.conditions) == 1 for b in branches):
-        yield attrs.evolve(first.edge, src=state)
+    if (
+        isinstance(first, SpecTransition)
+        and first.edge.limit is not None
+        and all(len(b.transition.conditions) == 1 for b in branches)
+    ):
+        yield attrs.evolve(first.edge, src=state, event=trigger)
         return
     for branch in branches:
         conditions = " and ".join(map(_condition, branch.transition.conditions))

@@ -1,7 +1,7 @@
 """The values that a spec is made of. `Spec` checks them, so that its errors can say where."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 import attrs
 
@@ -9,7 +9,9 @@ import attrs
 ANY = "*"
 OUTCOMES = ("success", "failure", "cancelled")
 
-#: How often each limited edge has been used: sorted `(state, event, count)` triples.
+#: What a count is kept under: `(state, event)`, or `("*", budget)` for one that edges share.
+CounterKey = tuple[str, str]
+#: How often each limited edge has been used: sorted triples of a `CounterKey` and its count.
 Used = tuple[tuple[str, str, int], ...]
 
 
@@ -18,32 +20,63 @@ def plain(value: Any) -> Any:
     return str.__str__(value) if isinstance(value, str) else value
 
 
-def _number(value: Any) -> Any:
-    # 60 and 60.0 are equal, so they must be stored as the same JSON.
+def plain_number(value: Any) -> Any:
+    """Turn 60.0 into 60: they are equal, so they must be stored as the same JSON."""
     if isinstance(value, float):
         return int(value) if value.is_integer() else float(value)
     return value
 
 
+def _names(value: Iterable[str]) -> tuple[str, ...]:
+    names: Any = value
+    # What is not a list stays as it is, for `Spec` to refuse with the group's name.
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        names = tuple(map(plain, value))
+    return cast(tuple[str, ...], names)
+
+
 @attrs.frozen
 class State:
-    """A live state has a `deadline`, in seconds. A terminal state has an `outcome` instead."""
+    """A live state may have a `deadline`, in seconds. A terminal state has an `outcome` instead.
+
+    With a `heartbeat`, it also times out after that many seconds without a beat.
+    """
 
     name: str = attrs.field(converter=plain)
-    deadline: float | None = attrs.field(default=None, converter=_number)
+    deadline: float | None = attrs.field(default=None, converter=plain_number)
     outcome: str | None = attrs.field(default=None, converter=plain)
+    doc: str = attrs.field(default="", converter=plain)
+    heartbeat: float | None = attrs.field(default=None, converter=plain_number)
+
+
+@attrs.frozen
+class Group:
+    """Live states, or other groups, under one name that an edge can use as its source.
+
+    With a `deadline`, it sends `event` that many seconds after a run enters it from outside.
+    """
+
+    name: str = attrs.field(converter=plain)
+    states: tuple[str, ...] = attrs.field(converter=_names)
+    deadline: float | None = attrs.field(default=None, converter=plain_number)
+    event: str = attrs.field(default="fail", converter=plain)
     doc: str = attrs.field(default="", converter=plain)
 
 
 @attrs.frozen
 class Edge:
-    """In `src`, `event` leads to `dst`: always, or `limit` times and then to `otherwise`."""
+    """In `src`, `event` leads to `dst`: always, or `limit` times and then to `otherwise`.
+
+    Edges that name one `budget` share their count. Leaving the group `per` clears it.
+    """
 
     src: str = attrs.field(converter=plain)
     event: str = attrs.field(converter=plain)
     dst: str = attrs.field(converter=plain)
-    limit: int | None = attrs.field(default=None, converter=_number)
+    limit: int | None = attrs.field(default=None, converter=plain_number)
     otherwise: str | None = attrs.field(default=None, converter=plain)
+    budget: str | None = attrs.field(default=None, converter=plain)
+    per: str | None = attrs.field(default=None, converter=plain)
 
 
 @attrs.frozen(weakref_slot=False)
@@ -65,18 +98,16 @@ def last_target(edge: Edge) -> str:
     return targets(edge)[-1]
 
 
-def uses(used: Used) -> dict[tuple[str, str], int]:
-    """Return the counts by `(state, event)`."""
+def counter_of(state: str, edge: Edge) -> CounterKey:
+    """Return the key of the count that a limited edge adds to when it is taken from a state."""
+    return (state, edge.event) if edge.budget is None else (ANY, edge.budget)
+
+
+def uses(used: Used) -> dict[CounterKey, int]:
+    """Return the counts by their keys."""
     return {(state, event): count for state, event, count in used}
 
 
-def as_used(counts: Mapping[tuple[str, str], int]) -> Used:
+def as_used(counts: Mapping[CounterKey, int]) -> Used:
     """Return counts in their one order, so that equal positions compare equal."""
     return tuple(sorted((state, event, count) for (state, event), count in counts.items()))
-
-
-def counted(used: Used, state: str, event: str) -> Used:
-    """Return the counts after one more use of an edge."""
-    counts = uses(used)
-    counts[state, event] = counts.get((state, event), 0) + 1
-    return as_used(counts)

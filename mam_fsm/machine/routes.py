@@ -13,14 +13,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mam_fsm.machine import graph
-from mam_fsm.machine.parts import Edge, Position, targets, uses
-from mam_fsm.machine.spec import Spec, table
+from mam_fsm.machine.parts import CounterKey, Edge, Position, counter_of, targets, uses
+from mam_fsm.machine.table import Table
 
 #: Past this many positions, a search settles for a route that uses up no limit.
 MAX_SEARCHED = 200_000
 
-_Key = tuple[str, str]  # a state and an event
-_Counts = frozenset[tuple[_Key, int]]
+_Counts = frozenset[tuple[CounterKey, int]]
 
 
 class _Step(NamedTuple):
@@ -33,21 +32,21 @@ class _Step(NamedTuple):
 class Routes:
     """Routes from one position, which share the work that they can."""
 
-    def __init__(self, spec: Spec, at: Position, avoid: Collection[str]) -> None:
+    def __init__(self, table: Table, at: Position, avoid: Collection[str]) -> None:
         self._origin = at.state
-        rank = {edge: index for index, edge in enumerate(spec.edges)}
+        rank = {edge: index for index, edge in enumerate(table.written_edges)}
         self._edges = {
             state: sorted((e for e in edges.values() if e.event not in avoid), key=rank.__getitem__)
-            for state, edges in table(spec).items()
+            for state, edges in table.edges.items()
         }
-        self._table = table(spec)
+        self._table = table
         self._used = uses(at.used)
         arcs = {s: [t for e in edges for t in targets(e)] for s, edges in self._edges.items()}
-        self._group = {s: n for n, group in enumerate(graph.components(arcs)) for s in group}
+        self._component = {s: n for n, part in enumerate(graph.components(arcs)) for s in part}
 
     def to(self, goal: str) -> tuple[str, ...] | None:
         """Return the events that lead to a state, or None."""
-        counted: set[_Key] = set()
+        counted: set[CounterKey] = set()
         last = self._uncounted.get(goal)
         while last is not None:
             steps = _steps_to(last)
@@ -62,19 +61,21 @@ class Routes:
     def _uncounted(self) -> Mapping[str, _Step]:
         return {step.state: step for step in self._search(counted=())}
 
-    def _find(self, goal: str, counted: Collection[_Key]) -> _Step | None:
+    def _find(self, goal: str, counted: Collection[CounterKey]) -> _Step | None:
         for searched, step in enumerate(self._search(counted)):
             if step.state == goal:
                 return step
             if searched == MAX_SEARCHED:
                 simple = self._search(counted=(), guess=False)
-                return next((step for step in simple if step.state == goal), None)
+                found = next((step for step in simple if step.state == goal), None)
+                return None if found is None or self._misjudged(_steps_to(found)) else found
         return None
 
-    def _search(self, counted: Collection[_Key], guess: bool = True) -> Iterator[_Step]:
+    def _search(self, counted: Collection[CounterKey], guess: bool = True) -> Iterator[_Step]:
         """Yield each position once, nearest first (Dijkstra's algorithm)."""
         order = itertools.count()
-        heap = [(0, next(order), _Step(None, "", self._origin, frozenset()))]
+        start = frozenset((key, count) for key, count in self._used.items() if key in counted)
+        heap = [(0, next(order), _Step(None, "", self._origin, start))]
         seen: set[tuple[str, _Counts]] = set()
         while heap:
             distance, _, step = heapq.heappop(heap)
@@ -84,43 +85,58 @@ class Routes:
             yield step
             for edge in self._edges[step.state]:
                 for earliest, dst, counts in self._branches(step, edge, counted, guess):
-                    # No run returns to a group that it has left, so its counts can go.
-                    if self._group[dst] != self._group[step.state]:
-                        counts = frozenset()
-                    after = _Step(step, edge.event, dst, counts)
+                    after = _Step(step, edge.event, dst, self._kept(counts, step.state, dst))
                     heapq.heappush(heap, (max(distance, earliest) + 1, next(order), after))
 
+    def _kept(self, counts: _Counts, src: str, dst: str) -> _Counts:
+        """Return the counts that are not cleared by a step, and can still matter after it."""
+        kept = self._table.kept(dict(counts), dst)
+        if self._component[dst] != self._component[src]:
+            # No run returns to the states that it has now left, so their own counts can go.
+            left = self._component[src]
+            kept = {key: n for key, n in kept.items() if self._component.get(key[0]) != left}
+        return frozenset(kept.items())
+
     def _branches(
-        self, step: _Step, edge: Edge, counted: Collection[_Key], guess: bool
+        self, step: _Step, edge: Edge, counted: Collection[CounterKey], guess: bool
     ) -> Iterator[tuple[int, str, _Counts]]:
         """Yield the events that must come first at the least, the destination, and the counts."""
         if edge.limit is None or edge.otherwise is None:
             yield 0, edge.dst, step.counts
             return
-        key = step.state, edge.event
-        counts = dict(step.counts)
-        count = counts.get(key, self._used.get(key, 0))
-        if count >= edge.limit:
-            yield 0, edge.otherwise, step.counts
-        elif key in counted:
-            counts[key] = count + 1
-            yield 0, edge.dst, frozenset(counts.items())
-        else:
+        key = counter_of(step.state, edge)
+        if key in counted:
+            counts = dict(step.counts)
+            if counts.get(key, 0) < edge.limit:
+                counts[key] = counts.get(key, 0) + 1
+                yield 0, edge.dst, frozenset(counts.items())
+            else:
+                yield 0, edge.otherwise, step.counts
+            return
+        left = edge.limit - self._used.get(key, 0)
+        if left or (guess and edge.limit and edge.per is not None):
             yield 0, edge.dst, step.counts
-            if guess and self._group[edge.dst] == self._group[step.state]:
-                yield edge.limit - count, edge.otherwise, step.counts
+        # To use a limit up, a run must come back to the edge, or take others that share its count.
+        repeats = (
+            edge.budget is not None or self._component[edge.dst] == self._component[step.state]
+        )
+        if not left or (guess and repeats):
+            yield left, edge.otherwise, step.counts
 
-    def _misjudged(self, steps: list[_Step]) -> set[_Key]:
+    def _misjudged(self, steps: list[_Step]) -> set[CounterKey]:
         """Return the limited edges at which a real run would not go the way that the steps do."""
-        wrong: set[_Key] = set()
+        wrong: set[CounterKey] = set()
         used = dict(self._used)
         state = self._origin
         for step in steps:
-            key, edge = (state, step.event), self._table[state][step.event]
+            edge = self._table.edges[state][step.event]
             if edge.limit is not None:
+                key = counter_of(state, edge)
                 used[key] = used.get(key, 0) + 1
                 if step.state != (edge.dst if used[key] <= edge.limit else edge.otherwise):
                     wrong.add(key)
+            if self._table.enclosing[step.state] != self._table.enclosing[state]:
+                used = self._table.kept(used, step.state)
             state = step.state
         return wrong
 

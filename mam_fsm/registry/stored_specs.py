@@ -39,9 +39,10 @@ def _lifecycle() -> Spec:
 
 @lru_cache(maxsize=128)
 def _encode(spec: Spec) -> tuple[str, str]:
-    from mam_fsm.machine.verifier import verify
+    from mam_fsm.machine.verifier import is_safe, verify
 
-    if violations := verify(spec).violations:
+    if not is_safe(spec):
+        violations = verify(spec).violations
         first, more = violations[0], len(violations) - 1
         rest = f" ({more} more: see verify)" if more else ""
         raise SpecError(f"a registry runs only safe specs; {first.rule}: {first.message}{rest}")

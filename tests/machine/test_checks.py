@@ -10,7 +10,7 @@ from mam_fsm.machine import checks
 from tests.machine.samples import AWKWARD_NAMES, DEPLOY, ENDS, chain
 
 TEXT = "must be non-empty text with no NUL or lone surrogate, not"
-SECONDS = "deadline must be a number of seconds from 0 to 315,576,000 (10 years), not"
+SECONDS = "deadline must be a number of seconds, 0 or more and at most 315,576,000, not"
 LIMIT = "limit must be a whole number from 0 to 10,000, not"
 UNKNOWN = '"dome" is not a state; did you mean "done"?'
 
@@ -41,7 +41,7 @@ def refusal(build, *args):
         (State("a", math.nan), f'state "a": {SECONDS} nan'),
         (State("a", math.inf), f'state "a": {SECONDS} inf'),
         (State("a", True), f'state "a": {SECONDS} True'),
-        (State("a", "60"), f'state "a": {SECONDS} "60"'),
+        (State("a", "60"), f"state \"a\": {SECONDS} '60'"),
         (
             State("a", 1, "failure"),
             'state "a": a terminal state is never left; remove its deadline or its outcome',

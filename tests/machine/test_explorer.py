@@ -49,7 +49,7 @@ def check_bound(spec, explorer):
         assert proof.worst_case is None
         return
     assert proof.exact
-    assert proof.worst_case == explorer.longest() <= upper_bound(spec)
+    assert proof.worst_case == explorer.longest() <= upper_bound(spec.table)
     at, waited = spec.start(), 0
     for event in proof.worst_run:
         waited += spec.state(at.state).deadline

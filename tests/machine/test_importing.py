@@ -178,11 +178,6 @@ PARALLEL = "has parallel states, but a run is in one state at a time"
             '"a" has two ways to time out, to "done" and to "failed"; keep one',
         ),
         (
-            build([timed("to_done") | {"children": ["x"]}], [], Nested),
-            '"a" has one timeout across its children, but every step restarts a deadline; '
-            "give each child its own",
-        ),
-        (
             build([{"name": "a", "retries": 1, "on_failure": "to_failed"}], []),
             '"a" is a Retry state, whose count starts again at each visit; '
             "a spec counts per run, so write it as an Edge with a limit",

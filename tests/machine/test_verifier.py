@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from mam_fsm import Edge, Proof, Spec, SpecError, State, job_lifecycle, verify
-from mam_fsm.machine import bound
+from mam_fsm.machine import bound, positions
 from tests.machine.samples import DEPLOY, ENDS, EXITS, machine
 
 TIMEOUT, FAIL = EXITS
@@ -139,11 +139,11 @@ def test_a_proof_can_be_pickled():
 
 @pytest.mark.parametrize(("most", "exact"), [(10, True), (9, False)])
 def test_the_bound_is_exact_up_to_a_number_of_positions(monkeypatch, most, exact):
-    monkeypatch.setattr(bound, "MAX_POSITIONS", most)
+    monkeypatch.setattr(positions, "MAX_POSITIONS", most)
     proof = verify(DEPLOY)
     assert (proof.violations, proof.worst_case, proof.exact) == ((), 1860, exact)
     assert (proof.worst_run is not None) is exact
 
 
 def test_the_upper_bound_is_tight_for_the_lifecycle():
-    assert bound.upper_bound(job_lifecycle(max_rounds=50)) == 300 + 50 * (60 + 3600 + 1800)
+    assert bound.upper_bound(job_lifecycle(max_rounds=50).table) == 300 + 50 * (60 + 3600 + 1800)

@@ -12,7 +12,7 @@ from mam_fsm.machine.verifier import Proof, Violation, verify
 from mam_fsm.machine.wording import abridged, bare
 from mam_fsm.text import duration
 
-_SHOWN_VIOLATIONS = 50
+_MOST_SHOWN = 50
 
 
 @click.command(
@@ -45,6 +45,8 @@ def command(source: str, as_json: bool) -> None:
             say("That is an upper bound: there are too many positions to find the longest run.")
         else:
             say(f"Longest run: {_events(proof.worst_run)}")
+    if not as_json:
+        _say_findings(proof.warnings, "warning, ")
     sys.exit(0 if proof.ok else 1)
 
 
@@ -55,22 +57,29 @@ def _as_json(spec: Spec, proof: Proof) -> dict[str, object]:
         "worst_case": proof.worst_case,
         "exact": proof.exact,
         "worst_run": proof.worst_run,
-        "violations": [
-            {key: getattr(found, key) for key in ("rule", "state", "message", "trace", "cycle")}
-            for found in proof.violations
-        ],
+        "violations": [*map(_record, proof.violations)],
+        "warnings": [*map(_record, proof.warnings)],
     }
+
+
+def _record(found: Violation) -> dict[str, object]:
+    keys = ("rule", "state", "states", "message", "trace", "cycle")
+    return {key: getattr(found, key) for key in keys}
 
 
 def _say_unsafe(spec: Spec, violations: tuple[Violation, ...]) -> None:
     count = len(violations)
     say(f"{bare(spec.name)} is not safe: {count:,} {'violation' if count == 1 else 'violations'}.")
-    for found in violations[:_SHOWN_VIOLATIONS]:
-        say(f"\n{found.rule}: {found.message}")
+    _say_findings(violations, "")
+
+
+def _say_findings(findings: tuple[Violation, ...], kind: str) -> None:
+    for found in findings[:_MOST_SHOWN]:
+        say(f"\n{kind}{found.rule}: {found.message}")
         if found.trace:
             say(f"  To get there: {_events(found.trace)}")
-    if count > _SHOWN_VIOLATIONS:
-        say(f"\n… and {count - _SHOWN_VIOLATIONS:,} more; --json lists them all.")
+    if len(findings) > _MOST_SHOWN:
+        say(f"\n… and {len(findings) - _MOST_SHOWN:,} more; --json lists them all.")
 
 
 def _events(events: tuple[str, ...]) -> str:

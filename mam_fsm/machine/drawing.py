@@ -1,0 +1,236 @@
+"""A spec drawn as Mermaid, DOT, SVG or a Markdown table. In each, any name stays text."""
+
+import re
+import subprocess
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from mam_fsm.errors import MamError
+from mam_fsm.machine.parts import ANY, Group, State
+from mam_fsm.machine.picture import Picture, caption, group_title, job_title, picture
+from mam_fsm.machine.table import Table
+from mam_fsm.machine.wording import bare
+from mam_fsm.text import one_line
+
+GRAPHVIZ_SECONDS = 60
+
+#: The fill and the line of each kind of state.
+_COLOURS = {
+    "live": ("#eef2ff", "#6571b5"),
+    "success": ("#dcfce7", "#15803d"),
+    "failure": ("#fee2e2", "#b91c1c"),
+    "cancelled": ("#f1f5f9", "#64748b"),
+}
+_INK, _FAINT, _MARKED = "#1f2937", "#6b7280", "#d97706"
+
+
+def draw(table: Table, format: str, path: Iterable[str] = ()) -> str:
+    drawn = picture(table, path)
+    if format == "svg":
+        return _svg(_dot(table, drawn))
+    return {"mermaid": _mermaid, "dot": _dot, "markdown": _markdown}[format](table, drawn)
+
+
+def for_notebook(table: Table) -> dict[str, str]:
+    """Return SVG, which every notebook shows, or Mermaid if Graphviz cannot make it."""
+    try:
+        return {"image/svg+xml": draw(table, "svg")}
+    except MamError:
+        return {"text/markdown": f"```mermaid\n{draw(table, 'mermaid')}```\n"}
+
+
+def _kind(state: State) -> str:
+    return state.outcome or "live"
+
+
+def _boxed(
+    table: Table, nodes: Mapping[str, str], open_box: Callable[[Group, int], Sequence[str]]
+) -> Iterator[str]:
+    """Yield each node's line inside its groups' boxes. A node under a group's name is in it."""
+    contents: dict[str | None, dict[str, None]] = {}
+    for name in nodes:
+        holders = [group.name for group in table.enclosing.get(name, ())]
+        for holder, item in zip([None, *holders], [*holders, name], strict=True):
+            contents.setdefault(holder, {})[item] = None
+    numbers = {name: number for number, name in enumerate(table.groups)}
+
+    def lines_in(holder: str | None, indent: str) -> Iterator[str]:
+        for name in contents[holder]:
+            if name in table.groups:
+                yield from (indent + line for line in open_box(table.groups[name], numbers[name]))
+                yield from lines_in(name, indent + "    ")
+                yield indent + "}"
+            else:
+                yield indent + nodes[name]
+        if holder is not None and holder in nodes:
+            yield indent + nodes[holder]
+
+    return lines_in(None, "    ")
+
+
+def _joined(lines: Sequence[str]) -> str:
+    return "\n".join(lines) + "\n"
+
+
+# Mermaid's lexer finds its keywords inside longer words, and keeps its nodes in plain objects.
+_MERMAID_ID = re.compile(
+    r"(?!state|note|class|scale|click|href|default|hide|root|as\b|end\b|constructor|edge|acc)"
+    r"(?!.*(direction|style|classdef|_start|_end))[a-z][a-z0-9_]{0,40}"
+)
+_MERMAID_SPECIAL = re.compile(
+    r"""
+    [^\w\ ,.()▶×-]                          # all but words, and marks that mean nothing to it
+    | (?<![^\W_])[_.-] | [_.-](?![^\W_])    # Markdown's marks, unless inside a word
+    | (?<=direction)\                       # "direction LR" is obeyed wherever it stands
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def _mermaid_text(text: str) -> str:
+    return _MERMAID_SPECIAL.sub(lambda found: f"#{ord(found[0])};", bare(text))
+
+
+def _mermaid(table: Table, drawn: Picture) -> str:
+    ids = {name: "ANY" if name == ANY else f"ANY{n}" for n, name in enumerate(drawn.shared)}
+    nodes = {}
+    classes: dict[str, list[str]] = {}
+    for number, state in enumerate(drawn.states):
+        id_ = ids[state.name] = state.name if _MERMAID_ID.fullmatch(state.name) else f"S{number}"
+        # One line: after any tag, such as <br>, Mermaid 11 undoes the escapes and reads Markdown.
+        label = f"{_mermaid_text(state.name)} ({_mermaid_text(caption(table, state))})"
+        nodes[state.name] = f'state "{label}" as {id_}'
+        classes.setdefault(_kind(state), []).append(id_)
+    for name, label in drawn.shared.items():
+        nodes[name] = f'state "{_mermaid_text(label)}" as {ids[name]}'
+        classes.setdefault("shared", []).append(ids[name])
+
+    def open_box(group: Group, number: int) -> list[str]:
+        return [f'state "{_mermaid_text(group_title(group))}" as GROUP{number} {{']
+
+    lines = ["stateDiagram-v2", *_boxed(table, nodes, open_box)]
+    if title := job_title(table):
+        lines.append(f'    state "{_mermaid_text(title)}" as JOB')
+        classes.setdefault("shared", []).append("JOB")
+    styles = {
+        kind: f"fill:{fill},stroke:{line},color:{_INK}" for kind, (fill, line) in _COLOURS.items()
+    }
+    styles["shared"] = f"fill:#ffffff,stroke:{_FAINT},color:{_FAINT},stroke-dasharray:4"
+    if drawn.visited:
+        classes["visited"] = [ids[name] for name in dict.fromkeys(drawn.visited)]
+        styles["visited"] = f"stroke:{_MARKED},stroke-width:3px"
+
+    lines.append(f"    [*] --> {ids[table.initial]}")
+    for arrow in drawn.arrows:
+        label = ", ".join(map(_mermaid_text, arrow.labels))
+        lines.append(f"    {ids[arrow.src]} --> {ids[arrow.dst]}: {label}")
+    for name, members in classes.items():
+        lines.append(f"    classDef {name} {styles[name]}")
+        lines.append(f"    class {','.join(members)} {name}")
+    return _joined(lines)
+
+
+_DOT_MARKED = f'color="{_MARKED}", penwidth=2.5'
+
+
+def _dot_text(*lines: str) -> str:
+    # Graphviz reads HTML entities even in a plain label.
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    return '"' + "\\n".join(bare(line).translate(escapes) for line in lines) + '"'
+
+
+def _dot(table: Table, drawn: Picture) -> str:
+    ids = {name: "any" if name == ANY else f"any{n}" for n, name in enumerate(drawn.shared)}
+    ids |= {state.name: f"s{n}" for n, state in enumerate(drawn.states)}
+    happy = {table.initial, *(arrow.dst for arrow in drawn.arrows if arrow.happy)}
+    font = f'fontname="Helvetica", fontcolor="{_INK}"'
+    lines = [
+        f"digraph {_dot_text(table.name)} {{",
+        f'    node [shape=box, style="rounded,filled", margin="0.2,0.08", fontsize=12, {font}]',
+        f'    edge [color="{_FAINT}", arrowsize=0.8, fontsize=11, {font}]',
+        f'    start [shape=point, width=0.15, color="{_INK}", group=happy]',
+    ]
+    if title := job_title(table):
+        lines.append(f"    graph [label={_dot_text(title)}, labelloc=t, {font}]")
+    nodes = {}
+    for state in drawn.states:
+        fill, line = _COLOURS[_kind(state)]
+        label = _dot_text(state.name, f"({caption(table, state)})")
+        looks = [f"label={label}", f'fillcolor="{fill}"']
+        looks.append(_DOT_MARKED if state.name in drawn.visited else f'color="{line}"')
+        if state.name in happy:
+            looks.append("group=happy")
+        nodes[state.name] = f"{ids[state.name]} [{', '.join(looks)}]"
+    for name, label in drawn.shared.items():
+        dashed = f'style="rounded,dashed", color="{_FAINT}"'
+        nodes[name] = f"{ids[name]} [label={_dot_text(label)}, {dashed}]"
+
+    def open_box(group: Group, number: int) -> list[str]:
+        looks = f'labeljust=l, style=rounded, color="{_FAINT}", fontsize=12, {font}'
+        title = _dot_text(group_title(group))
+        return [f"subgraph cluster{number} {{", f"    graph [label={title}, {looks}]"]
+
+    lines += _boxed(table, nodes, open_box)
+    lines.append(f"    start -> {ids[table.initial]} [weight=100]")
+    order = {state.name: n for n, state in enumerate(drawn.states)}
+    for arrow in drawn.arrows:
+        src, dst = arrow.src, arrow.dst
+        # The spaces keep a label off its line.
+        looks = [f"label={_dot_text(*(f' {label} ' for label in arrow.labels))}"]
+        if arrow.happy:
+            looks.append("weight=100")
+        elif dst in happy and table.states[dst].outcome is None and order[dst] < order.get(src, -1):
+            # Graphviz breaks each cycle somewhere, and it must not be on the happy path. It can
+            # lose the label of an edge with constraint=false, so the way back is written forwards.
+            src, dst = dst, src
+            looks.append("dir=back")
+        if arrow.taken:
+            looks.append(_DOT_MARKED)
+        lines.append(f"    {ids[src]} -> {ids[dst]} [{', '.join(looks)}]")
+    return _joined([*lines, "}"])
+
+
+def _svg(dot: str) -> str:
+    instead = "or choose the mermaid or dot format"
+    try:
+        done = subprocess.run(
+            ["dot", "-Tsvg"], input=dot.encode(), capture_output=True, timeout=GRAPHVIZ_SECONDS
+        )
+    except OSError as error:
+        raise MamError(
+            f"SVG needs Graphviz's dot ({error.strerror}); install it, {instead}"
+        ) from error
+    except subprocess.TimeoutExpired:
+        raise MamError(
+            f"Graphviz took over {GRAPHVIZ_SECONDS} s; draw fewer states, {instead}"
+        ) from None
+    if done.returncode:
+        raise MamError(f"Graphviz failed: {one_line(done.stderr.decode(errors='replace'))}")
+    return done.stdout.decode()
+
+
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$!#@:]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def _markdown_text(text: str) -> str:
+    return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", bare(text))
+
+
+def _markdown(table: Table, drawn: Picture) -> str:
+    cells = {
+        state.name: f"{_markdown_text(state.name)} ({_markdown_text(caption(table, state))})"
+        for state in drawn.states
+    }
+    cells |= {name: f"*{_markdown_text(label)}*" for name, label in drawn.shared.items()}
+    order = {name: number for number, name in enumerate([*table.states, *table.groups, ANY])}
+    sources = {arrow.src for arrow in drawn.arrows}
+    lines = ["| From | Event | To |", "|---|---|---|"]
+    for arrow in sorted(drawn.arrows, key=lambda arrow: order[arrow.src]):
+        events = ", ".join(map(_markdown_text, arrow.labels))
+        dst = _markdown_text(arrow.dst) if arrow.dst in sources else cells[arrow.dst]
+        lines.append(f"| {cells[arrow.src]} | {events} | {dst} |")
+    clocks = [(title, "every live state")] if (title := job_title(table)) else []
+    clocks += [(group_title(group), ", ".join(group.states)) for group in table.groups.values()]
+    if clocks:
+        lines += ["", "| Group | Holds |", "|---|---|"]
+        lines += [f"| {_markdown_text(a)} | {_markdown_text(b)} |" for a, b in clocks]
+    return _joined(lines)
