@@ -14,13 +14,16 @@ _HOMES = {
     "machine.verifier": "Proof Violation verify",
     "machine.diagrams": "diagram",
     "usage": "Usage",
-    "specs": "JobEvent JobState job_lifecycle",
-    "registry": "Job JobAbandoned JobFailed Note Registry Scope Transition",
+    "specs": "JobEvent JobState job_lifecycle unattended_lifecycle",
+    "registry": "Clock Entry Job JobAbandoned JobFailed Limits Note Registry Scope Transition",
     "agents.turn": "Agent AgentLike BaseAgent Report Turn",
     "agents.command": "CommandAgent",
     "agents.profile": "Profile",
     "agents.screen": "Reading",
     "agents.tmux": "TmuxAgent",
+    "running.visit": "WAIT Step Visit",
+    "running.run": "Handlers run",
+    "running.serve": "serve",
     "delegation": "Brief ask delegate",
     "governor": (
         "Budget Decision Governor Pickup Policy Status candidate_from evaluate_spawn pickup_once"
@@ -28,6 +31,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "WAIT",
     "Agent",
     "AgentError",
     "AgentLike",
@@ -35,11 +39,14 @@ __all__ = [
     "BaseAgent",
     "Brief",
     "Budget",
+    "Clock",
     "CommandAgent",
     "Decision",
     "Edge",
+    "Entry",
     "Governor",
     "Group",
+    "Handlers",
     "InvalidTransition",
     "Job",
     "JobAbandoned",
@@ -50,6 +57,7 @@ __all__ = [
     "JobNotFound",
     "JobOwned",
     "JobState",
+    "Limits",
     "MamError",
     "Note",
     "Pickup",
@@ -69,11 +77,13 @@ __all__ = [
     "StaleVersion",
     "State",
     "Status",
+    "Step",
     "TmuxAgent",
     "Transition",
     "Turn",
     "Usage",
     "Violation",
+    "Visit",
     "WaitTimeout",
     "ask",
     "candidate_from",
@@ -82,6 +92,9 @@ __all__ = [
     "evaluate_spawn",
     "job_lifecycle",
     "pickup_once",
+    "run",
+    "serve",
+    "unattended_lifecycle",
     "verify",
 ]
 
@@ -122,8 +135,22 @@ if TYPE_CHECKING:
     from mam_fsm.machine import Edge, Group, Position, Spec, State
     from mam_fsm.machine.diagrams import diagram
     from mam_fsm.machine.verifier import Proof, Violation, verify
-    from mam_fsm.registry import Job, JobAbandoned, JobFailed, Note, Registry, Scope, Transition
-    from mam_fsm.specs import JobEvent, JobState, job_lifecycle
+    from mam_fsm.registry import (
+        Clock,
+        Entry,
+        Job,
+        JobAbandoned,
+        JobFailed,
+        Limits,
+        Note,
+        Registry,
+        Scope,
+        Transition,
+    )
+    from mam_fsm.running.run import Handlers, run
+    from mam_fsm.running.serve import serve
+    from mam_fsm.running.visit import WAIT, Step, Visit
+    from mam_fsm.specs import JobEvent, JobState, job_lifecycle, unattended_lifecycle
     from mam_fsm.usage import Usage
 else:
 

@@ -1,5 +1,7 @@
 """Every error that the library raises. Each message names the thing, the cause and the way out."""
 
+import math
+
 
 class MamError(Exception):
     """The base of every error."""
@@ -61,6 +63,9 @@ class AgentError(MamError):
 
     def __init__(self, reason: str, detail: str, retry_in: float | None = None) -> None:
         super().__init__(reason, detail)
+        is_seconds = isinstance(retry_in, int | float) and not math.isnan(retry_in)
+        if retry_in is not None and not is_seconds:
+            raise BadInput(f"retry_in must be a number of seconds, not {retry_in!r:.80}")
         self.retry_in = retry_in
         self.reason = reason
         self.detail = detail

@@ -3,7 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NoReturn
 
 #: The signals that ask a command to stop.
@@ -23,6 +23,16 @@ def handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterat
     finally:
         for number, old in before.items():
             signal.signal(number, old)
+
+
+def fatal(numbers: Iterable[int]) -> AbstractContextManager[None]:
+    """Within the block, these signals kill the process, with nothing tidied up."""
+
+    def die(number: int) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    return handling(numbers, die)
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,10 +1,10 @@
 """The built-in machines. These tables drive the code, and docs/spec.md is generated from them."""
 
 from enum import StrEnum
-from functools import lru_cache
 
 from mam_fsm.errors import SpecError
-from mam_fsm.machine import Edge, Spec, State
+from mam_fsm.machine import Edge, Group, Spec, State
+from mam_fsm.numbers import check_count
 
 
 class JobState(StrEnum):
@@ -33,7 +33,6 @@ class JobEvent(StrEnum):
     CANCEL = "cancel"
 
 
-@lru_cache(maxsize=64, typed=True)
 def job_lifecycle(
     max_rounds: int = 3,
     pending: float = 300,
@@ -42,8 +41,7 @@ def job_lifecycle(
     reviewing: float = 1800,
 ) -> Spec:
     """The life of a delegated job. The arguments after `max_rounds` are deadlines, in seconds."""
-    if type(max_rounds) is not int or not 1 <= max_rounds <= 10_001:
-        raise SpecError(f"max_rounds must be a whole number from 1 to 10,001, not {max_rounds!r}")
+    check_count("max_rounds", max_rounds, least=1, most=10_001, error=SpecError)
     return Spec(
         "lifecycle",
         initial="pending",
@@ -64,6 +62,73 @@ def job_lifecycle(
             Edge("reviewing", "approve", "completed"),
             Edge("reviewing", "revise", "injecting", limit=max_rounds - 1, otherwise="error"),
             Edge("*", "timeout", "error"),
+            Edge("*", "fail", "error"),
+            Edge("*", "cancel", "cancelled"),
+        ],
+    )
+
+
+def unattended_lifecycle(
+    max_rounds: int = 3,
+    deadline: float = 43200,
+    running: float = 3600,
+    reviewing: float = 1800,
+    takeovers: int = 3,
+) -> Spec:
+    """The life of a job that nobody watches. It outlasts usage limits, dialogs and restarts.
+
+    `deadline` is the whole job's, and the only clock that runs while the job waits.
+    """
+    check_count("max_rounds", max_rounds, least=1, most=10_001, error=SpecError)
+    check_count("takeovers", takeovers, most=10_000, error=SpecError)
+    after_a_death = {
+        "pending": "pending",
+        "running": "interrupted",
+        "interrupted": "interrupted",
+        "blocked": "blocked",
+        "reviewing": "review_pending",
+        "review_pending": "review_pending",
+    }
+    return Spec(
+        "unattended",
+        initial="pending",
+        deadline=deadline,
+        states=[
+            State("pending", doc="Waiting for an owner, or for its worker."),
+            State("injecting", deadline=60, doc="The prompt is on its way to the worker."),
+            State("running", deadline=running, doc="The worker has the prompt."),
+            State("reviewing", deadline=reviewing, doc="The work is being validated and reviewed."),
+            State("paused", doc="Waiting for a usage limit or a daily limit to reset."),
+            State("blocked", doc="Waiting for a person to answer a dialog in the worker's pane."),
+            State("interrupted", doc="Waiting for a new owner to pick the worker's turn up."),
+            State("review_paused", doc="Waiting for a reviewer's limit to reset."),
+            State("review_pending", doc="Waiting for an owner to start the review again."),
+            State("completed", outcome="success", doc="Done, and approved if it was reviewed."),
+            State("error", outcome="failure", doc="Ended badly; `reason` says why."),
+            State("cancelled", outcome="cancelled", doc="Stopped on request."),
+        ],
+        groups=[Group("turn", ["injecting", "running"], doc="The worker's turn.")],
+        edges=[
+            Edge("pending", "inject", "injecting"),
+            Edge("injecting", "delivered", "running"),
+            Edge("running", "complete", "completed"),
+            Edge("running", "review", "reviewing"),
+            Edge("reviewing", "approve", "completed"),
+            Edge("reviewing", "revise", "injecting", limit=max_rounds - 1, otherwise="error"),
+            *(Edge("turn", why, "paused") for why in ("usage_limit", "daily_limit")),
+            Edge("paused", "timeout", "pending"),
+            *(Edge("reviewing", why, "review_paused") for why in ("usage_limit", "daily_limit")),
+            Edge("review_paused", "timeout", "review_pending"),
+            Edge("turn", "agent_blocked", "blocked"),
+            Edge("blocked", "continue", "running"),
+            Edge("interrupted", "continue", "running"),
+            Edge("review_pending", "continue", "reviewing"),
+            # There is none from "injecting", so that a prompt is never risked twice.
+            *(
+                Edge(src, "owner_lost", dst, limit=takeovers, otherwise="error", budget="takeovers")
+                for src, dst in after_a_death.items()
+            ),
+            *(Edge(src, "timeout", "error") for src in ("turn", "reviewing")),
             Edge("*", "fail", "error"),
             Edge("*", "cancel", "cancelled"),
         ],
@@ -151,5 +216,45 @@ GATES = Spec(
     ],
 )
 
+#: What every agent's turn must pass. Each gate is named after its field of `Limits`.
+ADMISSION = Spec(
+    "admission",
+    initial="max_depth",
+    states=[
+        State("max_depth", deadline=0, doc="If agents made this job, is it too many removes down?"),
+        State(
+            "spawned_turns", deadline=0, doc="If so, do the jobs that they made have turns left?"
+        ),
+        State("usd_per_job", deadline=0, doc="Does the job's tree have money left?"),
+        State("turns_per_day", deadline=0, doc="Is there room for a turn in the last 24 hours?"),
+        State("tokens_per_day", deadline=0, doc="Are there tokens left in the last 24 hours?"),
+        State("usd_per_day", deadline=0, doc="Is there money left in the last 24 hours?"),
+        State("admitted", outcome="success", doc="The turn is counted, and may start."),
+        State("over_budget", outcome="failure", doc="Refused, and waiting will not help."),
+        State("daily_limit", outcome="cancelled", doc="Refused until the day has room."),
+    ],
+    edges=[
+        Edge("max_depth", "pass", "spawned_turns"),
+        Edge("spawned_turns", "pass", "usd_per_job"),
+        Edge("usd_per_job", "pass", "turns_per_day"),
+        Edge("turns_per_day", "pass", "tokens_per_day"),
+        Edge("tokens_per_day", "pass", "usd_per_day"),
+        Edge("usd_per_day", "pass", "admitted"),
+        *(
+            Edge(gate, "stop", "over_budget")
+            for gate in ("max_depth", "spawned_turns", "usd_per_job")
+        ),
+        *(Edge(f"{what}_per_day", "stop", "daily_limit") for what in ("turns", "tokens", "usd")),
+        Edge("*", "timeout", "over_budget"),
+        Edge("*", "fail", "over_budget"),
+    ],
+)
+
 #: The machines that the command knows by name.
-BUILT_IN = {"lifecycle": job_lifecycle(), "injection": INJECTION, "gates": GATES}
+BUILT_IN = {
+    "lifecycle": job_lifecycle(),
+    "unattended": unattended_lifecycle(),
+    "injection": INJECTION,
+    "gates": GATES,
+    "admission": ADMISSION,
+}

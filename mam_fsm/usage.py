@@ -5,7 +5,7 @@ import attrs
 from mam_fsm.numbers import check_count, check_number
 
 # Far beyond any real bill. A bound keeps infinity out of the sums.
-_MOST = 10**12
+MOST_USD = 10**12
 
 
 @attrs.frozen
@@ -24,7 +24,7 @@ class Usage:
         for name in ("input_tokens", "cached_tokens", "output_tokens"):
             check_count(name, getattr(self, name))
         if self.usd is not None:
-            check_number("usd", self.usd, most=_MOST)
+            check_number("usd", self.usd, most=MOST_USD)
 
     def __add__(self, other: "Usage") -> "Usage":
         costs = [usd for usd in (self.usd, other.usd) if usd is not None]

@@ -35,11 +35,6 @@ def cli(*args, **options):
     return subprocess.run(argv, **{"capture_output": True, "text": True, "timeout": 120} | options)
 
 
-def committer(store):
-    """The name of the method that every commit of this store goes through."""
-    return "transact" if hasattr(store, "transact") else "write"
-
-
 def interrupted(call, point):
     """Raise Ctrl-C at the nth place where Python would: as a call starts, or a C call returns."""
     places = itertools.count()

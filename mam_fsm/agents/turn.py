@@ -1,7 +1,7 @@
 """What passes between a job and an agent: a turn goes in, a report comes back."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -11,8 +11,16 @@ import attrs
 from mam_fsm import inside
 from mam_fsm.usage import Usage
 
+Role = Literal["worker", "reviewer"]
+Verdict = Literal["done", "failed", "approve", "revise"]
+#: Why a turn was left unfinished: its owner died, the agent met a usage limit, or a dialog came.
+Resumption = Literal["takeover", "pause", "dialog"]
+
 #: The verdicts that each role may give: first its yes, then its no.
-VERDICTS = {"worker": ("done", "failed"), "reviewer": ("approve", "revise")}
+VERDICTS: Mapping[str, tuple[Verdict, Verdict]] = {
+    "worker": ("done", "failed"),
+    "reviewer": ("approve", "revise"),
+}
 
 
 class JobLink:
@@ -22,7 +30,8 @@ class JobLink:
         """Store JSON, such as a session's id, that this agent's later turns on the job get as
         `saved`. It is on disk when this returns, and is merged into what was saved before.
 
-        The key "report" is the path of the turn's report file, which `show` reads.
+        The key "report" is the path of the turn's report file, which `show` reads. It is kept only
+        until the next turn that is a new one.
         """
 
     def note(self, text: str) -> None:
@@ -40,7 +49,7 @@ class Turn:
     """One request to one agent. `stop` is set when the answer is no longer wanted."""
 
     prompt: str
-    role: str = "worker"
+    role: Role = "worker"
     round: int = 1
     job_id: str = ""
     stop: threading.Event = attrs.field(factory=threading.Event, repr=False)
@@ -50,9 +59,8 @@ class Turn:
     env: Mapping[str, str | None] = attrs.field(factory=dict, kw_only=True, repr=False)
     #: What this agent has stored with `job.save`, in this job's earlier turns.
     saved: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
-    #: Set if this turn was begun before, and why it was left: its owner died, the agent met a
-    #: usage limit, or a dialog blocked it. `prompt` is still the whole request.
-    resumes: Literal["takeover", "pause", "dialog"] | None = attrs.field(default=None, kw_only=True)
+    #: Set if this turn was begun before, to why it was left. `prompt` is still the whole request.
+    resumes: Resumption | None = attrs.field(default=None, kw_only=True)
     #: Whether the job can wait for a person. If so, a dialog is reported at once, as the fault
     #: `agent_blocked`, and the agent is left as it is, so that the turn can be resumed.
     can_block: bool = attrs.field(default=False, kw_only=True, repr=False)
@@ -68,7 +76,7 @@ class Turn:
 class Report:
     """An answer: `done` or `failed` from a worker, `approve` or `revise` from a reviewer."""
 
-    verdict: str
+    verdict: Verdict
     text: str = ""
     #: What the turn used, if the agent knows.
     usage: Usage | None = None
@@ -90,7 +98,16 @@ class Agent(Protocol):
         """Wait for the agent's report. On a stop, interrupt the agent and raise."""
 
 
+class AsyncAgent(Protocol):
+    """An `Agent` whose methods are coroutines, for `mam_fsm.aio`. It is cancelled at a stop."""
+
+    async def deliver(self, turn: Turn) -> Path | None: ...
+
+    async def collect(self, turn: Turn) -> Report: ...
+
+
 AgentLike = Agent | Callable[[Turn], Report]
+AnyAgent = AgentLike | AsyncAgent | Callable[[Turn], Awaitable[Report]]
 
 
 class BaseAgent:
@@ -119,8 +136,13 @@ class BaseAgent:
         """
         return None
 
+    def label(self) -> str:
+        """What tells this agent from others that one handler asks, the same in every process."""
+        return self.address() or type(self).__name__
+
     def wait_until_unblocked(self, turn: Turn) -> None:
         """Return once a person has answered the agent's dialog, or `turn.stop` is set."""
+        turn.stop.wait(5)  # an agent that cannot tell is simply asked again
 
     def folder(self) -> Path | None:
         """Where the agent works, if that is known. A worker's work is validated there."""
@@ -132,4 +154,8 @@ class BaseAgent:
         A worker is reserved at each of its turns and until its scope ends, a reviewer for one
         turn, so one job's reservations overlap. Another thread may leave the block.
         """
+        return nullcontext()
+
+    def reserve_turn(self, turn: Turn) -> AbstractContextManager[object]:
+        """The same, for this turn alone, in either role. It is entered after `reserve`."""
         return nullcontext()

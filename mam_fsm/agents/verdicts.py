@@ -10,7 +10,7 @@ from contextlib import suppress
 import attrs
 import orjson
 
-from mam_fsm.agents.turn import VERDICTS, Report
+from mam_fsm.agents.turn import VERDICTS, Report, Verdict
 from mam_fsm.errors import AgentError
 from mam_fsm.text import MIB, fit
 
@@ -85,7 +85,7 @@ class Unclear(AgentError):
         self.is_silent = is_silent
 
 
-def verdict_of(word: str, role: str) -> str | None:
+def verdict_of(word: str, role: str) -> Verdict | None:
     """Return the verdict that a program gave in a `Report`, if the role may give it."""
     yes, no = VERDICTS[role]
     if _WORDINGS[role].yes.fullmatch(word[:_LINE_LIMIT].lstrip(">+- ")):

@@ -1,7 +1,25 @@
-"""The same names, awaited. The rules are the sync code's, run in threads off the loop."""
+"""The same names, awaited. The rules are the sync code's, and the store is used off the loop."""
 
-from mam_fsm.aio.delegation import AnyAgent, AsyncAgent, ask, delegate
+from mam_fsm.agents.turn import AnyAgent, AsyncAgent
+from mam_fsm.aio.delegation import ask, delegate
 from mam_fsm.aio.governor import Governor
 from mam_fsm.aio.registry import Registry, Scope
+from mam_fsm.aio.running import Handlers, run, serve
+from mam_fsm.running.visit import WAIT, Step
+from mam_fsm.running.visit import AsyncVisit as Visit
 
-__all__ = ["AnyAgent", "AsyncAgent", "Governor", "Registry", "Scope", "ask", "delegate"]
+__all__ = [
+    "WAIT",
+    "AnyAgent",
+    "AsyncAgent",
+    "Governor",
+    "Handlers",
+    "Registry",
+    "Scope",
+    "Step",
+    "Visit",
+    "ask",
+    "delegate",
+    "run",
+    "serve",
+]

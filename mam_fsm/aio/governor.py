@@ -2,7 +2,7 @@
 
 from mam_fsm import governor as sync
 from mam_fsm.aio.registry import Registry
-from mam_fsm.aio.threads import Twin, awaited
+from mam_fsm.aio.threads import Twin, awaited, iterated
 from mam_fsm.errors import BadInput
 from mam_fsm.governor import Policy
 from mam_fsm.machine import Spec
@@ -16,7 +16,7 @@ class Governor(Twin[sync.Governor]):
     ) -> None:
         if not isinstance(registry, Registry):
             raise BadInput(f"aio.Governor needs an aio.Registry, not {registry!r:.80}")
-        super().__init__(lambda: sync.Governor(registry.sync, policy, spec), registry._pool)
+        super().__init__(lambda: sync.Governor(registry.sync, policy, spec), registry.pool)
         self.registry = registry
         self.policy = policy or Policy()
 
@@ -28,3 +28,6 @@ class Governor(Twin[sync.Governor]):
     reset = awaited(sync.Governor.reset)
     status = awaited(sync.Governor.status)
     replay = awaited(sync.Governor.replay)
+    prune = awaited(sync.Governor.prune)
+    iter_decisions = iterated(sync.Governor.iter_decisions)
+    iter_replay = iterated(sync.Governor.iter_replay)

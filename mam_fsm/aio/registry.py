@@ -7,12 +7,13 @@ from contextlib import suppress
 from typing import Self, TypeVar
 
 from mam_fsm import registry as sync
-from mam_fsm.aio.threads import Pool, Twin, awaited, in_own_thread
+from mam_fsm.aio.threads import Pool, Twin, awaited, in_own_thread, iterated
 from mam_fsm.errors import BadInput, WaitTimeout
 from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec
 from mam_fsm.registry import Job, Transition, waits
 from mam_fsm.registry.location import resolve
+from mam_fsm.registry.rows import as_job
 from mam_fsm.registry.scope import JobFields
 from mam_fsm.registry.watcher import Wait
 
@@ -44,11 +45,19 @@ class Registry(Twin[sync.Registry]):
     send = awaited(sync.Registry.send)
     cancel = awaited(sync.Registry.cancel)
     note = awaited(sync.Registry.note)
+    retry = awaited(sync.Registry.retry)
+    beat = awaited(sync.Registry.beat)
+    spend = awaited(sync.Registry.spend)
+    limits = awaited(sync.Registry.limits)
+    set_limits = awaited(sync.Registry.set_limits)
     get = awaited(sync.Registry.get)
+    clocks = awaited(sync.Registry.clocks)
+    log = awaited(sync.Registry.log)
     spec = awaited(sync.Registry.spec)
     history = awaited(sync.Registry.history)
     notes = awaited(sync.Registry.notes)
     jobs = awaited(sync.Registry.jobs)
+    iter_jobs = iterated(sync.Registry.iter_jobs)
     cursor = awaited(sync.Registry.cursor)
     now = awaited(sync.Registry.now)
     sweep = awaited(sync.Registry.sweep)
@@ -62,52 +71,61 @@ class Registry(Twin[sync.Registry]):
         data: Mapping[str, object] | None = None,
         *,
         adopt: bool = False,
+        parent: str | None = None,
+        needs: Iterable[str] = (),
     ) -> "Scope":
         """Create a job and own it, in an `async with`."""
-        return Scope(self, lambda reg: reg.job(spec, id, data, adopt=adopt))
+        return Scope(
+            self, lambda reg: reg.job(spec, id, data, adopt=adopt, parent=parent, needs=needs)
+        )
 
     def own(self, id: str) -> "Scope":
         """Own a live job, in an `async with`."""
         return Scope(self, lambda reg: reg.own(id))
 
-    def claim(self, timeout: float | None = None) -> "Scope":
+    def claim(self, timeout: float | None = None, *, spec: Spec | str | None = None) -> "Scope":
         """Own the oldest unowned job in its initial state, in an `async with`."""
-        return Scope(self, lambda reg: reg.claim(timeout))
+        return Scope(self, lambda reg: reg.claim(timeout, spec=spec))
 
     async def wait(self, id: str, timeout: float | None = None) -> Job:
         """Return the job once it has ended. Cancelling the wait leaves the job untouched."""
         return await self.wait_any([id], timeout)
 
     async def wait_any(self, ids: Iterable[str], timeout: float | None = None) -> Job:
-        return await self._wait(await self._call(lambda reg: waits.for_any(reg, ids, timeout)))
+        return await self.run_wait(
+            await self.call(lambda reg: waits.for_any(reg.core, ids, timeout))
+        )
 
     async def wait_all(self, ids: Iterable[str], timeout: float | None = None) -> list[Job]:
-        return await self._wait(await self._call(lambda reg: waits.for_all(reg, ids, timeout)))
+        return await self.run_wait(
+            await self.call(lambda reg: waits.for_all(reg.core, ids, timeout))
+        )
 
     async def follow(
         self, after: int | None = None, *, job: str | None = None, timeout: float | None = None
     ) -> AsyncIterator[Transition]:
         """Yield every transition after a cursor, to an `async for`."""
-        stream = await self._call(lambda reg: waits.Stream(reg, after, job, timeout))
+        stream = await self.call(lambda reg: waits.Stream(reg.core, after, job, timeout))
         with suppress(WaitTimeout):
-            while batch := await self._wait(stream.wait):
+            while batch := await self.run_wait(stream.wait):
                 for step in batch:
                     yield step
 
     async def __aenter__(self) -> Self:
-        await self._call(lambda reg: None)
+        await self.call(lambda reg: None)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _wait(self, wait: Wait[T]) -> T:
+    async def run_wait(self, wait: Wait[T]) -> T:
+        """For the library's own layers."""
         end = wait.end()
-        if (result := await self._call(lambda _: wait.attempt())) is not None:
+        if (result := await self.call(lambda _: wait.attempt())) is not None:
             return result
         wait.time_left(end)
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
-        with self.sync._watcher.watch(wait.jobs, lambda: loop.call_soon_threadsafe(woken.set)):
+        with self.sync.core.watcher.watch(wait.jobs, lambda: loop.call_soon_threadsafe(woken.set)):
             while True:
                 timer = loop.call_later(wait.time_left(end), woken.set)
                 try:
@@ -115,7 +133,7 @@ class Registry(Twin[sync.Registry]):
                 finally:
                     timer.cancel()
                 woken.clear()
-                if (result := await self._call(lambda _: wait.attempt())) is not None:
+                if (result := await self.call(lambda _: wait.attempt())) is not None:
                     return result
 
 
@@ -126,7 +144,7 @@ class Scope(Twin[sync.Scope], JobFields):
     """
 
     def __init__(self, registry: Registry, make: Callable[[sync.Registry], sync.Scope]) -> None:
-        super().__init__(lambda: make(registry.sync), registry._pool)
+        super().__init__(lambda: make(registry.sync), registry.pool)
         self.registry = registry
 
     get = awaited(sync.Scope.get)
@@ -134,22 +152,26 @@ class Scope(Twin[sync.Scope], JobFields):
     release = awaited(sync.Scope.release)
 
     def _job(self) -> Job:
-        if self._made is None or self._made._last is None:
+        if self._made is None or self._made.ownership.last_seen is None:
             raise BadInput("a scope has no job until it is entered: use `async with`")
-        return self._made._last
+        return as_job(self._made.ownership.last_seen)
 
     async def __aenter__(self) -> Self:
-        entry = await self._call(sync.Scope._entry)
+        scope = await self.call(lambda scope: scope)
+        is_new = scope.ownership.last_seen is None
         try:
-            await self.registry._wait(entry)
+            await self.registry.run_wait(scope.entry)
         except BaseException as error:
-            await self.__aexit__(None, error, None)  # the job may have become ours meanwhile
+            if is_new:  # the job may have become ours meanwhile
+                await self.__aexit__(None, error, None)
             raise
         return self
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if isinstance(error, GeneratorExit):
             # A coroutine that is being closed may not await, so we give the commit a moment.
-            concurrent.futures.wait([in_own_thread(lambda: self.sync._leave(error))], 0.05)
+            concurrent.futures.wait(
+                [in_own_thread(lambda: self.sync.__exit__(None, error, None))], 0.05
+            )
         else:
-            await self._call(lambda scope: scope._leave(error))
+            await self.call(lambda scope: scope.__exit__(None, error, None))

@@ -5,8 +5,9 @@ import contextvars
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -40,7 +41,7 @@ def in_own_thread(work: Callable[[], T]) -> "Future[T]":
             future.set_exception(error)
 
     context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(run,), name="mam-fsm turn", daemon=True).start()
+    threading.Thread(target=context.run, args=(run,), name="mam-fsm task", daemon=True).start()
     return future
 
 
@@ -54,7 +55,10 @@ class Pool:
         if self._pid != os.getpid():
             self._executor = ThreadPoolExecutor(4, "mam-fsm")
             self._pid = os.getpid()
-        return self._executor.submit(work)
+        return self._executor.submit(contextvars.copy_context().run, work)
+
+    async def call(self, work: Callable[[], T]) -> T:
+        return await finish(asyncio.wrap_future(self.submit(work)))
 
 
 class Twin(Generic[S]):
@@ -64,7 +68,8 @@ class Twin(Generic[S]):
         self._make = make
         self._made: S | None = None
         self._making = threading.Lock()
-        self._pool = pool
+        #: For the library's own layers.
+        self.pool = pool
 
     @property
     def sync(self) -> S:
@@ -74,8 +79,9 @@ class Twin(Generic[S]):
                 self._made = self._make()
             return self._made
 
-    async def _call(self, work: Callable[[S], T]) -> T:
-        return await finish(asyncio.wrap_future(self._pool.submit(lambda: work(self.sync))))
+    async def call(self, work: Callable[[S], T]) -> T:
+        """Do something with the sync object, off the loop."""
+        return await self.pool.call(lambda: work(self.sync))
 
 
 def awaited(
@@ -84,7 +90,22 @@ def awaited(
     """A sync method as a twin's, with the same arguments and documentation."""
 
     async def call(self: Twin[S], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._call(lambda sync: method(sync, *args, **kwargs))
+        return await self.call(lambda sync: method(sync, *args, **kwargs))
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+def iterated(
+    method: Callable[Concatenate[S, P], Iterator[T]],
+) -> Callable[Concatenate[Twin[S], P], AsyncIterator[T]]:
+    """The same for a method that yields, which is then used in an `async for`."""
+
+    async def call(self: Twin[S], /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
+        items = await self.call(lambda sync: method(sync, *args, **kwargs))
+        while page := await self.call(lambda _: list(islice(items, 16))):
+            for item in page:
+                yield item
 
     functools.update_wrapper(call, method)
     return call

@@ -11,7 +11,7 @@ import click
 from mam_fsm.agents.command import CommandAgent
 from mam_fsm.agents.turn import Agent
 from mam_fsm.cli.options import seconds
-from mam_fsm.delegation.loop import Team
+from mam_fsm.delegation.team import Team
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,6 +43,7 @@ def agent_options(function: F) -> F:
         click.option(
             "--validate", metavar="CMD", type=command, help="Must pass before reviewers are asked."
         ),
+        click.option("--worktree", is_flag=True, help="Give each job a git worktree and a branch."),
         click.option("--socket", metavar="PATH|NAME", help="The panes' tmux server."),
         click.option(
             "--profile", metavar="NAME|FILE", help="How to read the panes. Default: detect each."
@@ -67,6 +68,7 @@ class Agents:
     reviewer: tuple[str, ...]
     reviewer_cmd: tuple[list[str], ...]
     validate: list[str] | None
+    worktree: bool
     socket: str | None
     profile: str | None
     settle: float | None
@@ -80,9 +82,10 @@ class Agents:
     def reviewers(self) -> list[Agent]:
         return [*map(self._in_pane, self.reviewer), *map(CommandAgent, self.reviewer_cmd)]
 
-    def team(self, task: str, worker: Agent, reviewers: list[Agent]) -> Team:
-        """Raises `BadInput` if an agent cannot be reached."""
-        return Team.of(task, worker, reviewers, self.validate)
+    def teams(self) -> list[Team]:
+        """One for each worker. Raises `BadInput` if an agent cannot be reached."""
+        reviewers = self.reviewers()
+        return [Team.of(worker, reviewers, self.validate) for worker in self.workers()]
 
     def _in_pane(self, target: str) -> Agent:
         from mam_fsm.agents.tmux import TmuxAgent

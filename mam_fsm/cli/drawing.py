@@ -4,19 +4,25 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import islice
 from typing import TextIO
 
 import click
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
+from rich.style import Style
 from rich.text import Text
 
 from mam_fsm.registry import Registry
 from mam_fsm.text import duration, one_line, printable
 
-_COLOURS = {None: "cyan", "success": "green", "failure": "red", "cancelled": "yellow"}
-_MARKS = {None: "●", "success": "✓", "failure": "✗", "cancelled": "■"}
+COLOURS = {None: "cyan", "success": "green", "failure": "red", "cancelled": "yellow"}
+MARKS = {None: "●", "success": "✓", "failure": "✗", "cancelled": "■"}
 _GAP = "  "
+_PAGE = 1000
+
+#: A table's cell: its text, and its style.
+Cell = tuple[str, str]
 
 
 def console_on(stream: TextIO | None) -> Console:
@@ -35,6 +41,16 @@ def draw(lines: Iterable[Text]) -> None:
         click.echo(rendered(line, console), color=True)
 
 
+def print_lines(lines: Iterable[str]) -> None:
+    """Print lines that are ready, such as a table's."""
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+    sys.stdout.flush()
+
+
+def as_texts(lines: Iterable[str]) -> list[Text]:
+    return [Text.from_ansi(line) for line in lines]
+
+
 def rendered(line: Text, console: Console) -> str:
     if not console.is_terminal:
         return line.plain
@@ -48,11 +64,11 @@ def cell(text: str | None, style: str = "") -> Text:
 
 
 def state_cell(state: str, outcome: str | None) -> Text:
-    return cell(state, _COLOURS.get(outcome, ""))
+    return cell(state, COLOURS.get(outcome, ""))
 
 
 def mark(outcome: str | None) -> Text:
-    return cell(_MARKS.get(outcome), _COLOURS.get(outcome, ""))
+    return cell(MARKS.get(outcome), COLOURS.get(outcome, ""))
 
 
 def now(reg: Registry) -> datetime:
@@ -85,17 +101,59 @@ def cut(text: Text, width: int | None) -> Text:
 
 
 def table(
-    rows: Sequence[dict[str, Text]], width: int | None, spare: Sequence[str] = ()
-) -> Iterator[Text]:
-    """Lay out rows under their keys. The `spare` columns go, in order, until the last has room."""
-    widths = {name: max(row[name].cell_len for row in rows) for name in rows[0]}
-    widths = {name: max(size, len(name)) for name, size in widths.items() if size}
-    for name in spare:
-        *fixed, last = widths.values()
-        if width is not None and sum(fixed) + len(_GAP) * len(fixed) + min(last, 10) > width:
-            widths.pop(name, None)
-    for row in [{name: Text(name, "bold") for name in widths}, *rows]:
-        yield cut(Text(_GAP).join(padded(row[n], size) for n, size in widths.items()), width)
+    names: Sequence[str],
+    rows: Iterable[Sequence[Cell]],
+    width: int | None,
+    spare: Sequence[str] = (),
+) -> Iterator[str]:
+    """Yield a table's lines, ready to print. The `spare` columns go until the last has room.
+
+    Rows are measured a page at a time, so a long table starts at once, and in little memory. Its
+    heading is repeated if a later page needs other columns.
+    """
+    console = console_on(sys.stdout)
+    is_styled = console.is_terminal and console.color_system is not None and not console.no_color
+    clean = ([(_cell_text(text), style) for text, style in row] for row in rows)
+    sizes = [0] * len(names)
+    shown: dict[int, int] = {}
+    while page := list(islice(clean, _PAGE)):
+        for n, name in enumerate(names):
+            longest = max(_cells(row[n][0]) for row in page)
+            sizes[n] = max(sizes[n], longest and max(longest, len(name)))
+        before, shown = shown, {n: size for n, size in enumerate(sizes) if size}
+        for name in spare:
+            *fixed, last = shown.values()
+            if width is not None and sum(fixed) + len(_GAP) * len(fixed) + min(last, 10) > width:
+                shown.pop(names.index(name), None)
+        heading = [[(name, "bold") for name in names]] * (shown.keys() != before.keys())
+        for row in (*heading, *page):
+            yield _table_line(row, shown, width, is_styled)
+
+
+def _cell_text(text: str) -> str:
+    return text if len(text) <= 200 and text.isprintable() else one_line(text)
+
+
+def _cells(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
+
+
+def _table_line(
+    row: Sequence[Cell], sizes: dict[int, int], width: int | None, is_styled: bool
+) -> str:
+    parts, room = [], sys.maxsize if width is None else width
+    for n, size in sizes.items():
+        text, style = row[n]
+        if (used := _cells(text)) > room:
+            text, used = set_cell_size(text, room - 1) + "…", room
+        parts.append((_styled(text, style) if is_styled and style else text) + " " * (size - used))
+        if (room := room - size - len(_GAP)) <= 0:
+            break
+    return _GAP.join(parts).rstrip()
+
+
+def _styled(text: str, style: str) -> str:
+    return Style.parse(style).render(text)
 
 
 def quoted(text: str, margin: str, width: int | None, most: int | None = None) -> Iterator[Text]:

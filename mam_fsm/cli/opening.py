@@ -1,5 +1,6 @@
 """Opening the registry that the command line names."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,6 +64,12 @@ def registry_or_empty() -> "Registry":
 def registry_name() -> str:
     """The registry's folder, or its URL with no password."""
     return without_passwords(str(_location()))
+
+
+def command_prefix() -> str:
+    """How to start a command that reaches the same registry."""
+    named = click.get_current_context().find_root().params["registry_dir"]
+    return f"mam-fsm --registry-dir {shlex.quote(registry_name())}" if named else "mam-fsm"
 
 
 def _location() -> Path | str:

@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -74,25 +75,66 @@ def choose_spec(
     from mam_fsm.cli.spec_loading import load_spec
 
     spec = default if default and source is None else load_spec(source or "lifecycle")
-    wanted = {spec.state(name).name: span for name, span in deadlines}
+    wanted, whole = {}, spec.deadline
+    for name, span in deadlines:
+        if name == "job" and name not in (*spec.table.states, *spec.table.groups):
+            whole = span
+        else:
+            wanted[name if name in spec.table.groups else spec.state(name).name] = span
     states = [attrs.evolve(s, deadline=wanted.get(s.name, s.deadline)) for s in spec.states]
-    return attrs.evolve(spec, states=states)
+    groups = [attrs.evolve(g, deadline=wanted.get(g.name, g.deadline)) for g in spec.groups]
+    return attrs.evolve(spec, states=states, groups=groups, deadline=whole)
+
+
+def takes_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command its job's `id`: an argument, `--job`, or the job that it runs inside of."""
+
+    @click.argument(
+        "given", metavar="[ID]", type=job_id, required=False, shell_complete=complete_job
+    )
+    @_job_option(required=False)
+    @wraps(command)
+    def with_job(given: str | None, id: str | None, **others: Any) -> None:
+        source = click.get_current_context().get_parameter_source("id")
+        if given and id not in (None, given) and source is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError("Give the job's id once: as an argument, or with --job.")
+        if not (chosen := given or id):
+            raise click.UsageError("Missing option '-j' / '--job', or a job's id as an argument.")
+        command(id=chosen, **others)
+
+    return with_job
+
+
+def _ambient_job() -> str | None:
+    from mam_fsm import inside
+
+    return inside.variables().get(inside.JOB_ID) or None
+
+
+def _required(ctx: click.Context, param: click.Parameter, id: str | None) -> str | None:
+    if id is None and not ctx.resilient_parsing:
+        raise click.MissingParameter(ctx=ctx, param=param)
+    return id
+
+
+def _job_option(required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "-j",
+        "--job",
+        "id",
+        metavar="ID",
+        type=job_id,
+        default=_ambient_job,
+        callback=_required if required else None,
+        shell_complete=complete_job,
+        help="The job. Default: $MAM_JOB_ID, which exec sets.",
+    )
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 reason_option = click.option("--reason", metavar="WORD", help="Why, in a word.")
 detail_option = click.option("--detail", metavar="TEXT", help="The longer story, for show.")
-job_option = click.option(
-    "-j",
-    "--job",
-    "id",
-    metavar="ID",
-    type=job_id,
-    envvar="MAM_JOB_ID",
-    required=True,
-    shell_complete=complete_job,
-    help="The job. Default: $MAM_JOB_ID, which exec sets.",
-)
+job_option = _job_option(required=True)
 id_option = click.option(
     "--id",
     metavar="ID",
@@ -104,7 +146,9 @@ data_option = click.option(
     "--data", metavar="JSON|@FILE", type=json_object, help="Keys to store with the job."
 )
 spec_option = click.option(
-    "--spec", metavar="SPEC", help="A JSON or TOML file, or module:name. Default: lifecycle."
+    "--spec",
+    metavar="SPEC",
+    help="unattended, a JSON or TOML file, or module:name. Default: lifecycle.",
 )
 deadline_option = click.option(
     "--deadline",
@@ -112,5 +156,21 @@ deadline_option = click.option(
     metavar="STATE=TIME",
     type=deadline,
     multiple=True,
-    help="Change a state's deadline, as in running=10m. Repeatable.",
+    help="Change the clock of a state, a group or the job: running=10m, job=8h. Repeatable.",
+)
+parent_option = click.option(
+    "--parent",
+    metavar="ID",
+    type=job_id,
+    shell_complete=complete_job,
+    help="A job whose end cancels this one.",
+)
+needs_option = click.option(
+    "--needs",
+    metavar="ID[,ID]",
+    type=lambda text: [job_id(id.strip()) for id in text.split(",")],
+    multiple=True,
+    callback=lambda _context, _option, lists: [id for ids in lists for id in ids],
+    shell_complete=complete_job,
+    help="A job that must succeed first. Repeatable.",
 )

@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -77,14 +78,31 @@ def discard(stream: TextIO) -> None:
 
 def say_json(value: object) -> None:
     """Print one JSON value on one line."""
-    click.echo(orjson.dumps(value, option=orjson.OPT_UTC_Z))
+    click.echo(as_json(value))
+
+
+def say_json_list(values: Iterable[object]) -> None:
+    """Print one JSON list on one line, as its items come."""
+    out, before = sys.stdout.buffer, b"["
+    for value in values:
+        out.write(before + as_json(value))
+        before = b","
+    click.echo(b"]" if before == b"," else b"[]")
+
+
+def as_json(value: object) -> bytes:
+    return orjson.dumps(value, default=record, option=orjson.OPT_UTC_Z)
 
 
 def record(value: Any) -> dict[str, Any]:
     """A job, a transition or a note, as `--json` gives it."""
     import attrs
 
-    return attrs.asdict(value, recurse=False)
+    fields = attrs.asdict(value, recurse=False)
+    if "data" in fields:
+        # Release 0.2 stored data that is too deep to be written inside anything else.
+        fields["data"] = orjson.Fragment(orjson.dumps(fields["data"]))
+    return fields
 
 
 def say_state(job: "Job", as_json: bool) -> None:

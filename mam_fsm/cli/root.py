@@ -18,9 +18,9 @@ from mam_fsm.text import describe
 #: The commands, as `--help` lists them. Each is a module of `mam_fsm.cli.commands`.
 SECTIONS = {
     "Run jobs": ["delegate", "exec", "work"],
-    "Drive a job": ["create", "send", "status", "wait", "cancel"],
-    "Look": ["list", "show", "watch", "doctor"],
-    "Govern spawns": ["govern", "pickup"],
+    "Drive a job": ["create", "send", "beat", "status", "wait", "cancel", "retry"],
+    "Look": ["list", "show", "watch", "report", "doctor"],
+    "Govern spawns": ["limits", "govern", "pickup"],
     "Machines": ["verify", "diagram"],
     "Upkeep": ["sweep", "prune"],
 }

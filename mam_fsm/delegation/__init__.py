@@ -1,7 +1,7 @@
-"""One turn under a job's deadline, and the loop of worker and reviewers that is built from it."""
+"""The standard handlers: a worker, a validator and reviewers, on any table with their events."""
 
-from mam_fsm.delegation.loop import delegate
+from mam_fsm.delegation.asking import ask
+from mam_fsm.delegation.delegating import delegate
 from mam_fsm.delegation.prompts import Brief
-from mam_fsm.delegation.turns import ask
 
 __all__ = ["Brief", "ask", "delegate"]

@@ -1,10 +1,11 @@
 """The default wording of a worker's and a reviewer's prompts."""
 
+from pathlib import Path
+
 import attrs
 
-from mam_fsm.text import MIB, fit
-
-PROMPT_LIMIT = MIB
+from mam_fsm.running.turns import PROMPT_LIMIT
+from mam_fsm.text import fit
 
 
 @attrs.frozen
@@ -17,14 +18,19 @@ class Brief:
     result: str = ""
     #: What validation or the reviewers objected to in the round before.
     objections: tuple[str, ...] = ()
+    #: Where the work is, if that is known.
+    folder: Path | None = None
+    #: In a worktree, the commit that the job started from.
+    base: str | None = None
 
 
 def for_worker(brief: Brief) -> str:
-    if brief.round == 1:
+    if brief.round == 1 and not brief.objections:
         return brief.task
     objections = "\n\n".join(text or "(No reason was given.)" for text in brief.objections)
+    whose = "An earlier try at" if brief.round == 1 else "Your work on"
     return fit(
-        f"Your work on this task was reviewed, and needs changes (round {brief.round}).\n\n"
+        f"{whose} this task was reviewed, and needs changes (round {brief.round}).\n\n"
         f"The task:\n{brief.task}\n\n"
         f"What to change:\n{objections}",
         PROMPT_LIMIT,
@@ -32,9 +38,13 @@ def for_worker(brief: Brief) -> str:
 
 
 def for_reviewer(brief: Brief) -> str:
+    where = f"The work is in the folder {brief.folder}\n" if brief.folder else ""
+    if brief.base:
+        where += f"The whole change is `git diff {brief.base}`, and any untracked files.\n"
     return fit(
         f"Review another agent's work on this task (round {brief.round}). "
-        "Check the work itself, and do not change it.\n\n"
+        "Check the work itself, and do not change it.\n"
+        f"{where}\n"
         f"The task:\n{brief.task}\n\n"
         f"Its report:\n{brief.result or '(It gave no details.)'}",
         PROMPT_LIMIT,

@@ -2,20 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import orjson
 
 from mam_fsm import inside
 from mam_fsm.errors import BadInput
+from mam_fsm.registry.job import Job
+from mam_fsm.registry.scope import JobFields
 from mam_fsm.text import MIB, fit, is_storable, one_line
 
-if TYPE_CHECKING:
-    from mam_fsm.registry import Job
-    from mam_fsm.registry.scope import JobFields
-
 FIELDS = ("task_id", "head_sha", "terminal_state")
+#: All that the gates read of a candidate.
+DECIDING_FIELDS = (*FIELDS, "parent")
 TERMINAL_STATES = ("completed", "failed", "blocked", "crash")
 MAX_NAME = 256
 
@@ -108,7 +108,7 @@ def checked_name(raw: Mapping[Any, Any], name: str) -> str:
 
 
 def candidate_from(
-    job: "Job | JobFields", *, task_id: str | None = None, head_sha: str | None = None
+    job: Job | JobFields, *, task_id: str | None = None, head_sha: str | None = None
 ) -> dict[str, Any]:
     """Turn an ended job into the candidate for its follow-up, with the job as `parent`.
 

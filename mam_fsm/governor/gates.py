@@ -11,6 +11,8 @@ from mam_fsm.machine.gates import Budget, Stop, Use, not_before, stop_if_spent, 
 from mam_fsm.specs import GATES
 from mam_fsm.text import duration
 
+CLOSED_TREE = "the tree of its parent job was cancelled; waiting will not help"
+
 
 @attrs.frozen(kw_only=True)
 class Usage:
@@ -34,6 +36,8 @@ class Usage:
     streak: int
     #: From a cool-down until a spawn has succeeded, the live spawns made since. Otherwise None.
     probes: Use | None = None
+    #: Whether the candidate's parent is in a tree of jobs that was cancelled.
+    is_closed: bool = False
 
 
 def live_budgets(policy: Policy, usage: Usage) -> list[Budget]:
@@ -112,6 +116,8 @@ def rate(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
 
 
 def loop(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
+    if usage.is_closed:
+        return Stop(CLOSED_TREE)
     return stop_if_spent(loop_budgets(policy, usage), "; waiting will not help")
 
 

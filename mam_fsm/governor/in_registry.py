@@ -2,25 +2,34 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import attrs
 
 from mam_fsm.errors import BadInput, RegistryBusy
 from mam_fsm.governor import journal, tables, waiting
-from mam_fsm.governor.candidates import Candidate, ambient_parent, checked_name, parse
+from mam_fsm.governor.candidates import (
+    DECIDING_FIELDS,
+    Candidate,
+    ambient_parent,
+    checked_name,
+    parse,
+)
 from mam_fsm.governor.decisions import Decision, bad_candidate, governor_error
 from mam_fsm.governor.gates import decide, has_cooled
 from mam_fsm.governor.policy import Policy
 from mam_fsm.governor.replay import replay
 from mam_fsm.governor.status import Status, status_of
 from mam_fsm.governor.tables import GovernorState
+from mam_fsm.governor.tally import Tally
 from mam_fsm.machine import Spec
-from mam_fsm.registry import Registry, inputs, stored_specs
-from mam_fsm.registry.store import Tx, install
-from mam_fsm.registry.table import NewJob
+from mam_fsm.numbers import check_count, check_seconds
+from mam_fsm.registry import Registry, stored_specs
+from mam_fsm.registry.creating import NewJob
+from mam_fsm.registry.store import Tx, install, is_installed
 
 T = TypeVar("T")
 
@@ -31,11 +40,17 @@ class Governor:
     """Decides which results may spawn a job. It never starts anything itself.
 
     Every governor on one registry draws on the same budgets. `spec` is for the jobs that it
-    creates. Safe across threads, processes and hosts.
+    creates. With `reserve`, `claim`, `serve` and `work` pass those jobs over, because the caller
+    starts an owner for each. Safe across threads, processes and hosts.
     """
 
     def __init__(
-        self, registry: Registry, policy: Policy | None = None, spec: Spec | None = None
+        self,
+        registry: Registry,
+        policy: Policy | None = None,
+        spec: Spec | None = None,
+        *,
+        reserve: bool = False,
     ) -> None:
         if not isinstance(registry, Registry):
             raise BadInput(f"a governor needs a Registry, not {type(registry).__name__}")
@@ -45,6 +60,7 @@ class Governor:
         self.policy = policy or Policy()
         self._has_own_policy = policy is not None
         self._spec = stored_specs.admit(spec)
+        self._reserve = reserve
         self._installed = False
 
     def evaluate(self, candidate: Mapping[str, Any]) -> Decision:
@@ -69,7 +85,7 @@ class Governor:
         It stops at a QUEUE, a TRIP or a GOVERNOR_ERROR, whose candidate keeps its place.
         """
         if limit is not None:
-            inputs.check_count("limit", limit)
+            check_count("limit", limit)
         made: list[Decision] = []
         while len(made) != limit and (decision := self._take_next()) is not None:
             made.append(decision)
@@ -79,10 +95,36 @@ class Governor:
 
     def decisions(self, limit: int | None = None) -> list[Decision]:
         """Return every recorded decision, or the last `limit`, oldest first."""
-        if limit is not None:
-            inputs.check_count("limit", limit)
-        found = self._read(partial(tables.records, limit=limit))
-        return [Decision.from_dict(record) for record in found]
+        return list(self.iter_decisions(limit))
+
+    def iter_decisions(self, limit: int | None = None) -> Iterator[Decision]:
+        """Yield what `decisions` would return, in the same memory however many there are."""
+        after = 0
+        if limit is not None and self._is_installed():
+            count = check_count("limit", limit)
+            after = self.registry.core.read(lambda tx: tables.place_before_last(tx, count))
+        made = (
+            Decision.from_dict(record) for _, record in self._log(after) if "event" not in record
+        )
+        return islice(made, None if limit is None else check_count("limit", limit))
+
+    def prune(self, older_than: float) -> int:
+        """Drop all but what the gates read from old decisions' candidates, and return how many.
+
+        Budgets, de-duplication and `replay` are as before.
+        """
+        before, count = self.registry.now() - check_seconds("older_than", older_than), 0
+        large = (
+            (place, record)
+            for place, record in self._log()
+            if record["at"] <= before
+            and (record.get("candidate") or {}).keys() - {*DECIDING_FIELDS}
+        )
+        while batch := list(islice(large, 32)):
+            self._write(partial(tables.trim_candidates, batch))
+            count += len(batch)
+        self.registry.core.store.shrink()
+        return count
 
     def reset(self) -> bool:
         """Close the circuit, from no samples, and say if it was tripped. No budget is refilled."""
@@ -101,11 +143,30 @@ class Governor:
         A governor that was given no policy shows the one last used in this registry.
         """
         name = None if task_id is None else checked_name({"task_id": task_id}, "task_id")
-        return self._transact(partial(self._status, name))
+        if not self._is_installed():
+            nobody = Candidate(name or "", "", "", None, {})
+            unused = Tally().usage(self.policy, nobody, nobody.family, self.registry.now())
+            return status_of(self.policy, unused, 0, 0, None)
+
+        def look(tx: Tx) -> Status | None:
+            state = GovernorState.stored(tx)
+            return self._status(name, state) if state.is_up_to_date() else None
+
+        return self.registry.core.read(look) or self._transact(partial(self._status, name))
 
     def replay(self, policy: Policy | None = None) -> list[tuple[Decision, Decision]]:
         """Pair each recorded decision with the one that `policy`, by default ours, would make."""
-        return replay(self._read(partial(tables.records, events=True)), policy or self.policy)
+        return list(self.iter_replay(policy))
+
+    def iter_replay(self, policy: Policy | None = None) -> Iterator[tuple[Decision, Decision]]:
+        """Yield what `replay` would return."""
+        return replay((record for _, record in self._log()), policy or self.policy)
+
+    def _log(self, after: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
+        read = self.registry.core.read
+        while self._is_installed() and (page := read(partial(tables.records, after=after))):
+            yield from page
+            after = page[-1][0]
 
     def _answer(
         self, raw: object, work: Callable[[GovernorState, Candidate], Decision], *, record: bool
@@ -150,6 +211,7 @@ class Governor:
         decision = _consider(self.policy, state, candidate)
         if decision.decision == "ALLOW":
             job = NewJob.of(self._spec, data=candidate.fields)
+            job = attrs.evolve(job, origin=candidate.parent, reserved=self._reserve)
             state.spend(candidate, str(decision.family), job)
             decision = attrs.evolve(decision, job_id=job.id)
         if decision.decision == "TRIP" and not was_tripped:
@@ -189,23 +251,26 @@ class Governor:
         return self._write(run)
 
     def _write(self, work: Callable[[Tx], T]) -> T:
-        self._install()
-        return self.registry._write(work)
+        if not self._is_installed():
+            self.registry.core.write(
+                lambda tx: install(tx, "governor", tables.VERSION, tables.SCHEMA)
+            )
+        return self.registry.core.write(work)
 
-    def _read(self, work: Callable[[Tx], T]) -> T:
-        self._install()
-        return self.registry._read(work)
-
-    def _install(self) -> None:
-        if not self._installed:
-            self.registry._write(lambda tx: install(tx, "governor", tables.VERSION, tables.SCHEMA))
-            self._installed = True
+    def _is_installed(self) -> bool:
+        """Say whether the governor's tables are there. Only a write creates them."""
+        self._installed = self._installed or self.registry.core.read(
+            lambda tx: is_installed(tx, "governor", tables.VERSION)
+        )
+        return self._installed
 
 
 def _consider(policy: Policy, state: GovernorState, candidate: Candidate) -> Decision:
     family = state.family(candidate.task_id, candidate.parent)
     usage = state.usage(policy, candidate.task_id, family, candidate.identity)
-    return decide(policy, candidate, usage)
+    return decide(
+        policy, candidate, attrs.evolve(usage, is_closed=state.is_closed(candidate.parent))
+    )
 
 
 def _recorded(refusal_at: Callable[[float], Decision], tx: Tx) -> Decision:

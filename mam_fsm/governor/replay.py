@@ -1,24 +1,26 @@
 """Deciding a recorded history again, under another policy."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
 from mam_fsm.governor.candidates import parse
 from mam_fsm.governor.decisions import Decision
-from mam_fsm.governor.gates import decide, has_cooled
+from mam_fsm.governor.gates import CLOSED_TREE, decide, has_cooled
 from mam_fsm.governor.policy import Policy, circuit_window
 from mam_fsm.governor.tally import Tally
 from mam_fsm.machine.gates import Use
 
 
-def replay(records: Iterable[Mapping[str, Any]], policy: Policy) -> list[tuple[Decision, Decision]]:
+def replay(
+    records: Iterable[Mapping[str, Any]], policy: Policy
+) -> Iterator[tuple[Decision, Decision]]:
     """Pair each recorded decision with the one that `policy` would have made.
 
     A record is a decision or, in a registry, an `event`: a job has `ended`, or a `reset`.
     """
-    world, pairs = _World(policy), []
+    world = _World(policy)
     for record in records:
         if record.get("event") == "ended":
             outcome = record.get("outcome") or ("failure" if record["failed"] else "success")
@@ -29,8 +31,7 @@ def replay(records: Iterable[Mapping[str, Any]], policy: Policy) -> list[tuple[D
             if record.get("reset"):
                 world.reset()
             was = Decision.from_dict(record)
-            pairs.append((was, world.decide(was, record["at"])))
-    return pairs
+            yield was, world.decide(was, record["at"])
 
 
 @attrs.define
@@ -81,6 +82,7 @@ class _World:
         usage = attrs.evolve(
             usage,
             live=Use(len(self.live)),
+            is_closed=was.detail == CLOSED_TREE,
             probes=None if self.probes is None else Use(len(self.probes)),
             samples=usage.samples + len(self.late),
             failures=usage.failures + sum(tally.has_failed(number) for number, _ in self.late),

@@ -13,14 +13,16 @@ import orjson
 
 from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.governor import journal
-from mam_fsm.governor.candidates import Candidate, family_of
+from mam_fsm.governor.candidates import DECIDING_FIELDS, Candidate, family_of
 from mam_fsm.governor.gates import Usage, has_cooled
 from mam_fsm.governor.policy import HOUR, MINUTE, Policy, circuit_window
 from mam_fsm.machine.gates import Use
-from mam_fsm.registry import receipts, table
+from mam_fsm.registry import changes, creating, queries, receipts
 from mam_fsm.registry.store import Tx
 
 VERSION = 1
+
+_STAMPS = ("at", "late_at")
 
 SCHEMA = (
     """CREATE TABLE governor (
@@ -77,15 +79,8 @@ class GovernorState:
     def open(cls, tx: Tx) -> Iterator[Self]:
         """Bring the state up to date with the jobs and the clock, and store what changes."""
         tx.lock("governor")
-        try:
-            [(policy, *counts)] = tx.query(
-                "SELECT policy, spawns, live, first_sample, tripped_at FROM governor"
-            )
-            state = cls(tx, Policy.from_dict(orjson.loads(policy)), *counts)
-        except (ValueError, TypeError) as error:
-            raise RegistryError(f"the registry's governor table is damaged: {error}") from error
-        [(last,)] = tx.query("SELECT COALESCE(MAX(number), -1) FROM governor_spawns")
-        if last + 1 != state.spawns:
+        state = cls.stored(tx)
+        if not state.has_every_spawn():
             raise RegistryError("the registry's governor_spawns is damaged: spawns are missing")
         before = state.as_row()
         state.correct_clock()
@@ -97,6 +92,37 @@ class GovernorState:
                 "tripped_at = ?",
                 (orjson.dumps(state.policy.to_dict()).decode(), *state.as_row()[1:]),
             )
+
+    @classmethod
+    def stored(cls, tx: Tx) -> Self:
+        try:
+            [(policy, *counts)] = tx.query(
+                "SELECT policy, spawns, live, first_sample, tripped_at FROM governor"
+            )
+            return cls(tx, Policy.from_dict(orjson.loads(policy)), *counts)
+        except (ValueError, TypeError) as error:
+            raise RegistryError(f"the registry's governor table is damaged: {error}") from error
+
+    def has_every_spawn(self) -> bool:
+        last = self._value("SELECT COALESCE(MAX(number), -1) FROM governor_spawns")
+        return bool(last + 1 == self.spawns)
+
+    def is_up_to_date(self) -> bool:
+        """Say whether `open` would change nothing, so that a reader needs no lock."""
+        tx = self.tx
+        stamps = [
+            self._value(f"SELECT MAX({c}) FROM governor_spawns WHERE {c} > 0") for c in _STAMPS
+        ]
+        return (
+            self.has_every_spawn()
+            and all(stamp is None or stamp <= tx.now for stamp in (*stamps, self.tripped_at))
+            and not (self.live and any(job.due_in <= 0 for job in queries.watch_all(tx)))
+            and not receipts.any_to_collect(tx)
+        )
+
+    def is_closed(self, parent: str | None) -> bool:
+        """Say whether a job's tree has been cancelled."""
+        return bool(parent and self._value("SELECT closed FROM jobs WHERE id = ?", parent))
 
     def usage(self, policy: Policy, task_id: str, family: str, result: str | None = None) -> Usage:
         now, window = self.tx.now, circuit_window(policy)
@@ -143,13 +169,13 @@ class GovernorState:
         sql = "SELECT task_id, family FROM governor_spawns WHERE number = ?"
         return next(iter(self.tx.query(sql, (self.spawns - 1,))), None)
 
-    def spend(self, candidate: Candidate, family: str, job: table.NewJob) -> None:
+    def spend(self, candidate: Candidate, family: str, job: creating.NewJob) -> None:
         """Count a spawn, and create its job."""
         tx, task_id = self.tx, candidate.task_id
-        row = table.create(tx, job)
+        row = creating.create(tx, job)
         receipts.request(tx, job.id)
         if row.outcome is not None:
-            tx.execute(*receipts.filling_in(row))
+            receipts.fill_in(tx, row)
         tx.execute(
             "INSERT INTO governor_spawns VALUES (?, ?, ?, ?, ?, ?, 1, ?, NULL)",
             (
@@ -181,7 +207,7 @@ class GovernorState:
     def correct_clock(self) -> None:
         # What was stamped by a clock that ran ahead counts from now, and so for one window.
         now = self.tx.now
-        for column in ("at", "late_at"):
+        for column in _STAMPS:
             self.tx.execute(
                 f"UPDATE governor_spawns SET {column} = ? WHERE {column} > ?", (now, now)
             )
@@ -191,7 +217,7 @@ class GovernorState:
     def note_endings(self) -> None:
         if not self.live:
             return
-        table.settle_all(self.tx)
+        changes.settle_all(self.tx)
         for job_id, outcome, ended_at in receipts.collect(self.tx):
             at, failed = min(ended_at, self.tx.now), outcome == "failure"
             [(number, started_at, said_failed)] = self.tx.query(
@@ -252,19 +278,30 @@ def record(tx: Tx, entry: dict[str, Any]) -> None:
     )
 
 
-def records(tx: Tx, *, events: bool = False, limit: int | None = None) -> list[dict[str, Any]]:
-    """Read the log, or its last `limit` entries, oldest first."""
-    sql = "SELECT seq, is_decision, record FROM governor_log"
-    sql += "" if events else " WHERE is_decision = 1"
-    sql += " ORDER BY seq DESC" + ("" if limit is None else f" LIMIT {limit:d}")
+def place_before_last(tx: Tx, count: int) -> int:
+    """Return the place in the log after which come the last so many decisions."""
+    sql = "SELECT seq FROM governor_log WHERE is_decision = 1 ORDER BY seq DESC LIMIT 1 OFFSET ?"
+    return int(found[0][0]) if (found := tx.query(sql, (count,))) else 0
+
+
+def records(tx: Tx, after: int) -> list[tuple[int, dict[str, Any]]]:
+    """Read the next few entries of the log, each with its place. One can hold 1 MiB."""
+    sql = "SELECT seq, is_decision, record FROM governor_log WHERE seq > ? ORDER BY seq LIMIT 32"
     found = []
-    for seq, is_decision, text in reversed(tx.query(sql)):
+    for seq, is_decision, text in tx.query(sql, (after,)):
         where = f"row {seq} of the registry's governor_log"
         try:
             entry = orjson.loads(text)
-            found.append(journal.checked(entry, where) if is_decision else entry)
+            found.append((seq, journal.checked(entry, where) if is_decision else entry))
         except BadInput as error:
             raise RegistryError(str(error)) from error
         except ValueError as error:
             raise RegistryError(f"{where} is damaged: {error}") from error
     return found
+
+
+def trim_candidates(entries: list[tuple[int, dict[str, Any]]], tx: Tx) -> None:
+    for place, entry in entries:
+        kept = {key: value for key, value in entry["candidate"].items() if key in DECIDING_FIELDS}
+        text = orjson.dumps(entry | {"candidate": kept}).decode()
+        tx.execute("UPDATE governor_log SET record = ? WHERE seq = ?", (text, place))

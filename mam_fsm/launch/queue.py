@@ -11,7 +11,7 @@ from typing import TextIO
 
 import attrs
 
-from mam_fsm.errors import JobFinished, JobNotFound, RegistryError
+from mam_fsm.errors import JobFinished, JobNotFound, RegistryError, RegistryReplaced
 from mam_fsm.governor import Decision, Governor
 from mam_fsm.governor.in_registry import keeps_its_place
 from mam_fsm.launch.spawn import SpawnCommand
@@ -50,7 +50,7 @@ class QueueRunner:
                 if self._decide_next():
                     continue
             except RegistryError as error:
-                if not follow:
+                if not follow or isinstance(error, RegistryReplaced):
                     raise
                 log.warning("%s", error)
             if not (

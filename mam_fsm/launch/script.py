@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import attrs
 
+from mam_fsm import inside
 from mam_fsm.agents.process import ending, find_program
 from mam_fsm.errors import BadInput, JobFinished
 from mam_fsm.launch.process_group import ScriptGroup
@@ -59,9 +60,17 @@ def run_script(
     find_program(argv)
     caught: list[int] = []
     with handling(_PASSED_ON, caught.append), suppress(JobFailed), scope, ScriptGroup() as group:
-        ours = {"MAM_JOB_ID": scope.id, "MAM_REGISTRY_DIR": scope.registry.location}
+        if not _wait_for_needs(scope, caught):
+            return ScriptResult(scope.get(), 0, _interrupt(caught, None))
+        ours = {
+            inside.JOB_ID: scope.id,
+            inside.REGISTRY: scope.registry.location,
+            inside.OWNER: scope.ownership.token,
+        }
+        # A script is no agent, even if one started it. Its job's place in the tree says so.
+        inherited = {name: value for name, value in os.environ.items() if name != inside.ROLE}
         try:
-            script = group.start(argv, {**os.environ, **(env or {}), **ours})
+            script = group.start(argv, {**inherited, **(env or {}), **ours})
         except OSError as error:
             # The file is there, so what is missing is its interpreter.
             hint = error.errno in (errno.ENOENT, errno.ENOEXEC)
@@ -77,6 +86,17 @@ def run_script(
         if status is not None:
             _end(scope, one_line(argv[0]), status, _interrupt(caught, status))
     return ScriptResult(scope.get(), status, _interrupt(caught, status))
+
+
+def _wait_for_needs(scope: Scope, caught: list[int]) -> bool:
+    """Wait until the jobs that this one needs have succeeded. Say whether it is still to be run."""
+    if not scope.ownership.row.needs:
+        return True
+    while (row := scope.ownership.refresh()).unmet and not row.outcome:
+        if _interrupt(caught, None):
+            scope.send("cancel", "interrupted", "it was still waiting for the jobs that it needs")
+        time.sleep(2 * _POLL)
+    return row.outcome is None
 
 
 def _supervise(

@@ -1,13 +1,14 @@
 """The values that a spec is made of. `Spec` checks them, so that its errors can say where."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import Any, Literal, cast, get_args
 
 import attrs
 
 #: As an edge's source: every live state without its own edge for that event.
 ANY = "*"
-OUTCOMES = ("success", "failure", "cancelled")
+Outcome = Literal["success", "failure", "cancelled"]
+OUTCOMES = get_args(Outcome)
 
 #: What a count is kept under: `(state, event)`, or `("*", budget)` for one that edges share.
 CounterKey = tuple[str, str]
@@ -27,6 +28,10 @@ def plain_number(value: Any) -> Any:
     return value
 
 
+def _outcome(value: str | None) -> Outcome | None:
+    return cast(Outcome | None, plain(value))  # `Spec` checks it
+
+
 def _names(value: Iterable[str]) -> tuple[str, ...]:
     names: Any = value
     # What is not a list stays as it is, for `Spec` to refuse with the group's name.
@@ -44,7 +49,7 @@ class State:
 
     name: str = attrs.field(converter=plain)
     deadline: float | None = attrs.field(default=None, converter=plain_number)
-    outcome: str | None = attrs.field(default=None, converter=plain)
+    outcome: Outcome | None = attrs.field(default=None, converter=_outcome)
     doc: str = attrs.field(default="", converter=plain)
     heartbeat: float | None = attrs.field(default=None, converter=plain_number)
 
@@ -84,7 +89,7 @@ class Position:
     """Where one run stands. Get one from a spec's `start`, `step` or `position`."""
 
     state: str
-    outcome: str | None
+    outcome: Outcome | None
     used: Used
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 import orjson
@@ -14,6 +14,10 @@ from mam_fsm.text import MIB, describe, fit, one_line
 DATA_LIMIT = MIB
 DETAIL_LIMIT = MIB // 2
 REASON_LIMIT = 200
+#: JSON is written to a depth of 254, and a list of jobs wraps their data a few times more.
+DEPTH_LIMIT = 200
+#: Ten years. Any clock's time plus this is still a `datetime`.
+LONGEST_WAIT = 315_576_000
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,127}")
 # Left to itself, orjson stores these as something that does not read back as they were.
@@ -33,16 +37,10 @@ def check_id(id: object) -> str:
     return id
 
 
-def check_seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
-        raise BadInput(f"{name} must be a number of seconds, 0 or more, not {value!r}")
-    return value
-
-
-def check_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**63:
-        raise BadInput(f"{name} must be a whole number, 0 or more, not {value!r}")
-    return value
+def check_ids(ids: Iterable[str]) -> list[str]:
+    if isinstance(ids, str) or not isinstance(ids, Iterable):
+        raise BadInput(f"give a list of job ids, not {ids!r:.80}")
+    return [check_id(id) for id in ids]
 
 
 def check_clock(clock: Callable[[], float]) -> Callable[[], float]:
@@ -63,23 +61,37 @@ def encode_data(data: object) -> str:
     """Return a job's data as JSON, or refuse what would not read back the same."""
     if not isinstance(data, Mapping):
         raise BadInput(f"data must be a JSON object (a dict), not {type(data).__name__}")
+    text = _as_json(dict(data))
+    for depth, value in _values(data):
+        if depth > DEPTH_LIMIT:
+            raise BadInput(f"data is nested too deeply: the limit is {DEPTH_LIMIT} levels")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise BadInput("data is not JSON: it holds NaN or an infinity")
+    return text
+
+
+def merge_data(stored: dict[str, Any], new: dict[str, Any]) -> str:
+    return _as_json(stored | new)
+
+
+def _as_json(data: dict[Any, Any]) -> str:
     try:
-        raw = orjson.dumps(dict(data), option=_ONLY_JSON)
+        raw = orjson.dumps(data, option=_ONLY_JSON)
     except TypeError as error:
         raise BadInput(f"data is not JSON: {error}") from error
     if len(raw) > DATA_LIMIT:
         raise BadInput(f"data is too large: {len(raw):,} bytes of JSON, and the limit is 1 MiB")
-    if b"null" in raw and not _finite(data):
-        raise BadInput("data is not JSON: it holds NaN or an infinity")
     return raw.decode()
 
 
-def _finite(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return all(map(_finite, value.values()))
-    if isinstance(value, list | tuple):
-        return all(map(_finite, value))
-    return not isinstance(value, float) or math.isfinite(value)
+def _values(data: object) -> Iterator[tuple[int, object]]:
+    """Yield everything inside a JSON value, each with the number of containers around it."""
+    depth, level = 0, [data]
+    while level:
+        yield from ((depth, value) for value in level)
+        containers = (v.values() if isinstance(v, Mapping) else v for v in level)
+        level = [item for c in containers if isinstance(c, list | tuple | ValuesView) for item in c]
+        depth += 1
 
 
 def as_text(value: object, limit: int) -> str | None:

@@ -1,12 +1,19 @@
 """What a registry gives back: frozen jobs and their histories."""
 
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import attrs
 
 from mam_fsm.errors import MamError
+from mam_fsm.machine.parts import Outcome
 from mam_fsm.text import one_line
+from mam_fsm.usage import Usage
+
+ClockKind = Literal["job", "group", "state", "heartbeat"]
+EntryKind = Literal[
+    "step", "note", "turn", "delivery", "saved", "report", "fault", "usage", "refusal"
+]
 
 
 @attrs.frozen
@@ -15,8 +22,8 @@ class Job:
 
     id: str
     state: str
-    #: "success", "failure" or "cancelled"; None while the job is live.
-    outcome: str | None
+    #: None while the job is live.
+    outcome: Outcome | None
     #: Why the last transition happened, in a word.
     reason: str | None
     detail: str | None = attrs.field(repr=lambda text: repr(text and one_line(text, 80)))
@@ -25,9 +32,19 @@ class Job:
     version: int
     created_at: datetime
     entered_at: datetime
-    #: When the state times out; None once the job has ended.
+    #: When its earliest clock falls due; None once the job has ended.
     deadline_at: datetime | None
     owned: bool
+    #: The job whose end cancels this one.
+    parent: str | None = None
+    #: The jobs that must succeed before this one starts.
+    needs: tuple[str, ...] = ()
+    #: The job that this one was made from.
+    origin: str | None = None
+    #: What its own turns have used.
+    usage: Usage = attrs.Factory(Usage)
+    #: The job that `retry` made from this one.
+    retried_as: str | None = None
 
     def check(self) -> Self:
         """Return the job if it succeeded, and raise `JobFailed` otherwise."""
@@ -46,7 +63,7 @@ class Transition:
     event: str
     src: str
     dst: str
-    outcome: str | None
+    outcome: Outcome | None
     reason: str | None
     detail: str | None
     at: datetime
@@ -60,6 +77,30 @@ class Note:
 
     text: str
     at: datetime
+
+
+@attrs.frozen
+class Entry:
+    """One thing in a job's log. docs/reference.md lists the `facts` of each kind."""
+
+    kind: EntryKind
+    at: datetime
+    #: The job's version when it happened; for a step, the version after it.
+    version: int
+    text: str
+    facts: dict[str, Any] = attrs.field(hash=False)
+
+
+@attrs.frozen
+class Clock:
+    """One of the clocks that run for a live job."""
+
+    kind: ClockKind
+    #: The name of the spec, group or state that it belongs to.
+    name: str
+    #: What it sends when it falls due.
+    event: str
+    due_at: datetime
 
 
 class JobFailed(MamError):

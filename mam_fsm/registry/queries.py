@@ -1,11 +1,11 @@
-"""Reading jobs and their histories, as they are stored."""
+"""Reading jobs as they are stored."""
 
 from collections.abc import Collection
 from typing import NamedTuple
 
 from mam_fsm.errors import JobNotFound
-from mam_fsm.registry.job import Note, Transition
-from mam_fsm.registry.rules import Row, damaged, moment
+from mam_fsm.registry.rows import Row
+from mam_fsm.registry.schema import placeholders
 from mam_fsm.registry.store import Tx
 
 #: How many rows one statement takes on, so that no lock is held for long.
@@ -24,102 +24,111 @@ _LIVENESS = {
 }
 
 
+def rows(tx: Tx, where: str, *params: object) -> list[Row]:
+    return [Row._make(row) for row in tx.query(f"{SELECT} WHERE {where}", params)]
+
+
 def load(tx: Tx, id: str, lock: str = "") -> Row:
-    if found := tx.query(f"{SELECT} WHERE id = ?{lock}", (id,)):
-        return Row._make(found[0])
+    if found := rows(tx, f"id = ?{lock}", id):
+        return found[0]
     raise JobNotFound(f"no job has the id {id}")
 
 
-def any_claimable(tx: Tx) -> bool:
-    return bool(tx.query("SELECT seq FROM jobs WHERE claimable = 1 ORDER BY seq LIMIT 1"))
+def linked_to(source: int, kind: str) -> tuple[str, int, str]:
+    """The condition, and its parameters, for the jobs that have one kind of link to a job."""
+    return "seq IN (SELECT job FROM links WHERE source = ? AND kind = ?)", source, kind
 
 
-class Glance(NamedTuple):
-    """What a watcher needs of a live job."""
+class Progress(NamedTuple):
+    """What changes when a job is moved, changes hands, or is let go by a dependency."""
+
+    version: int
+    owner: str | None
+    unmet: int
+
+    @classmethod
+    def of(cls, row: Row) -> "Progress":
+        return cls(row.version, row.owner, row.unmet)
+
+
+class Watched(NamedTuple):
+    """What a watcher needs to know of a job."""
 
     id: str
-    owner: str | None
+    progress: Progress
     #: Seconds until it needs settling; 0 or less means now.
     due_in: float
+    #: Whether another job's end could end it.
+    is_dependent: bool
 
 
-def glance(tx: Tx, ids: Collection[str]) -> list[Glance]:
+def watch_named(tx: Tx, ids: Collection[str]) -> list[Watched]:
     """Look at those of these jobs that are live."""
     listed, found = list(ids), []
     for start in range(0, len(listed), BATCH):
         batch = listed[start : start + BATCH]
-        found += _glance(tx, f"id IN ({', '.join('?' * len(batch))})", batch)
+        found += _watch(tx, f"outcome IS NULL AND id IN {placeholders(batch)}", *batch)
     return found
 
 
-def glance_at_all(tx: Tx, within: float = 0) -> list[Glance]:
+def watch_all(tx: Tx, within: float = 0) -> list[Watched]:
     """Look at every job that could need settling within some seconds."""
-    due = _glance(tx, "owner IS NULL AND deadline_at <= ?", [tx.now + within])
-    return due + _glance(tx, "owner IS NOT NULL", [])
+    due = _watch(tx, "outcome IS NULL AND owner IS NULL AND deadline_at <= ?", tx.now + within)
+    return due + _watch(tx, "outcome IS NULL AND owner IS NOT NULL") + _watch(tx, _ENDED_UNTOLD)
 
 
-def _glance(tx: Tx, where: str, params: list[str] | list[float]) -> list[Glance]:
-    sql = f"SELECT id, owner, lease_until, deadline_at FROM jobs WHERE outcome IS NULL AND {where}"
+def watch_depended_on(tx: Tx, within: float = 0) -> list[Watched]:
+    """The same, for the jobs that have children, or that others need."""
+    due = _watch(tx, f"{_DEPENDED_ON} IS NULL AND deadline_at <= ?", tx.now + within)
+    return due + _watch(tx, f"{_DEPENDED_ON} IS NOT NULL") + _watch(tx, _ENDED_UNTOLD)
+
+
+_DEPENDED_ON = "has_dependents = 1 AND owner"
+# A job that has just ended, or that release 0.2 ended, has yet to tell its dependents.
+_ENDED_UNTOLD = f"{_DEPENDED_ON} IS NULL AND deadline_at IS NULL"
+
+
+def _watch(tx: Tx, where: str, *params: object) -> list[Watched]:
+    sql = "SELECT id, version, owner, unmet, lease_until, deadline_at, parent FROM jobs WHERE "
     found = []
-    for id, owner, lease_until, deadline_at in tx.query(sql, params):
-        lost = owner is not None and tx.lost_at(owner, lease_until) is not None
-        sound = isinstance(deadline_at, float)
-        found.append(Glance(id, owner, deadline_at - tx.now if sound and not lost else 0))
-    return found
-
-
-def select(
-    tx: Tx,
-    *,
-    state: str | None,
-    live: bool | None,
-    older_than: float | None,
-    newer_than: float | None,
-    after: str | None,
-    limit: int | None,
-    newest_first: bool,
-) -> list[Row]:
-    conditions = {
-        "state = ?": state,
-        "created_at <= ?": None if older_than is None else tx.now - older_than,
-        "created_at > ?": None if newer_than is None else tx.now - newer_than,
-        "seq < ?" if newest_first else "seq > ?": after and load(tx, after).seq,
-    }
-    given = {sql: value for sql, value in conditions.items() if value is not None}
-    liveness = _LIVENESS[live]
-    sql = f"{SELECT} WHERE {' AND '.join([liveness, *given])} ORDER BY seq"
-    sql += " DESC" * newest_first + ("" if limit is None else f" LIMIT {limit:d}")
-    return [Row._make(row) for row in tx.query(sql, list(given.values()))]
-
-
-def history(tx: Tx, row: Row) -> list[Transition]:
-    return _transitions(tx, "job = ? ORDER BY history.version", (row.seq,))
-
-
-def transitions(tx: Tx, after: int, upto: int, id: str | None = None) -> list[Transition]:
-    """The next batch of transitions with cursors after one and up to another."""
-    where, params = ("1 = 1", ()) if id is None else ("jobs.id = ?", (id,))
-    where += f" AND history.seq > ? AND history.seq <= ? ORDER BY history.seq LIMIT {BATCH}"
-    return _transitions(tx, where, (*params, after, upto))
-
-
-def _transitions(tx: Tx, where: str, params: tuple[object, ...]) -> list[Transition]:
-    sql = (
-        "SELECT jobs.id, history.version, event, src, dst, history.outcome, history.reason, "
-        "history.detail, at, history.seq FROM history JOIN jobs ON jobs.seq = history.job WHERE "
-    )
-    found = []
-    for id, version, event, src, dst, outcome, reason, detail, at, seq in tx.query(
+    for id, version, owner, unmet, lease_until, deadline_at, parent in tx.query(
         sql + where, params
     ):
-        try:
-            when = moment(at)
-        except (TypeError, ValueError, OverflowError, OSError) as error:
-            raise damaged(id, f"transition {version} has no time") from error
-        found.append(Transition(id, version, event, src, dst, outcome, reason, detail, when, seq))
+        lost = owner is not None and tx.lost_at(owner, lease_until) is not None
+        due_in = deadline_at - tx.now if isinstance(deadline_at, float) and not lost else 0
+        found.append(Watched(id, Progress(version, owner, unmet), due_in, bool(parent or unmet)))
     return found
 
 
-def notes(tx: Tx, row: Row) -> list[Note]:
-    found = tx.query("SELECT note, at FROM notes WHERE job = ? ORDER BY seq", (row.seq,))
-    return [Note(text, moment(at)) for text, at in found]
+class Selection(NamedTuple):
+    """Which jobs to list. Times are epoch seconds, and jobs are named by `seq`."""
+
+    state: str | None = None
+    live: bool | None = None
+    created_by: float | None = None
+    created_after: float | None = None
+    entered_after: float | None = None
+    parent: int | None = None
+    after: int | None = None
+    before: int | None = None
+    newest_first: bool = False
+
+    def past(self, seq: int | None) -> "Selection":
+        """The rest of the list, beyond one job."""
+        return self._replace(before=seq) if self.newest_first else self._replace(after=seq)
+
+    def sql(self, limit: int | None = None) -> tuple[str, list[object]]:
+        """Return what follows WHERE, and its parameters."""
+        conditions = {
+            "state = ?": self.state,
+            "created_at <= ?": self.created_by,
+            "created_at > ?": self.created_after,
+            "entered_at > ?": self.entered_after,
+            "seq IN (SELECT job FROM links WHERE source = ? AND kind = 'parent')": self.parent,
+            "seq > ?": self.after,
+            "seq < ?": self.before,
+        }
+        given = {sql: value for sql, value in conditions.items() if value is not None}
+        sql = f"{' AND '.join([_LIVENESS[self.live], *given])} ORDER BY seq"
+        sql += " DESC" * self.newest_first + ("" if limit is None else f" LIMIT {limit:d}")
+        return sql, list(given.values())

@@ -1,7 +1,7 @@
 """How jobs ended, kept for a layer above that must learn it even if they are pruned first."""
 
-from mam_fsm.registry.rules import Row
-from mam_fsm.registry.store import Statement, Tx
+from mam_fsm.registry.rows import Row
+from mam_fsm.registry.store import Tx
 
 
 def request(tx: Tx, id: str) -> None:
@@ -9,9 +9,13 @@ def request(tx: Tx, id: str) -> None:
     tx.execute("INSERT INTO receipts (job_id) VALUES (?) ON CONFLICT DO NOTHING", (id,))
 
 
-def filling_in(row: Row) -> Statement:
+def fill_in(tx: Tx, row: Row) -> None:
     sql = "UPDATE receipts SET outcome = ?, ended_at = ? WHERE job_id = ? AND outcome IS NULL"
-    return sql, (row.outcome, row.entered_at, row.id)
+    tx.execute(sql, (row.outcome, row.entered_at, row.id))
+
+
+def any_to_collect(tx: Tx) -> bool:
+    return bool(tx.query("SELECT 1 FROM receipts WHERE ended_at IS NOT NULL LIMIT 1"))
 
 
 def collect(tx: Tx) -> list[tuple[str, str, float]]:

@@ -1,35 +1,49 @@
 """The registry: where jobs are created, owned, moved, read and waited for."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
-from weakref import WeakValueDictionary
+from typing import Self
 
-from mam_fsm.errors import (
-    BadInput,
-    InvalidTransition,
-    JobExists,
-    JobNotFound,
-    JobOwned,
-    MamError,
-    WaitTimeout,
-)
+from mam_fsm.errors import BadInput, WaitTimeout
 from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec
-from mam_fsm.registry import inputs, queries, rules, stored_specs, table, waits
-from mam_fsm.registry.job import Job, Note, Transition
-from mam_fsm.registry.location import open_store, resolve
-from mam_fsm.registry.rules import DamagedJob, Message, Row
-from mam_fsm.registry.scope import Scope
-from mam_fsm.registry.sqlite.mirror import Mirror
-from mam_fsm.registry.store import Tx
-from mam_fsm.registry.watcher import Watcher
+from mam_fsm.numbers import check_seconds
+from mam_fsm.registry import (
+    changes,
+    claiming,
+    clocks,
+    creating,
+    families,
+    inputs,
+    limits,
+    listing,
+    log,
+    pruning,
+    queries,
+    retrying,
+    waits,
+)
+from mam_fsm.registry.core import Core
+from mam_fsm.registry.creating import NewJob
+from mam_fsm.registry.job import Clock, Entry, Job, Note, Transition
+from mam_fsm.registry.limits import Limits
+from mam_fsm.registry.limits import save as _save_limits
+from mam_fsm.registry.location import resolve
+from mam_fsm.registry.rows import as_job, moment
+from mam_fsm.registry.rules import Message
+from mam_fsm.registry.scope import BaseScope
+from mam_fsm.usage import Usage
 
-log = logging.getLogger("mam_fsm")
-T = TypeVar("T")
+
+class Scope(BaseScope):
+    """An owned job. Get one from `Registry.job`, `own` or `claim`, and use it in a `with`.
+
+    Its fields are those of `Job`, read from the registry each time.
+    """
+
+    registry: "Registry"
 
 
 class Registry:
@@ -54,18 +68,11 @@ class Registry:
         if mirror and not isinstance(where, Path):
             raise BadInput("mirror=True needs a registry in a folder")
         clock = None if clock is None else inputs.check_clock(clock)
-        if not 0 < inputs.check_seconds("lease", lease) <= 86400:
-            raise BadInput(f"lease must be above 0 and at most a day, not {lease!r}")
+        check_seconds("lease", lease, above_zero=True, most=86400)
+        #: The transactions that everything else is built on. For the library's own layers.
+        self.core = Core(where, clock, lease, mirror)
         #: The absolute folder or the URL, password and all: what `$MAM_REGISTRY_DIR` takes.
-        self.location = str(where)
-        self._store = open_store(where, clock, lease)
-        self._scopes: WeakValueDictionary[str, Scope] = WeakValueDictionary()
-        self._watcher = Watcher(self._store, self._current)
-        self._mirror = Mirror(self._store, where) if isinstance(where, Path) else None
-        if self._mirror:
-            if mirror:
-                self._mirror.turn_on()
-            self._mirror.catch_up()
+        self.location = self.core.location
 
     def job(
         self,
@@ -74,30 +81,61 @@ class Registry:
         data: Mapping[str, object] | None = None,
         *,
         adopt: bool = False,
+        parent: str | None = None,
+        needs: Iterable[str] = (),
     ) -> Scope:
         """Create a job and own it. With `adopt`, an unowned job that waits under `id` is taken."""
-        new = table.NewJob.of(spec, id, data)
-        take = table.adopt if adopt else table.create
-        return Scope(self, lambda tx, owner: take(tx, new, owner), new=new)
+        new = NewJob.of(spec, id, data, parent, needs).made_here(self.location)
+        take = creating.adopt if adopt else creating.create
+        return self._ours(Scope(self.core, lambda tx, owner: take(tx, new, owner)))
 
     def own(self, id: str) -> Scope:
         """Own a live job. Entering raises `JobOwned` if someone alive has it."""
         inputs.check_id(id)
-        return Scope(self, lambda tx, owner: table.own(tx, table.settled(tx, id), owner))
+        return self._ours(
+            Scope(self.core, lambda tx, owner: changes.own(tx, changes.settled(tx, id), owner))
+        )
 
-    def claim(self, timeout: float | None = None) -> Scope:
-        """Own the oldest unowned job in its initial state. Entering waits for one."""
-        return Scope(self, table.claim, timeout)
+    def claim(self, timeout: float | None = None, *, spec: Spec | str | None = None) -> Scope:
+        """Own the oldest unowned job in its initial state. Entering waits for one.
+
+        With `spec`, only a job whose spec has that name.
+        """
+        if not isinstance(spec, Spec | str | None):
+            raise BadInput(f"spec must be a Spec or its name, not {spec!r:.80}")
+        wanted = claiming.at_its_start(spec.name if isinstance(spec, Spec) else spec)
+        return self._ours(
+            Scope(
+                self.core,
+                lambda tx, owner: claiming.claim(tx, wanted, owner),
+                timeout,
+                lambda tx: any(claiming.waiting(tx, wanted)),
+            )
+        )
+
+    def _ours(self, scope: Scope) -> Scope:
+        scope.registry = self
+        return scope
 
     def create(
         self,
         spec: Spec | None = None,
         id: str | None = None,
         data: Mapping[str, object] | None = None,
+        *,
+        parent: str | None = None,
+        needs: Iterable[str] = (),
     ) -> Job:
-        """Create an unowned job. Only its deadlines bound it."""
-        new = table.NewJob.of(spec, id, data)
-        return rules.as_job(self._write(lambda tx: table.create(tx, new)))
+        """Create an unowned job. Only its clocks bound it.
+
+        It is cancelled when its `parent` ends, and starts once all that it `needs` have succeeded.
+        """
+        new = NewJob.of(spec, id, data, parent, needs).made_here(self.location)
+        return as_job(self.core.attempt(lambda tx: creating.create(tx, new)))
+
+    def retry(self, id: str) -> Job:
+        """Create a job that does again what this one failed to do. No job is retried twice."""
+        return as_job(self.core.change(id, retrying.retry))
 
     def send(
         self,
@@ -107,59 +145,82 @@ class Registry:
         detail: str | None = None,
         data: Mapping[str, object] | None = None,
         version: int | None = None,
+        *,
+        within: float | None = None,
     ) -> Job:
-        """Take a step, from any process. With `version`, only if the job is still there."""
-        message = Message.of(event, reason, detail, data, version)
-        scope = self._scopes.get(id) if type(id) is str else None
-        if scope and (last := scope._row) and (row := self._store.send_by_shortcut(last, message)):
-            scope._keep(row)
-            if self._mirror:
-                self._mirror.catch_up()
-            return rules.as_job(row)
+        """Take a step, from any process. With `version`, only if the job is still there.
 
-        def step(tx: Tx, row: Row) -> Row:
-            row = table.send(tx, row, message)
-            sent.append(row)
-            return row
+        With `within`, the state that is entered times out after that many seconds at the latest.
+        """
+        return as_job(self.core.step(id, Message.of(event, reason, detail, data, version, within)))
 
-        inputs.check_id(id)
-        if not stored_specs.any_known():
-            self.spec(id)  # a process's first spec is slow to load, so not under the lock
-        sent: list[Row] = []
-        job = self._change(id, step)
-        if scope:
-            scope._keep(sent[-1])
-        return job
+    def cancel(
+        self, id: str, reason: str | None = None, detail: str | None = None, *, tree: bool = False
+    ) -> Job:
+        """End a job with `cancel`, or with `fail` if its state has no `cancel`.
 
-    def cancel(self, id: str, reason: str | None = None, detail: str | None = None) -> Job:
-        """End a job with `cancel`, or with `fail` if its state has no `cancel`."""
-        return self.send(id, "cancel", reason, detail)
+        With `tree`, also every job that was made from it, even if it has ended itself.
+        """
+        if not tree:
+            return self.send(id, "cancel", reason, detail)
+        message = Message.of("cancel", reason, detail)
+        self.core.change(id, lambda tx, row: families.close_tree(tx, row, message))
+        return self.get(id)
+
+    def beat(self, id: str) -> Job:
+        """Show that work goes on, which restarts the state's heartbeat. It is not a step."""
+        return as_job(self.core.change(id, changes.beat))
 
     def note(self, id: str, text: str) -> None:
-        """Keep a remark beside a job's history. The job does not change."""
-        inputs.check_id(id)
-        note = inputs.as_text(text, inputs.DETAIL_LIMIT) or ""
-        sql = "INSERT INTO notes (job, at, note) VALUES (?, ?, ?)"
-        self._write(lambda tx: tx.execute(sql, (table.settled(tx, id).seq, tx.now, note)))
+        """Keep a remark in a job's log. The job does not change."""
+        self.core.change(id, lambda tx, row: log.add(tx, row, "note", text))
+
+    def spend(self, id: str, usage: Usage) -> Job:
+        """Count tokens and money against a job, live or ended, and the limits. It is not a step."""
+        return as_job(self.core.spend(id, usage))
+
+    def limits(self) -> Limits:
+        """The limits that every agent's turn must pass."""
+        return self.core.read(limits.load)
+
+    def set_limits(self, limits: Limits) -> None:
+        """Store limits for every process that uses this registry."""
+        if not isinstance(limits, Limits):
+            raise BadInput(f"limits must be a Limits, not {limits!r:.80}")
+        self.core.write(partial(_save_limits, limits=limits))
 
     def get(self, id: str) -> Job:
-        row = self._current(id)
-        if self._mirror:
-            self._mirror.repair(row)
-        return rules.as_job(row)
+        row = self.core.current(id)
+        if self.core.mirror:
+            self.core.mirror.repair(row)
+        return as_job(row)
 
     def spec(self, id: str) -> Spec:
         """The spec that was stored with a job."""
         inputs.check_id(id)
-        return self._read(lambda tx: stored_specs.load(tx, queries.load(tx, id)))
+        return self.core.spec(self.core.read(lambda tx: queries.load(tx, id)))
+
+    def clocks(self, id: str) -> list[Clock]:
+        """The clocks that run for a job, outermost first. An ended job has none."""
+        row = self.core.current(id)
+        return [
+            Clock(c.kind, c.name, clocks.event_of(c, self.core.spec(row)), moment(c.due))
+            for c in ([] if row.outcome else clocks.of(row))
+        ]
+
+    def log(self, id: str) -> list[Entry]:
+        """All that happened to a job, in order: steps, notes, turns, reports and usage."""
+        row = self.core.current(id)
+        return self.core.read(lambda tx: log.entries(tx, row))
 
     def history(self, id: str) -> list[Transition]:
-        row = self._current(id)
-        return self._read(lambda tx: queries.history(tx, row))
+        """The steps in a job's log."""
+        row = self.core.current(id)
+        return self.core.read(lambda tx: log.steps(tx, row))
 
     def notes(self, id: str) -> list[Note]:
-        row = self._current(id)
-        return self._read(lambda tx: queries.notes(tx, row))
+        """The remarks in a job's log, and the places where reports were expected."""
+        return [Note(e.text, e.at) for e in self.log(id) if e.kind in ("note", "delivery")]
 
     def jobs(
         self,
@@ -171,37 +232,32 @@ class Registry:
         limit: int | None = None,
         after: str | None = None,
         newest_first: bool = False,
+        parent: str | None = None,
     ) -> list[Job]:
         """List jobs in order of creation. For the next page, give the last one's id as `after`.
 
         Ages are seconds since creation. A damaged job is logged by name and left out.
         """
-        select = partial(
-            queries.select,
-            state=inputs.as_text(state, inputs.DETAIL_LIMIT),
-            live=None if live is None else bool(live),
-            older_than=older_than and inputs.check_seconds("older_than", older_than),
-            newer_than=newer_than and inputs.check_seconds("newer_than", newer_than),
-            limit=limit and inputs.check_count("limit", limit),
-            after=None if after is None else inputs.check_id(after),
-            newest_first=newest_first,
+        chosen = listing.select(
+            self.core, state, live, older_than, newer_than, after, newest_first, parent
         )
-        self._settle_all()
-        rows, now = self._read(lambda tx: (select(tx), tx.now))
-        found = []
-        for row in rows:
-            try:
-                # A slow commit can bring in a job that is overdue already.
-                if isinstance(row.deadline_at, float) and row.deadline_at <= now:
-                    row = self._current(row.id)
-                    if (live and row.outcome) or state not in (None, row.state):
-                        continue
-                found.append(rules.as_job(row))
-            except JobNotFound:
-                continue  # settled and pruned by someone else
-            except DamagedJob as error:
-                log.warning("%s", error)
-        return found
+        return list(listing.jobs(self.core, chosen, limit))
+
+    def iter_jobs(
+        self,
+        state: str | None = None,
+        *,
+        live: bool | None = None,
+        older_than: float | None = None,
+        newer_than: float | None = None,
+        newest_first: bool = False,
+        parent: str | None = None,
+    ) -> Iterator[Job]:
+        """Yield what `jobs` would list, in the same memory however many there are."""
+        chosen = listing.select(
+            self.core, state, live, older_than, newer_than, None, newest_first, parent
+        )
+        return listing.jobs(self.core, chosen)
 
     def wait(self, id: str, timeout: float | None = None) -> Job:
         """Return the job once it has ended, well or badly. `WaitTimeout` leaves it untouched."""
@@ -209,11 +265,11 @@ class Registry:
 
     def wait_any(self, ids: Iterable[str], timeout: float | None = None) -> Job:
         """Return the first of these jobs to end."""
-        return self._watcher.wait(waits.for_any(self, ids, timeout))
+        return self.core.watcher.wait(waits.for_any(self.core, ids, timeout))
 
     def wait_all(self, ids: Iterable[str], timeout: float | None = None) -> list[Job]:
         """Return these jobs, in this order, once all have ended."""
-        return self._watcher.wait(waits.for_all(self, ids, timeout))
+        return self.core.watcher.wait(waits.for_all(self.core, ids, timeout))
 
     def follow(
         self, after: int | None = None, *, job: str | None = None, timeout: float | None = None
@@ -222,44 +278,39 @@ class Registry:
 
         It stops after `timeout` seconds without one, and with `job`, at that job's end.
         """
-        stream = waits.Stream(self, after, job, timeout)
+        stream = waits.Stream(self.core, after, job, timeout)
 
         def steps() -> Iterator[Transition]:
             with suppress(WaitTimeout):
-                while batch := self._watcher.wait(stream.wait):
+                while batch := self.core.watcher.wait(stream.wait):
                     yield from batch
 
         return steps()
 
     def cursor(self) -> int:
         """The present, for `follow`."""
-        return self._store.horizon()
+        return self.core.store.horizon()
 
     def now(self) -> float:
         """The registry's time, in epoch seconds. On PostgreSQL it is the database's."""
-        return self._store.read(lambda tx: tx.now)
+        return self.core.store.read(lambda tx: tx.now)
 
     def sweep(self) -> list[Job]:
         """Settle every job, and return those that this moved."""
-        moved = self._settle_all()
-        self._store.tidy()
-        return moved
+        moved = self.core.settle_all()
+        self.core.store.tidy()
+        return list(listing.readable(moved))
 
     def prune(self, older_than: float) -> int:
-        """Delete jobs that ended at least this many seconds ago, and return how many."""
-        inputs.check_seconds("older_than", older_than)
-        self.sweep()
-        prune = partial(table.prune, before=self.now() - older_than, limit=queries.BATCH)
-        count = after = 0
-        while pruned := self._write(partial(prune, after=after)):
-            count, after = count + len(pruned), pruned[-1][0]
-            if self._mirror:
-                self._mirror.forget([id for _, id in pruned])
-        return count
+        """Delete jobs that ended at least this many seconds ago, and return how many.
+
+        A job is kept while it is in a live job's tree, or a live job needs it.
+        """
+        return sum(1 for _ in pruning.prune(self.core, older_than))
 
     def close(self) -> None:
         """Let go of connections. The next use opens them again."""
-        self._store.close()
+        self.core.store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -268,58 +319,4 @@ class Registry:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Registry({self._store.name!r})"
-
-    def _read(self, work: Callable[[Tx], T]) -> T:
-        if self._mirror:
-            self._mirror.catch_up()
-        return self._store.read(work)
-
-    def _write(self, work: Callable[[Tx], T]) -> T:
-        result = self._store.write(work)
-        if self._mirror:
-            self._mirror.catch_up()
-        return result
-
-    def _attempt(self, work: Callable[[Tx], T]) -> T:
-        """Write, and raise a refusal only after the commit: what it reports must be stored."""
-
-        def attempt(tx: Tx) -> "T | MamError":
-            try:
-                return work(tx)
-            except (InvalidTransition, JobOwned, JobExists, BadInput) as refusal:
-                return refusal
-
-        result = self._write(attempt)
-        if isinstance(result, MamError):
-            raise result
-        return result
-
-    def _change(self, id: str, change: Callable[[Tx, Row], Row]) -> Job:
-        return self._attempt(lambda tx: rules.as_job(change(tx, table.settled(tx, id))))
-
-    def _current(self, id: str) -> Row:
-        """Read a job, and take the write lock only if it needs settling."""
-        inputs.check_id(id)
-
-        def read(tx: Tx) -> Row | None:
-            row = queries.load(tx, id)
-            if not table.overdue(tx, row):
-                return row
-            stored_specs.load(tx, row)  # slow the first time, so not under the lock
-            return None
-
-        return self._read(read) or self._write(lambda tx: table.settled(tx, id))
-
-    def _settle_all(self) -> list[Job]:
-        """One commit for each job, so that others get their turn and a crash loses nothing."""
-        moved = []
-        for due in self._read(queries.glance_at_all):
-            try:
-                if due.due_in <= 0:
-                    moved.append(rules.as_job(self._current(due.id)))
-            except JobNotFound:
-                continue  # settled and pruned by someone else
-            except DamagedJob as error:
-                log.warning("%s", error)
-        return moved
+        return f"Registry({self.core.store.name!r})"

@@ -1,89 +1,21 @@
 """The rules of a job, as pure functions of its stored row. Every store obeys these."""
 
-from datetime import UTC, datetime
+from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
 import orjson
 
-from mam_fsm.errors import (
-    BadInput,
-    InvalidTransition,
-    JobFinished,
-    RegistryError,
-    SpecError,
-    StaleVersion,
-)
-from mam_fsm.machine import Spec
-from mam_fsm.registry import inputs
-from mam_fsm.registry.job import Job
+from mam_fsm.errors import BadInput, InvalidTransition, JobFinished, SpecError, StaleVersion
+from mam_fsm.machine import Spec, cycles
+from mam_fsm.machine.parts import Outcome, targets
+from mam_fsm.numbers import check_count, check_seconds
+from mam_fsm.registry import clocks, inputs
+from mam_fsm.registry.rows import Row, damaged, read_data
 from mam_fsm.text import duration
 
-
-class Row(NamedTuple):
-    """A job as it is stored. Times are epoch seconds; `used` and `data` are JSON."""
-
-    seq: int
-    id: str
-    spec: str
-    state: str
-    used: str
-    outcome: str | None
-    version: int
-    created_at: float
-    entered_at: float
-    deadline_at: float | None
-    owner: str | None
-    lease_until: float | None
-    reason: str | None
-    detail: str | None
-    data: str
-
-
-class DamagedJob(RegistryError):
-    """One job's row cannot be read. The other jobs can."""
-
-
-def damaged(id: object, cause: object) -> DamagedJob:
-    return DamagedJob(f"job {id} is damaged in the registry: {cause}")
-
-
-@lru_cache(maxsize=8)  # every step gives a job's creation again
-def moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
-
-
-def read_data(row: Row) -> dict[str, object]:
-    if row.data == "{}":
-        return {}
-    try:
-        data = orjson.loads(row.data)
-    except ValueError as error:
-        raise damaged(row.id, f"its data is not JSON ({error})") from error
-    if not isinstance(data, dict):
-        raise damaged(row.id, "its data is not a JSON object")
-    return data
-
-
-def as_job(row: Row) -> Job:
-    try:
-        created_at, entered_at = moment(row.created_at), moment(row.entered_at)
-        deadline_at = None if row.deadline_at is None else moment(row.deadline_at)
-    except (TypeError, ValueError, OverflowError, OSError) as error:
-        raise damaged(row.id, f"one of its times is not a time ({error})") from error
-    return Job(
-        row.id,
-        row.state,
-        row.outcome,
-        row.reason,
-        row.detail,
-        read_data(row),
-        row.version,
-        created_at,
-        entered_at,
-        deadline_at,
-        row.owner is not None,
-    )
+#: A cycle that only a clock ends could otherwise fill the disk before that clock runs out.
+MAX_STEPS = 100_000
 
 
 class Message(NamedTuple):
@@ -93,23 +25,37 @@ class Message(NamedTuple):
     reason: str | None = None
     detail: str | None = None
     data: dict[str, object] | None = None
+    #: The step is refused unless the job is still at this version, and still has this owner.
     version: int | None = None
+    owner: str | None = None
+    within: float | None = None
     #: The library's own reasons stand even where the edge's limit is used up.
     own_reason: bool = False
+    #: If the step enters one of these states, the job loses its owner.
+    unowned_in: Collection[str] = ()
+    #: Set when the sender is an agent of this job, whose work is still to be checked.
+    from_its_agent: bool = False
 
     @classmethod
     def of(
-        cls, event: object, reason: object, detail: object, data: object, version: object
+        cls,
+        event: object,
+        reason: object = None,
+        detail: object = None,
+        data: object = None,
+        version: object = None,
+        within: object = None,
     ) -> "Message":
         if not isinstance(event, str):
-            raise BadInput(f"an event must be a string, not {event!r}")
-        if reason is None and detail is None and data is None and version is None:
-            return _bare(str.__str__(event))
+            raise BadInput(f"an event must be a string, not {event!r:.80}")
+        if within is not None:
+            within = min(check_seconds("within", within, above_zero=True), inputs.LONGEST_WAIT)
         message = cls(
             str.__str__(event),
             inputs.as_text(reason, inputs.REASON_LIMIT),
             inputs.as_text(detail, inputs.DETAIL_LIMIT),
-            version=None if version is None else inputs.check_count("version", version),
+            version=None if version is None else check_count("version", version),
+            within=within,
         )
         if data is None:
             return message
@@ -126,63 +72,62 @@ class Message(NamedTuple):
         return self._replace(data=None, detail=detail)
 
 
-_bare = lru_cache(maxsize=64)(Message)
-
-
 def check_live(row: Row, action: str) -> None:
     if row.outcome is not None:
         why = f" ({row.reason})" if row.reason else ""
         raise JobFinished(f"job {row.id}: cannot {action}; it has ended as {row.state}{why}")
 
 
+def check_held(row: Row, action: str, owner: str | None, version: int | None) -> None:
+    """Refuse unless the job is live, and has this owner and version, where those are given."""
+    check_live(row, action)
+    if owner is not None and owner != row.owner:
+        raise StaleVersion(f"job {row.id}: cannot {action}; it is no longer this owner's")
+    if version is not None and version != row.version:
+        raise StaleVersion(
+            f"job {row.id} is {row.state} at version {row.version}, not {version}; read it again"
+        )
+
+
 def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Row]:
     """Return the event that a message comes to, and the row after it."""
-    check_live(row, f'"{message.event}"')
-    if message.version is not None and message.version != row.version:
-        raise StaleVersion(
-            f"job {row.id} is {row.state} at version {row.version}, not {message.version}; "
-            "read it again"
-        )
+    check_held(row, f'"{message.event}"', message.owner, message.version)
     data = row.data
     if message.data:
         try:
-            data = inputs.encode_data(read_data(row) | message.data)
+            data = inputs.merge_data(read_data(row), message.data)
         except BadInput as error:
             message = message.without_data(error)
 
-    try:
-        event, exhausted, state, used, outcome, time_limit = _move(
-            spec, row.state, row.used, message.event
-        )
-    except InvalidTransition as error:
-        raise InvalidTransition(f"job {row.id}: {error}") from None
-    except (SpecError, ValueError, TypeError) as error:
-        raise damaged(row.id, error) from error
+    move = _checked_move(row, spec, message)
+    if not move.outcome and row.version + 1 >= MAX_STEPS and cycles.has_timed_cycle(spec.table):
+        message = Message("fail", "limit", f"it has taken {MAX_STEPS:,} steps", own_reason=True)
+        move = _checked_move(row, spec, message)
 
     reason, detail = message.reason, message.detail
-    if exhausted and not message.own_reason:
+    if move.exhausted and not message.own_reason:
         said = ": ".join(filter(None, (reason, detail)))
-        reason, detail = "limit", f'"{event}" has used up its limit in {row.state}\n{said}'.strip()
-    elif not reason and outcome not in (None, "success"):
-        reason = "cancelled" if message.event == "cancel" else event
+        reason = "limit"
+        detail = f'"{move.event}" has used up its limit in {row.state}\n{said}'.strip()
+    elif not reason and move.outcome not in (None, "success"):
+        reason = "cancelled" if message.event == "cancel" else move.event
 
-    live = outcome is None
-    return event, Row(
-        row.seq,
-        row.id,
-        row.spec,
-        state,
-        used,
-        outcome,
-        row.version + 1,
-        row.created_at,
-        now,
-        None if time_limit is None else now + time_limit,
-        row.owner if live else None,
-        row.lease_until if live else None,
-        reason,
-        detail,
-        data,
+    running = clocks.on_entering(spec, move.state, now, clocks.of(row), message.within)
+    deadline_at, all_clocks = clocks.as_columns(running)
+    stays_owned = move.outcome is None and move.state not in message.unowned_in
+    return move.event, row._replace(
+        state=move.state,
+        used=move.used,
+        outcome=move.outcome,
+        version=row.version + 1,
+        entered_at=now,
+        deadline_at=deadline_at,
+        clocks=all_clocks,
+        owner=row.owner if stays_owned else None,
+        lease_until=row.lease_until if stays_owned else None,
+        reason=reason,
+        detail=detail,
+        data=data,
     )
 
 
@@ -193,46 +138,78 @@ class _Move(NamedTuple):
     exhausted: bool
     state: str
     used: str
-    outcome: str | None
-    time_limit: float | None
+    outcome: Outcome | None
 
 
-def _work_out(spec: Spec, state: str, used: str, event: str) -> _Move:
+@lru_cache(maxsize=256)
+def _move(spec: Spec, state: str, used: str, event: str) -> _Move:
     if event == "cancel" and event not in spec.events(state):
         event = "fail"
     before = spec.position(state, orjson.loads(used))
     after = spec.step(before, event)
-    return _Move(
-        event,
-        spec.exhausted(before, event),
-        after.state,
-        orjson.dumps(after.used).decode(),
-        after.outcome,
-        deadline(spec, after.state, 0),
-    )
+    used = orjson.dumps(after.used).decode()
+    return _Move(event, spec.exhausted(before, event), after.state, used, after.outcome)
 
 
-_move = lru_cache(maxsize=256)(_work_out)
+def _checked_move(row: Row, spec: Spec, message: Message) -> _Move:
+    try:
+        move = _move(spec, row.state, row.used, message.event)
+    except InvalidTransition as error:
+        raise InvalidTransition(f"job {row.id}: {error}") from None
+    except (SpecError, ValueError, TypeError) as error:
+        raise damaged(row.id, error) from error
+    cannot = f'job {row.id}: cannot "{message.event}"'
+    if message.from_its_agent and (move.outcome == "success" or move.event == "approve"):
+        raise InvalidTransition(
+            f"{cannot} from inside its own agent's turn; give a report, and its checks will follow"
+        )
+    if row.unmet and not message.own_reason and move.outcome in (None, "success"):
+        raise InvalidTransition(f"{cannot} until the jobs that it needs have succeeded")
+    return move
 
 
-def deadline(spec: Spec, name: str, entered_at: float) -> float | None:
-    state = spec.state(name)
-    return None if state.outcome or state.deadline is None else entered_at + state.deadline
+def fault_event(spec: Spec, state: str, reason: str) -> str:
+    """A fault is an event if the state has an edge for it, and otherwise `fail`."""
+    edge = spec.table.edges[state].get(reason)
+    if edge is None or any(spec.state(dst).outcome == "success" for dst in targets(edge)):
+        return "fail"
+    return reason
 
 
-def overdue(row: Row, now: float, lost_at: float | None) -> tuple[Message, float] | None:
-    """Return what has befallen a job unrecorded, and when: a deadline, or its owner's loss."""
+def is_overdue(row: Row, now: float, lost_at: float | None) -> bool:
+    """Say whether a clock has fallen due, or the owner has gone, and that is not recorded yet."""
     if row.outcome is not None:
-        return None
-    if not isinstance(row.deadline_at, float) or not isinstance(row.entered_at, float):
-        raise damaged(row.id, "it is live and has no deadline")
-    # A kernel lock does not say when its owner died, so a passed deadline is taken as first.
-    if row.deadline_at <= (now if lost_at is None else lost_at):
-        detail = f"still {row.state} after {duration(row.deadline_at - row.entered_at)}"
-        if lost_at is not None:
-            detail += ", and its owner is gone"
-        return Message("timeout", "timeout", detail, own_reason=True), row.deadline_at
+        return False
+    return lost_at is not None or not isinstance(row.deadline_at, float) or row.deadline_at <= now
+
+
+def overdue_step(row: Row, spec: Spec, lost_at: float | None) -> tuple[Message, float]:
+    """Return the next step of a job that is overdue, and the instant that it belongs to."""
+    clock = clocks.first_due(clocks.of(row))
+    if row.state not in spec.table.edges:
+        raise damaged(row.id, f"its spec has no state {row.state!r:.80}")
     if lost_at is not None:
-        detail = f"its owner went away while it was {row.state}"
-        return Message("fail", "owner_lost", detail, own_reason=True), lost_at
-    return None
+        event = fault_event(spec, row.state, "owner_lost")
+        # A kernel lock does not say when its owner died, so the order must be chosen. Where the
+        # table can survive a death, the death comes first. Elsewhere a passed deadline does.
+        if event == "owner_lost" or lost_at < clock.due:
+            detail = f"its owner went away while it was {row.state}"
+            lost = Message(
+                event, "owner_lost", detail, own_reason=True, unowned_in=spec.table.states
+            )
+            return lost, max(row.entered_at, min(lost_at, clock.due))
+    detail = _what_ran_out(row, spec, clock) + (
+        "" if lost_at is None else ", and its owner is gone"
+    )
+    return Message(clocks.event_of(clock, spec), "timeout", detail, own_reason=True), clock.due
+
+
+def _what_ran_out(row: Row, spec: Spec, clock: clocks.Running) -> str:
+    if clock.kind == "state":
+        return f"still {row.state} after {duration(clock.due - row.entered_at)}"
+    if clock.kind == "heartbeat":
+        return f"no beat for {duration(spec.state(row.state).heartbeat or 0)} while {row.state}"
+    if clock.kind == "group":
+        seconds = spec.table.groups[clock.name].deadline
+        return f"still {row.state} after {duration(seconds or 0)} in {clock.name}"
+    return f"still {row.state} when the job's {duration(spec.deadline or 0)} ran out"

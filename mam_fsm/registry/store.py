@@ -1,78 +1,23 @@
-"""The small interface that SQLite and PostgreSQL sit behind, and the tables that both hold."""
+"""The small interface that SQLite and PostgreSQL sit behind. Stores only store."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from mam_fsm.errors import RegistryError
-from mam_fsm.registry.rules import Message, Row
-
-if TYPE_CHECKING:
-    from mam_fsm.registry.table import NewJob
+from mam_fsm.errors import RegistryReplaced
+from mam_fsm.registry.schema import check_format
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[object]]
-
-#: Each store fills in its keys, which count up and are never used twice, and adds `jobs_live`: an
-#: index of deadlines that holds at least the unowned jobs.
-SCHEMA = (
-    "CREATE TABLE formats (part TEXT PRIMARY KEY, version BIGINT NOT NULL)",
-    "CREATE TABLE specs (digest TEXT PRIMARY KEY, body TEXT NOT NULL)",
-    """CREATE TABLE jobs (
-        seq {serial},
-        id TEXT NOT NULL UNIQUE,
-        spec TEXT NOT NULL,
-        state TEXT NOT NULL,
-        used TEXT NOT NULL,
-        outcome TEXT,
-        version BIGINT NOT NULL,
-        created_at DOUBLE PRECISION NOT NULL,
-        entered_at DOUBLE PRECISION NOT NULL,
-        deadline_at DOUBLE PRECISION,
-        owner TEXT,
-        lease_until DOUBLE PRECISION,
-        claimable BIGINT NOT NULL,
-        reason TEXT,
-        detail TEXT,
-        data TEXT NOT NULL
-    )""",
-    "CREATE INDEX jobs_owned ON jobs (owner) WHERE owner IS NOT NULL",
-    "CREATE INDEX jobs_claimable ON jobs (seq) WHERE claimable = 1",
-    """CREATE TABLE history (
-        seq {history_key},
-        job BIGINT NOT NULL,
-        version BIGINT NOT NULL,
-        event TEXT NOT NULL,
-        src TEXT NOT NULL,
-        dst TEXT NOT NULL,
-        outcome TEXT,
-        at DOUBLE PRECISION NOT NULL,
-        reason TEXT,
-        detail TEXT,
-        UNIQUE (job, version)
-    )""",
-    """CREATE TABLE notes (
-        seq {serial}, job BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL, note TEXT NOT NULL
-    )""",
-    "CREATE INDEX notes_job ON notes (job)",
-    "CREATE TABLE receipts (job_id TEXT PRIMARY KEY, outcome TEXT, ended_at DOUBLE PRECISION)",
-    "CREATE INDEX receipts_ended ON receipts (ended_at) WHERE ended_at IS NOT NULL",
-)
-
-
-def check_format(where: str, found: int, known: int) -> None:
-    if found > known:
-        raise RegistryError(
-            f"{where} has format version {found}, and this mam-fsm reads up to {known}; "
-            "upgrade mam-fsm"
-        )
 
 
 class Tx(Protocol):
     """One transaction. Its SQL is the same for every store, with `?` for parameters."""
 
-    #: What follows a SELECT to lock its rows, and to pass over rows that others have locked.
+    #: What follows a SELECT to lock its rows. If someone else has locked one, the first waits,
+    #: the second passes over it, and the third has the whole transaction start again.
     for_update: str
     skip_locked: str
+    no_wait: str
 
     @property
     def now(self) -> float:
@@ -128,20 +73,15 @@ class Store(Protocol):
     name: str
 
     def read(self, work: Callable[[Tx], T]) -> T:
-        """Run work that changes nothing. Commits may fall between its statements."""
+        """Run work that changes nothing. Commits may fall between its statements.
+
+        It sees an old registry as if that had been migrated, so no query may start with WITH.
+        """
 
     def write(self, work: Callable[[Tx], T]) -> T:
-        """Run work and commit it durably, or roll it back if it raises. It may be run again."""
+        """Run work and commit it durably, or roll it back if it raises. It may be run again.
 
-    def create_by_shortcut(
-        self, new: "NewJob", owner: str, before: Callable[[], None]
-    ) -> Row | None:
-        """Commit an owned job without a read, or else None. `before` is called at each try."""
-
-    def send_by_shortcut(self, row: Row, message: Message) -> Row | None:
-        """Commit a step without reading the job, if it is still this row and is not overdue.
-
-        None means that nothing was stored. Only the usual way settles a job or refuses a message.
+        The first write migrates an old registry.
         """
 
     def new_owner(self, on_lost: Callable[[], None]) -> Owner:
@@ -155,16 +95,32 @@ class Store(Protocol):
     def tidy(self) -> None:
         """Remove what killed processes left beside the tables."""
 
+    def shrink(self) -> None:
+        """Give the space of deleted rows back, if there is much of it."""
+
     def close(self) -> None:
         """Let go of connections. The next use opens them again."""
 
 
-def install(tx: Tx, part: str, version: int, schema: Sequence[str]) -> None:
-    """Create the tables of a layer above the registry, once, and refuse newer ones."""
-    tx.lock("install")
-    if found := tx.query("SELECT version FROM formats WHERE part = ?", (part,)):
+def replaced(name: str) -> RegistryReplaced:
+    return RegistryReplaced(
+        f"registry {name} was deleted or replaced while this process used it, and its jobs and "
+        "budgets went with it; keep it where no clean-up reaches it, and start again"
+    )
+
+
+def is_installed(tx: Tx, part: str, version: int) -> bool:
+    """Say whether the tables of a layer above the registry are there, and refuse newer ones."""
+    found = tx.query("SELECT version FROM formats WHERE part = ?", (part,))
+    if found:
         check_format(f"the registry's {part}", found[0][0], version)
-        return
-    for statement in schema:
-        tx.execute(statement)
-    tx.execute("INSERT INTO formats VALUES (?, ?)", (part, version))
+    return bool(found)
+
+
+def install(tx: Tx, part: str, version: int, schema: Sequence[str]) -> None:
+    """Create such tables, once."""
+    tx.lock("install")
+    if not is_installed(tx, part, version):
+        for statement in schema:
+            tx.execute(statement)
+        tx.execute("INSERT INTO formats VALUES (?, ?)", (part, version))

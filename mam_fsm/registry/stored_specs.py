@@ -7,7 +7,7 @@ import orjson
 from mam_fsm.errors import SpecError
 from mam_fsm.locks import no_fork
 from mam_fsm.machine import Spec
-from mam_fsm.registry.rules import Row, damaged
+from mam_fsm.registry.rows import DamagedJob, Row, damaged
 from mam_fsm.registry.store import Tx
 
 _known: dict[str, Spec] = {}
@@ -15,7 +15,7 @@ _known: dict[str, Spec] = {}
 
 def admit(spec: Spec | None) -> Spec:
     """Return the spec, by default the lifecycle, if a registry may run it."""
-    default = _lifecycle()
+    default = prepare()
     spec = default if spec is None else spec
     if not isinstance(spec, Spec):
         raise SpecError(f"spec must be a Spec, not {type(spec).__name__}")
@@ -24,8 +24,11 @@ def admit(spec: Spec | None) -> Spec:
 
 
 @cache
-def _lifecycle() -> Spec:
-    """Import all that stepping needs, which a process that only reads jobs never does."""
+def prepare() -> Spec:
+    """Import all that stepping needs, which a process that only reads jobs never does.
+
+    It is slow, so call it before taking a lock. It returns the default spec.
+    """
     # A child forked in the middle of another thread's import would wait for it for ever.
     with no_fork:
         from mam_fsm.machine.verifier import verify
@@ -72,28 +75,28 @@ def _remember(digest: str, spec: Spec) -> None:
     _known[digest] = spec
 
 
-def any_known() -> bool:
-    return bool(_known)
-
-
 def known(row: Row) -> Spec | None:
     return _known.get(row.spec)
 
 
-def digest(spec: Spec) -> str:
-    return _encode(spec)[0]
-
-
-def save(tx: Tx, spec: Spec) -> None:
-    tx.execute("INSERT INTO specs VALUES (?, ?) ON CONFLICT DO NOTHING", _encode(spec))
+def save(tx: Tx, spec: Spec) -> str:
+    """Store a spec unless it is there, and return its digest."""
+    tx.execute("INSERT INTO specs VALUES (?, ?) ON CONFLICT DO NOTHING", stored := _encode(spec))
+    return stored[0]
 
 
 def load(tx: Tx, row: Row) -> Spec:
-    _lifecycle()
+    prepare()
     if (spec := _known.get(row.spec)) is None:
         found = tx.query("SELECT body FROM specs WHERE digest = ?", (row.spec,))
         if not found or _hash(str(found[0][0])) != row.spec:
             raise damaged(row.id, "its spec is missing or has been changed")
-        spec = Spec.from_dict(orjson.loads(found[0][0]))
+        try:
+            spec = Spec.from_dict(orjson.loads(found[0][0]))
+        except ValueError as error:
+            raise DamagedJob(
+                f"job {row.id} has a spec that this mam-fsm cannot read, perhaps from a newer "
+                f"release: {error}"
+            ) from error
         _remember(row.spec, spec)
     return spec

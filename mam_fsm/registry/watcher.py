@@ -13,8 +13,10 @@ from typing import Generic, TypeVar
 import attrs
 
 from mam_fsm.errors import WaitTimeout
-from mam_fsm.registry import inputs, queries
-from mam_fsm.registry.rules import Row
+from mam_fsm.numbers import check_seconds
+from mam_fsm.registry import queries
+from mam_fsm.registry.queries import Progress
+from mam_fsm.registry.rows import Row
 from mam_fsm.registry.store import Store
 from mam_fsm.text import duration
 
@@ -41,7 +43,7 @@ class Wait(Generic[T]):
         """The monotonic time at which a wait that starts now runs out."""
         if self.timeout is None:
             return math.inf
-        return time.monotonic() + inputs.check_seconds("timeout", self.timeout)
+        return time.monotonic() + check_seconds("timeout", self.timeout)
 
     def time_left(self, end: float) -> float:
         if (left := end - time.monotonic()) <= 0:
@@ -53,16 +55,18 @@ class Wait(Generic[T]):
 class _Subscriber:
     jobs: set[str] | None
     wake: Callable[[], object]
+    #: If set, it is woken as soon as its job differs from this, and not only at the job's end.
+    since: Progress | None = None
 
 
 class Watcher:
     def __init__(self, store: Store, settle: Callable[[str], Row]) -> None:
         self._store = store
         self._settle = settle
-        self._reset()
+        self.forget_thread()
         _watchers.add(self)
 
-    def _reset(self) -> None:
+    def forget_thread(self) -> None:
         self._lock = threading.Lock()
         self._subscribers: set[_Subscriber] = set()
         # The write end of a pipe that interrupts the thread's sleep; None while no thread runs.
@@ -82,9 +86,17 @@ class Watcher:
                     return result
 
     @contextmanager
-    def watch(self, jobs: Collection[str] | None, wake: Callable[[], object]) -> Iterator[None]:
-        """Call `wake` as each job ends or cannot be read; for None, soon and after any commit."""
-        subscriber = _Subscriber(None if jobs is None else set(jobs), wake)
+    def watch(
+        self,
+        jobs: Collection[str] | None,
+        wake: Callable[[], object],
+        since: Progress | None = None,
+    ) -> Iterator[None]:
+        """Call `wake` as each job ends or cannot be read; for None, soon and after any commit.
+
+        With `since`, also call it while the job's progress is any other.
+        """
+        subscriber = _Subscriber(None if jobs is None else set(jobs), wake, since)
         try:
             with self._lock:
                 self._subscribers.add(subscriber)
@@ -137,11 +149,14 @@ class Watcher:
         """Settle what is due and wake who should know. Return the next pause, and the owners."""
         started = time.thread_time()
         named = {id for subscriber in subscribers for id in subscriber.jobs or ()}
-        live = self._store.read(lambda tx: queries.glance(tx, named)) if named else []
+        live = self._store.read(lambda tx: queries.watch_named(tx, named)) if named else []
+        progress = {job.id: job.progress for job in live}
         if any(subscriber.jobs is None for subscriber in subscribers):
-            live += self._store.read(lambda tx: queries.glance_at_all(tx, POLL))
+            live += self._store.read(lambda tx: queries.watch_all(tx, POLL))
+        elif any(job.is_dependent for job in live):
+            live += self._store.read(lambda tx: queries.watch_depended_on(tx, POLL))
 
-        ended, stuck = named - {job.id for job in live}, set()
+        ended, stuck = named - progress.keys(), set()
         pause = min([POLL, *(job.due_in for job in live if job.due_in > 0)])
         for id in {job.id for job in live if job.due_in <= 0}:
             try:
@@ -158,11 +173,15 @@ class Watcher:
             elif subscriber.jobs & ended or subscriber.jobs & stuck:
                 subscriber.jobs -= ended
                 _wake(subscriber)
+            elif subscriber.since and any(
+                progress[id] != subscriber.since for id in subscriber.jobs
+            ):
+                _wake(subscriber)
 
         # Thousands of waits on a busy registry must leave the process time for its own work.
         if (spent := time.thread_time() - started) > 0.005:
             time.sleep(spent)
-        return pause, {job.owner for job in live if job.owner}
+        return pause, {job.progress.owner for job in live if job.progress.owner}
 
 
 def _wake(subscriber: _Subscriber) -> None:
@@ -177,7 +196,7 @@ _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 
 def _forget_threads() -> None:
     for watcher in _watchers:
-        watcher._reset()
+        watcher.forget_thread()
 
 
 os.register_at_fork(after_in_child=_forget_threads)

@@ -2,9 +2,9 @@
 
 import threading
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, cast
 
-from mam_fsm.agents.turn import VERDICTS, BaseAgent, Report, Turn
+from mam_fsm.agents.turn import VERDICTS, BaseAgent, Report, Turn, Verdict
 from mam_fsm.errors import AgentError, BadInput, JobFinished
 from mam_fsm.registry import Job, Registry
 from mam_fsm.testing.clock import FakeClock
@@ -97,7 +97,9 @@ class ScriptedAgent(BaseAgent):
                 self._outlast(turn)
             case "cancel":
                 self._cancel(turn)
-        return Report({"yes": yes, "no": no, "late": yes, "cancel": yes}.get(step, step))
+        return Report(
+            {"yes": yes, "no": no, "late": yes, "cancel": yes}.get(step, cast(Verdict, step))
+        )
 
     def __call__(self, turn: Turn) -> Report:
         """Take a whole turn, as a function agent does."""

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
 from mam_fsm.errors import BadInput
-from mam_fsm.registry import inputs
+from mam_fsm.numbers import check_count, check_seconds
 from mam_fsm.testing.faults import KINDS, STORE_FAULT, Fault, Plan, Point, Run
 from mam_fsm.testing.simulation import Loop, simulate
 from mam_fsm.testing.strategies import allowed
@@ -36,9 +36,8 @@ def check_loop(
     if not callable(loop):
         raise BadInput(f"check_loop needs a function of a registry and an agent, not {loop!r:.80}")
     kinds = allowed(KINDS, without)
-    inputs.check_count("runs", runs)
-    if not 0 < inputs.check_seconds("timeout", timeout) <= 86400:
-        raise BadInput(f"timeout must be above 0 and at most a day, not {timeout!r}")
+    check_count("runs", runs)
+    check_seconds("timeout", timeout, above_zero=True, most=86400)
 
     healthy = simulate(loop, (), _MOST_CALLS, timeout)
     if failure := judge(healthy):

@@ -8,12 +8,15 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import BadInput, RegistryError, WaitTimeout
-from mam_fsm.registry import Job, Registry
-from mam_fsm.registry.rules import Row
+from mam_fsm.registry import Registry
+from mam_fsm.registry.core import Core
+from mam_fsm.registry.rows import Row
+from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
 from mam_fsm.registry.watcher import Wait, Watcher
 from mam_fsm.testing.agent import ScriptedAgent, pass_deadline
@@ -48,7 +51,8 @@ class _World:
         self.over = False
         #: The same jobs without the faults, as another process would see them.
         self.observer = Registry(folder, clock=self.clock)
-        self.registry = _FaultyRegistry(folder, self)
+        self.registry = Registry(folder, clock=self.clock)
+        self.registry.core = _FaultyCore(folder, self)
         self._max_calls = max_calls
         self._calls = 0
         self._reached: Counter[str] = Counter()
@@ -122,36 +126,36 @@ class _PlannedAgent(ScriptedAgent):
         super()._never_asked(turn)
 
 
-class _FaultyRegistry(Registry):
+class _FaultyCore(Core):
     def __init__(self, folder: str, world: _World) -> None:
-        super().__init__(folder, clock=world.clock)
+        super().__init__(Path(folder).resolve(), world.clock, lease=15, mirror=False)
         self._world = world
-        self._watcher = _InstantWatcher(self, world)
+        self.watcher = _InstantWatcher(self, world)
 
-    def send(self, id: str, *args: Any, **options: Any) -> Job:
+    def step(self, id: str, message: Message) -> Row:
         if self._world.reach("send", id) == STORE_FAULT:
             raise RegistryError("cannot use the registry: a scripted failure")
-        return super().send(id, *args, **options)
+        return super().step(id, message)
 
-    def _write(self, work: Callable[[Tx], T]) -> T:
-        self._world.count_call()
-        return super()._write(work)
-
-    def _change(self, id: str, change: Callable[[Tx, Row], Row]) -> Job:
-        def noting_release(tx: Tx, row: Row) -> Row:
+    def change(self, id: str, change: Callable[[Tx, Row], T]) -> T:
+        def noting_release(tx: Tx, row: Row) -> T:
             new = change(tx, row)
-            if row.owner and not new.owner and not new.outcome:
+            if isinstance(new, Row) and row.owner and not new.owner and not new.outcome:
                 self._world.run.released.add(id)
             return new
 
-        return super()._change(id, noting_release)
+        return super().change(id, noting_release)
+
+    def write(self, work: Callable[[Tx], T]) -> T:
+        self._world.count_call()
+        return super().write(work)
 
 
 class _InstantWatcher(Watcher):
     """A wait that only time can end moves the fake clock, in place of waiting."""
 
-    def __init__(self, registry: Registry, world: _World) -> None:
-        super().__init__(registry._store, registry._current)
+    def __init__(self, core: Core, world: _World) -> None:
+        super().__init__(core.store, core.current)
         self._world = world
 
     def wait(self, wait: Wait[T]) -> T:

@@ -36,7 +36,7 @@ def test_classes_have_the_sync_names(name):
     assert public - set(dir(getattr(aio, name))) <= {"on_end", "spec"}
 
 
-@pytest.mark.parametrize("name", ["ask", "delegate", "Registry"])
+@pytest.mark.parametrize("name", ["ask", "delegate", "run", "serve", "Registry"])
 def test_functions_take_the_sync_arguments(name):
     def arguments(module):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
@@ -236,7 +236,7 @@ def test_thousand_waits_share_a_few_threads_and_descriptors(location, clock):
         ids = [(await reg.create()).id for _ in range(100)] * 10
         threads, files = threading.active_count(), len(os.listdir("/dev/fd"))  # noqa: PTH208
         waits = asyncio.gather(*map(reg.wait, ids))
-        await eventually(lambda: len(reg.sync._watcher._subscribers) == 1000)
+        await eventually(lambda: len(reg.sync.core.watcher._subscribers) == 1000)
         assert threading.active_count() - threads < 15
         assert len(os.listdir("/dev/fd")) - files < 20  # noqa: PTH208
         clock.advance(300)
@@ -253,7 +253,7 @@ def test_cancelled_wait_leaves_the_job_untouched(reg):
         with pytest.raises(WaitTimeout):
             await twin.wait_all([job.id], 0.05)
         assert reg.get(job.id) == job
-        assert not reg._watcher._subscribers
+        assert not reg.core.watcher._subscribers
 
     run(reg, main)
 

@@ -34,7 +34,7 @@ def every_row(gov, ids):
     gov.status()
     tables = ["jobs", "history", "receipts", "specs", "governor"]
     tables += ["governor_spawns", "governor_counts", "governor_log"]
-    text = gov.registry._read(
+    text = gov.registry.core.read(
         lambda tx: "\n".join(f"{t} {row}" for t in tables for row in tx.query(f"SELECT * FROM {t}"))
     )
     for number, id in enumerate(ids):

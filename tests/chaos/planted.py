@@ -5,42 +5,41 @@ Each is put in place before the clients are forked, so they run a library that r
 
 from unittest.mock import patch
 
-from mam_fsm.governor.tables import Books
-from mam_fsm.registry import rules, table
-from mam_fsm.registry.sqlite import owners, shortcut
+from mam_fsm.governor.tables import GovernorState
+from mam_fsm.registry import changes, rules
+from mam_fsm.registry.sqlite import owners
 
-_send, _send_by_shortcut, _overdue = table.send, shortcut.send, rules.overdue
+_send, _is_overdue = changes.send, rules.is_overdue
 
 
 def _late_overdue(row, now, lost_at):
-    return _overdue(row, now - 1, lost_at)
+    return _is_overdue(row, now - 1, lost_at)
 
 
-def _send_without_storing(row, message, tx):
+def _send_without_storing(tx, row, message):
     tx.execute("SAVEPOINT planted")
-    new = _send_by_shortcut(row, message, tx)
+    new = _send(tx, row, message)
     if message.event == "complete":
         tx.execute("ROLLBACK TO planted")
     return new
 
 
-def _send_over_the_end(tx, row, message, at=None):
-    if row.outcome is None:
-        return _send(tx, row, message, at)
-    tx.execute("UPDATE jobs SET reason = 'too late' WHERE seq = ?", (row.seq,))
-    return _send(tx, row, message, at)
+def _send_over_the_end(tx, row, message):
+    if row.outcome is not None:
+        tx.execute("UPDATE jobs SET reason = 'too late' WHERE seq = ?", (row.seq,))
+    return _send(tx, row, message)
 
 
 def _own_without_asking(tx, row, owner):
     rules.check_live(row, "own it")
-    return table.set_owner(tx, row, owner)
+    return changes.set_owner(tx, row, owner)
 
 
 #: Each bug, the check that must catch it, and how to plant it.
 BUGS = {
     "deadlines are applied a second late": (
         "live_past_its_bound",
-        patch.object(rules, "overdue", _late_overdue),
+        patch.object(rules, "is_overdue", _late_overdue),
     ),
     "a dead owner looks alive": (
         "live_past_its_bound",
@@ -48,19 +47,19 @@ BUGS = {
     ),
     "a completion is acknowledged and rolled back": (
         "transition_lost",
-        patch.object(shortcut, "send", _send_without_storing),
+        patch.object(changes, "send", _send_without_storing),
     ),
     "a late message rewrites why a job ended": (
         "terminal_state_changed",
-        patch.object(table, "send", _send_over_the_end),
+        patch.object(changes, "send", _send_over_the_end),
     ),
     "owning does not look for an owner": (
         "two_owners",
-        patch.object(table, "own", _own_without_asking),
+        patch.object(changes, "own", _own_without_asking),
     ),
     "the governor forgets what tasks and families have spent": (
         "budget_overspent",
-        patch.object(Books, "_count", lambda *_: 0),
+        patch.object(GovernorState, "_count", lambda *_: 0),
     ),
     "a living owner looks dead": (
         "living_owner_lost",

@@ -34,21 +34,21 @@ def test_owner_killed_right_after_taking_a_job_loses_it(reg, location, way):
 def test_reader_killed_halfway_through_50_orphans_leaves_the_rest_to_the_next(reg, location):
     reader = """
         import itertools, os, sys, mam_fsm
-        from mam_fsm.registry import table
+        from mam_fsm.registry import steps
 
-        def die_in_the_26th_transaction(tx, *step, send=table.send, count=itertools.count(1)):
+        def die_in_the_26th_transaction(tx, *step, send=steps.take, count=itertools.count(1)):
             row = send(tx, *step)
             if next(count) == 26:
                 tx.query("SELECT 1")
                 os.kill(os.getpid(), 9)
             return row
 
-        table.send = die_in_the_26th_transaction
+        steps.take = die_in_the_26th_transaction
         mam_fsm.Registry(sys.argv[1]).jobs()
     """
     die_owning(location, "job", 50)
     sql = "SELECT owner, lease_until FROM jobs"
-    until(lambda: reg._read(lambda tx: all(tx.lost_at(*row) for row in tx.query(sql))))
+    until(lambda: reg.core.read(lambda tx: all(tx.lost_at(*row) for row in tx.query(sql))))
     with python(reader, location) as process:
         assert process.wait(120) == -signal.SIGKILL
     assert len(reg.sweep()) == 25

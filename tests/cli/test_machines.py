@@ -55,6 +55,7 @@ def test_verify_gives_a_built_in_machine_s_proof_as_json():
         "exact": True,
         "worst_run": ["inject", *lap, "revise", *lap, "revise", *lap, "timeout"],
         "violations": [],
+        "warnings": [],
     }
 
 
@@ -83,6 +84,7 @@ def test_an_unsafe_spec_exits_1_and_says_what_to_change(folder):
         {
             "rule": "unbounded_cycle",
             "state": "b",
+            "states": ["b"],
             "message": message,
             "trace": ["go"],
             "cycle": ["spin"],

@@ -57,7 +57,12 @@ def test_show_tells_each_state_its_time_its_report_and_the_cause(mam, two_rounds
 def test_show_points_to_a_report_that_came_late(mam, jobs, here):
     jobs.create(id="a")
     for name in ("read.md", "late.md"):
-        jobs.note("a", f"Report file: {here / name}")
+        # As release 0.2 noted it.
+        sql, text = (
+            "INSERT INTO notes (job, at, note) SELECT seq, 0, ? FROM jobs WHERE id = 'a'",
+            f"Report file: {here / name}",
+        )
+        jobs.core.write(lambda tx, sql=sql, text=text: tx.execute(sql, (text,)))
     jobs.send("a", "timeout")
     assert ".md" not in mam("show", "--job", "a").out
     (here / "late.md").write_text("done")

@@ -13,7 +13,6 @@ from mam_fsm import (
     BadInput,
     BaseAgent,
     CommandAgent,
-    Edge,
     JobExists,
     JobFailed,
     Report,
@@ -281,12 +280,11 @@ def test_spec_without_delegates_events_is_refused(reg):
 
 
 def test_waiting_jobs_own_spec_is_tried_before_anyone_works(reg):
-    edges = [edge for edge in job_lifecycle().edges if edge.event != "inject"]
-    spec = attrs.evolve(job_lifecycle(), edges=[Edge("pending", "plan", "injecting"), *edges])
-    worker = Says(("done",))
-    with pytest.raises(SpecError, match='no "complete" in pending'):
+    edges = [edge for edge in job_lifecycle().edges if edge.event != "complete"]
+    spec, worker = attrs.evolve(job_lifecycle(), edges=edges), Says(("done",))
+    with pytest.raises(SpecError, match='no "complete" in running'):
         delegate(reg, "x", worker=worker, id=reg.create(spec, "j").id)
-    assert (worker.turns, reg.get("j").state) == ([], "error")
+    assert (worker.turns, reg.get("j").state, reg.get("j").owned) == ([], "pending", False)
 
 
 class Reserved(BaseAgent):

@@ -10,12 +10,12 @@ def steps_of_a_decision(gov, candidate):
 
     def decide(tx):
         tx.db.set_progress_handler(lambda: steps.append(1), 1)
-        with GovernorState.open(tx) as books:
-            reason = gov._admit(books, parse(candidate)).reason
+        with GovernorState.open(tx) as state:
+            reason = gov._admit(state, parse(candidate)).reason
         tx.db.set_progress_handler(None, 1)
         return reason
 
-    return gov.registry._write(decide), len(steps)
+    return gov.registry.core.write(decide), len(steps)
 
 
 def test_a_decision_takes_no_more_steps_after_more_spawns(tmp_path):

@@ -18,7 +18,7 @@ from tests.support import python, until
 
 
 def sql(reg, statement):
-    reg._write(lambda tx: tx.execute(statement))
+    reg.core.write(lambda tx: tx.execute(statement))
 
 
 def test_an_allow_creates_a_pending_job_that_holds_the_candidate(timed, clock):
@@ -140,7 +140,7 @@ def test_pruning_refills_no_budget_and_hides_no_failure(timed):
 
 def test_a_failed_write_leaves_no_job_and_spends_nothing(timed):
     gov = Governor(timed)
-    gov.status()
+    gov.reset()
     sql(timed, "ALTER TABLE governor_log RENAME TO elsewhere")
     refusal = gov.evaluate(result())
     assert (refusal.decision, refusal.reason, refusal.job_id) == ("BLOCK", "GOVERNOR_ERROR", None)
@@ -166,7 +166,7 @@ def test_damage_blocks_and_is_recorded(timed, clock, damage):
 
 
 def test_newer_tables_are_refused_by_name(timed):
-    Governor(timed).status()
+    Governor(timed).reset()
     sql(timed, "UPDATE formats SET version = 2 WHERE part = 'governor'")
     assert "format version 2" in Governor(timed).evaluate(result()).detail
     with pytest.raises(RegistryError, match="format version 2"):

@@ -62,16 +62,16 @@ def test_the_parent_is_the_job_that_submitted_not_the_one_that_drains(timed, mon
 def test_a_fault_loses_no_candidate(timed):
     gov = Governor(timed)
     gov.submit(result())
-    timed._write(lambda tx: tx.execute("ALTER TABLE governor_counts RENAME TO elsewhere"))
+    timed.core.write(lambda tx: tx.execute("ALTER TABLE governor_counts RENAME TO elsewhere"))
     assert drained(gov) == [("task-7", "GOVERNOR_ERROR")]
-    timed._write(lambda tx: tx.execute("ALTER TABLE elsewhere RENAME TO governor_counts"))
+    timed.core.write(lambda tx: tx.execute("ALTER TABLE elsewhere RENAME TO governor_counts"))
     assert drained(gov) == [("task-7", "OK")]
 
 
 def test_a_damaged_entry_does_not_hold_up_the_rest(timed):
     gov = Governor(timed)
     gov.submit(result("a"))
-    timed._write(lambda tx: tx.execute("UPDATE governor_queue SET candidate = '{'"))
+    timed.core.write(lambda tx: tx.execute("UPDATE governor_queue SET candidate = '{'"))
     gov.submit(result("b"))
     assert "row 1 of" in gov.status().next.detail
     assert drained(gov) == [("", "BAD_CANDIDATE"), ("b", "OK")]

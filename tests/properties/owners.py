@@ -3,8 +3,8 @@
 
 def die(scope):
     """Stop an owner's sign of life and record nothing, as the death of its process does."""
-    if (owner := scope._owner) is not None:
+    if (owner := scope.ownership.sign_of_life) is not None:
         owner.drop()
         # A lease runs out on the database's own clock, which cannot be moved.
         sql = "UPDATE jobs SET lease_until = 0 WHERE owner = ? AND lease_until IS NOT NULL"
-        scope.registry._store.write(lambda tx: tx.execute(sql, (owner.token,)))
+        scope.registry.core.store.write(lambda tx: tx.execute(sql, (owner.token,)))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from mam_fsm import BaseAgent, Registry, RegistryError, delegate, job_lifecycle
 from mam_fsm.testing import FakeClock, ScriptedAgent, scripts
 from tests.properties.promise import assert_ended_once_and_in_time
-from tests.support import committer, until
+from tests.support import until
 
 EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 40))
 
@@ -146,14 +146,14 @@ def sabotaged(store, saboteur):
         def call(argument):
             if threading.current_thread().name == "mam-fsm watcher":
                 return real(argument)
-            if name != committer(store):
+            if name != "write":
                 return saboteur.call(f"store.{name}", lambda _: real(argument))
             return saboteur.call("store.write", lambda hook: real(then(argument, hook)))
 
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("read", committer(store), "new_owner"):
+        for name in ("read", "write", "new_owner"):
             patch.setattr(store, name, wrap(name))
         yield
 
@@ -170,7 +170,7 @@ def then(work, hook):
 def play(reg, id, saboteur):
     """Two rounds: the reviewer objects once. Return the agents, and what the caller got."""
     team = SabotagedAgent("worker", saboteur), SabotagedAgent("reviewer", saboteur, "no", "yes")
-    with sabotaged(reg._store, saboteur):
+    with sabotaged(reg.core.store, saboteur):
         try:
             return team, delegate(reg, "Fix it", worker=team[0], reviewers=team[1:], id=id)
         except (Exception, KeyboardInterrupt) as error:

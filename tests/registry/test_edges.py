@@ -24,7 +24,7 @@ from mam_fsm import (
     ask,
     job_lifecycle,
 )
-from mam_fsm.registry import queries, receipts, stored_specs, table
+from mam_fsm.registry import changes, claiming, creating, queries, receipts, stored_specs
 from mam_fsm.registry.rules import Message
 from mam_fsm.testing import ScriptedAgent
 from mam_fsm.text import MIB
@@ -51,12 +51,21 @@ def said(kind, call):
 
 
 def damage(reg, change):
-    reg._write(lambda tx: tx.execute(f"UPDATE jobs SET {change} WHERE id = 'j'"))
+    reg.core.write(lambda tx: tx.execute(f"UPDATE jobs SET {change} WHERE id = 'j'"))
+
+
+def is_queued(reg):
+    """Whether a job can be claimed. Release 0.2 must find the same."""
+    ours = reg.core.read(lambda tx: any(claiming.waiting(tx, claiming.at_its_start(None))))
+    assert ours == bool(
+        reg.core.read(lambda tx: tx.query("SELECT 1 FROM jobs WHERE claimable = 1"))
+    )
+    return ours
 
 
 def stored(reg, id):
     """The row as it is, unsettled."""
-    return reg._read(lambda tx: queries.load(tx, id))
+    return reg.core.read(lambda tx: queries.load(tx, id))
 
 
 def test_refusals_name_the_job_the_cause_and_the_way_out(timed):
@@ -85,7 +94,9 @@ def test_refusal_by_a_job_that_succeeded_gives_no_reason(timed):
 def test_released_scope_can_neither_send_nor_release(timed):
     with timed.job(id="j") as job:
         assert not job.release().owned
-        assert said(InvalidTransition, lambda: job.send("inject")).startswith("job j was released")
+        assert said(InvalidTransition, lambda: job.send("inject")).startswith(
+            'job j: cannot "inject"; it was released'
+        )
         assert said(InvalidTransition, job.release).startswith("job j: cannot release it")
 
 
@@ -210,12 +221,12 @@ def test_job_whose_spec_starts_at_its_end_is_never_owned_or_claimed(timed):
     spec = Spec("nothing", "ok", [State("ok", outcome="success")], [])
     with timed.job(spec) as job:
         assert (job.outcome, job.deadline_at, job.get().owned) == ("success", None, False)
-    assert not timed._read(queries.any_claimable)
+    assert not is_queued(timed)
 
 
 def test_queue_holds_just_the_unowned_jobs_in_their_first_state(timed):
     def queued():
-        return timed._read(queries.any_claimable)
+        return is_queued(timed)
 
     with timed.job(id="j") as job:
         assert not queued()
@@ -235,12 +246,13 @@ def test_adopting_makes_an_owned_job_if_there_is_none(timed):
 
 
 def test_waiting_claim_takes_the_write_lock_only_when_there_is_a_job(timed, monkeypatch):
-    scope, writes, write = timed.claim(), [], timed._write
-    monkeypatch.setattr(timed, "_write", lambda work: writes.append(work) or write(work))
-    assert [scope._try_to_enter() for _ in range(3)] == [None] * 3
+    scope, writes, write = timed.claim(), [], timed.core.write
+    monkeypatch.setattr(timed.core, "write", lambda work: writes.append(work) or write(work))
+    attempt = scope.entry.attempt
+    assert [attempt() for _ in range(3)] == [None] * 3
     assert len(writes) == 1
     timed.create(id="j")
-    assert scope._try_to_enter().send("cancel").id == "j"
+    assert attempt().send("cancel").id == "j"
     scope.__exit__(None, None, None)
 
 
@@ -259,18 +271,18 @@ def test_settling_inside_a_transaction_takes_every_due_job_and_passes_over_damag
     timed.create(job_lifecycle(pending=300.5), "later")
     damage(timed, "deadline_at = 0, state = 'x'")
     clock.advance(300)
-    timed._write(table.settle_all)
+    timed.core.write(changes.settle_all)
     assert [stored(timed, id).state for id in ("due", "later")] == ["error", "pending"]
     assert [message[:16] for message in caplog.messages] == ["job j is damaged"]
 
 
 def test_receipt_is_filled_in_when_the_job_ends_and_not_before(timed, clock):
     timed.create(id="j")
-    timed._write(lambda tx: receipts.request(tx, "j"))
+    timed.core.write(lambda tx: receipts.request(tx, "j"))
     timed.send("j", "inject")
-    assert timed._write(receipts.collect) == []
+    assert timed.core.write(receipts.collect) == []
     timed.cancel("j")
-    assert list(map(tuple, timed._write(receipts.collect))) == [("j", "cancelled", clock.now)]
+    assert list(map(tuple, timed.core.write(receipts.collect))) == [("j", "cancelled", clock.now)]
 
 
 def test_prune_leaves_no_history_or_notes_behind(timed):
@@ -280,7 +292,7 @@ def test_prune_leaves_no_history_or_notes_behind(timed):
     assert timed.prune(0) == 2
     # SQLite marks its last cursor with a row of no job.
     for rows in ("jobs", "history WHERE job <> 0 OR event <> ''", "notes"):
-        assert timed._read(lambda tx, rows=rows: tx.query(f"SELECT seq FROM {rows}")) == []
+        assert timed.core.read(lambda tx, rows=rows: tx.query(f"SELECT seq FROM {rows}")) == []
 
 
 def test_a_cursor_is_never_given_out_again_after_a_prune(timed):
@@ -295,7 +307,7 @@ def test_a_cursor_is_never_given_out_again_after_a_prune(timed):
         timed.cancel(timed.create(id="later").id)
         assert [step.job_id for step in timed.follow(cursor, timeout=0)] == ["later"]
         timed.prune(0)
-    assert len(timed._read(lambda tx: tx.query("SELECT seq FROM history"))) <= 1
+    assert len(timed.core.read(lambda tx: tx.query("SELECT seq FROM history"))) <= 1
 
 
 def test_what_a_scope_holds_is_let_go_with_the_job(timed):
@@ -307,17 +319,17 @@ def test_what_a_scope_holds_is_let_go_with_the_job(timed):
         return stack
 
     with timed.job() as job:
-        job._hold(resource("pane"))
+        job.ownership.hold(resource("pane"))
         assert freed == []
         job.release()
         assert freed == ["pane"]
-        job._hold(resource("late"))
+        job.ownership.hold(resource("late"))
         assert freed == ["pane", "late"]
 
 
 def test_lost_lease_calls_back_those_who_listen_now_or_later(timed, monkeypatch):
-    alarms, new_owner = [], timed._store.new_owner
-    monkeypatch.setattr(timed._store, "new_owner", lambda f: alarms.append(f) or new_owner(f))
+    alarms, new_owner = [], timed.core.store.new_owner
+    monkeypatch.setattr(timed.core.store, "new_owner", lambda f: alarms.append(f) or new_owner(f))
     now, later = threading.Event(), threading.Event()
     with timed.job() as job:
         with job.on_end(now.set):
@@ -336,7 +348,7 @@ def test_store_failure_on_leaving_is_raised_unless_it_would_hide_another_error(
         raise RegistryError("disk full")
 
     first, second = timed.job(id="a").__enter__(), timed.job(id="b").__enter__()
-    monkeypatch.setattr(timed, "_write", broken)
+    monkeypatch.setattr(timed.core, "write", broken)
     assert said(RegistryError, lambda: first.__exit__(None, None, None)) == "disk full"
     assert not second.__exit__(ValueError, ValueError(), None)
     assert caplog.messages == ["job b is left for the next reader to settle"]
@@ -346,7 +358,7 @@ def test_store_failure_on_leaving_is_raised_unless_it_would_hide_another_error(
 def test_only_the_process_that_entered_a_scope_may_release_or_end_it(timed, monkeypatch):
     scope = timed.job()
     with scope, monkeypatch.context() as patch:
-        patch.setattr(scope, "_pid", 0)
+        patch.setattr(scope.ownership, "_pid", 0)
         said(InvalidTransition, scope.release)
         scope.__exit__(None, None, None)
         assert scope.get().owned
@@ -369,13 +381,13 @@ def test_process_that_has_never_seen_a_jobs_spec_can_take_the_job(timed, take):
 def test_row_has_a_lease_just_while_it_has_an_owner(timed):
     def leases(tx):
         tx.lease_until = lambda: 99.0
-        rows = [table.create(tx, table.NewJob.of(), owner) for owner in (None, "me")]
-        rows += [table.set_owner(tx, rows[0], "me"), table.set_owner(tx, rows[1], None)]
-        rows += [table.send(tx, rows[2], Message("inject"))]
-        rows += [table.send(tx, rows[-1], Message("fail"))]
+        rows = [creating.create(tx, creating.NewJob.of(), owner) for owner in (None, "me")]
+        rows += [changes.set_owner(tx, rows[0], "me"), changes.set_owner(tx, rows[1], None)]
+        rows += [changes.send(tx, rows[2], Message("inject"))]
+        rows += [changes.send(tx, rows[-1], Message("fail"))]
         return [row.lease_until for row in rows]
 
-    assert timed._write(leases) == [None, 99, 99, None, 99, None]
+    assert timed.core.write(leases) == [None, 99, 99, None, 99, None]
 
 
 def test_scope_counts_its_workers_turns_from_one(timed):
@@ -388,8 +400,8 @@ def test_scope_counts_its_workers_turns_from_one(timed):
 
 
 def test_owner_whose_lease_is_lost_while_it_enters_takes_no_job(timed, monkeypatch):
-    new_owner = timed._store.new_owner
-    monkeypatch.setattr(timed._store, "new_owner", lambda lose: lose() or new_owner(lose))
+    new_owner = timed.core.store.new_owner
+    monkeypatch.setattr(timed.core.store, "new_owner", lambda lose: lose() or new_owner(lose))
     scope = timed.job()
     assert said(RegistryError, scope.__enter__).endswith("was away for a lease")
     assert "until it is entered" in said(BadInput, lambda: scope.id)
@@ -407,9 +419,11 @@ def test_lease_that_ran_out_before_the_deadline_comes_first_however_late_anyone_
 
     def settle(tx):
         tx.lost_at = lambda owner, lease_until: lease_until
-        return table.settle(tx, queries.load(tx, "j")._replace(owner="me", lease_until=start + 15))
+        return changes.settle(
+            tx, queries.load(tx, "j")._replace(owner="me", lease_until=start + 15)
+        )
 
-    row = timed._write(settle)
+    row = timed.core.write(settle)
     assert (row.reason, row.entered_at) == ("owner_lost", start + 15)
 
 

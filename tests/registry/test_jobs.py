@@ -86,7 +86,7 @@ def test_ended_job_says_why_and_never_changes(reg, event, reason):
 def test_database_itself_refuses_to_change_an_ended_job(reg):
     reg.cancel(reg.create().id)
     with pytest.raises(RegistryError, match="never changes"):
-        reg._write(lambda tx: tx.execute("UPDATE jobs SET state = 'completed'"))
+        reg.core.write(lambda tx: tx.execute("UPDATE jobs SET state = 'completed'"))
 
 
 def test_live_job_does_not_pass_its_check(reg):
@@ -237,7 +237,7 @@ def test_prune_drops_only_jobs_that_ended_long_enough_ago(timed, clock):
 def test_damaged_row_is_named_and_the_other_jobs_stay_readable(timed, clock, caplog):
     for id in ("hurt", "fine"):
         timed.create(id=id)
-    timed._write(lambda tx: tx.execute("UPDATE jobs SET data = '{oops' WHERE id = 'hurt'"))
+    timed.core.write(lambda tx: tx.execute("UPDATE jobs SET data = '{oops' WHERE id = 'hurt'"))
     with pytest.raises(RegistryError, match="job hurt is damaged"):
         timed.get("hurt")
     assert [job.id for job in timed.jobs()] == ["fine"]
@@ -254,7 +254,7 @@ def test_damaged_row_is_named_and_the_other_jobs_stay_readable(timed, clock, cap
 def test_damaged_position_is_named_and_does_not_stop_settling(timed, clock, damage):
     for id in ("hurt", "fine"):
         timed.create(id=id)
-    timed._write(lambda tx: tx.execute(f"UPDATE jobs SET {damage} WHERE id = 'hurt'"))
+    timed.core.write(lambda tx: tx.execute(f"UPDATE jobs SET {damage} WHERE id = 'hurt'"))
     clock.advance(300)
     assert [job.id for job in timed.sweep()] == ["fine"]
     with pytest.raises(RegistryError, match="job hurt is damaged"):

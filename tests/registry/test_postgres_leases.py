@@ -64,7 +64,7 @@ def test_a_killed_owners_job_ends_when_its_lease_does(location, reg, db):
 def test_a_lease_that_has_run_out_is_never_revived(location, db):
     lost = threading.Event()
     with pytest.raises(JobFailed, match="owner_lost"), Registry(location, lease=2).job() as job:
-        job._on_lost.append(lost.set)  # on_end would also settle the job
+        job.ownership._on_lost.append(lost.set)  # on_end would also settle the job
         db.execute(f"UPDATE jobs SET lease_until = {NOW}")
         ended_at = lease_until(db, job.id)
         assert lost.wait(30)
@@ -115,16 +115,16 @@ def test_a_client_that_stops_in_a_transaction_loses_its_row(location, reg):
     job = reg.create()
     code = """
         import os, signal, sys, mam_fsm
-        from mam_fsm.registry import table
+        from mam_fsm.registry import changes
         reg, seen = mam_fsm.Registry(sys.argv[1], lease=3), []
 
         def work(tx):
-            seen.append(table.settled(tx, sys.argv[2]).state)
+            seen.append(changes.settled(tx, sys.argv[2]).state)
             if len(seen) == 1:
                 print("locked")
                 os.kill(os.getpid(), signal.SIGSTOP)
 
-        reg._write(work)
+        reg.core.write(work)
         print(*seen)
     """
     with python(code, location, job.id) as client:
@@ -154,7 +154,7 @@ def test_a_forked_child_leaves_its_parents_connections_alone(location):
     code = """
         import gc, os, sys, mam_fsm
         reg = mam_fsm.Registry(sys.argv[1])
-        backend = lambda: reg._read(lambda tx: tx.query("SELECT pg_backend_pid()"))
+        backend = lambda: reg.core.read(lambda tx: tx.query("SELECT pg_backend_pid()"))
         with reg.job() as job:
             before = backend()
             if os.fork() == 0:
@@ -175,7 +175,7 @@ def test_a_forked_child_keeps_neither_lease_nor_session_of_a_killed_parent(locat
         import os, sys, mam_fsm
         reg = mam_fsm.Registry(sys.argv[1], lease=3)
         with reg.job(id="parent"):
-            [(backend,)] = reg._read(lambda tx: tx.query("SELECT pg_backend_pid()"))
+            [(backend,)] = reg.core.read(lambda tx: tx.query("SELECT pg_backend_pid()"))
             if os.fork():
                 sys.stdin.read()
             with reg.job(id="child") as job:

@@ -99,7 +99,7 @@ def test_the_database_itself_refuses_to_change_an_ended_job(cluster):
 @pytest.mark.parametrize(("given", "used"), [("off", "on"), ("remote_apply", "remote_apply")])
 def test_commits_are_durable_whatever_the_default(cluster, given, used):
     with Registry(f"{cluster.new_registry()}&options=-csynchronous_commit%3D{given}") as reg:
-        assert reg._write(lambda tx: tx.query("SHOW synchronous_commit")) == [(used,)]
+        assert reg.core.write(lambda tx: tx.query("SHOW synchronous_commit")) == [(used,)]
 
 
 def test_other_defaults_do_not_change_what_is_stored(cluster):
@@ -107,7 +107,7 @@ def test_other_defaults_do_not_change_what_is_stored(cluster):
     with Registry(f"{cluster.new_registry()}&client_encoding=LATIN1&options={options}") as reg:
         job = reg.create(data={"text": "π 🙂"})
         assert reg.get(job.id) == job
-        assert reg._write(lambda tx: tx.query("SHOW transaction_isolation")) == [
+        assert reg.core.write(lambda tx: tx.query("SHOW transaction_isolation")) == [
             ("read committed",)
         ]
 
@@ -133,7 +133,7 @@ def test_a_password_is_in_no_repr_or_log(guarded, caplog):
         job.send("fail")
     assert f"postgresql://mam@127.0.0.1:{guarded.port}/postgres?schema=" in repr(reg)
     assert "a statement failed" in caplog.text
-    assert PASSWORD not in repr(reg) + repr(vars(reg._store)) + caplog.text
+    assert PASSWORD not in repr(reg) + repr(vars(reg.core.store)) + caplog.text
 
 
 @pytest.mark.parametrize(

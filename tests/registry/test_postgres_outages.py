@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mam_fsm import InvalidTransition, JobExists, JobFailed, JobFinished, Registry, RegistryError
+from mam_fsm.registry.ownership import Phase
+from mam_fsm.registry.rows import as_job
 from tests.postgres import Cluster
 from tests.registry.proxy import proxy_to
 from tests.support import until
@@ -72,7 +74,7 @@ def test_a_commit_happens_once_whatever_is_lost(reg, proxy, fault):
 def test_an_owners_commits_happen_once_whatever_is_lost(reg, proxy, fault):
     proxy.trap(DETAIL.encode(), fault)
     with Registry(proxy.url, lease=6) as far, far.job(data={"task": DETAIL}) as job:
-        assert [job._last] == reg.jobs()
+        assert [as_job(job.ownership.row)] == reg.jobs()
         proxy.trap(DETAIL.encode(), fault)
         assert job.send("fail", detail=DETAIL) == reg.get(job.id)
     assert proxy.sprung
@@ -82,7 +84,7 @@ def test_an_owners_commits_happen_once_whatever_is_lost(reg, proxy, fault):
 def test_anothers_step_is_not_taken_for_an_owners_whose_answer_was_lost(reg, proxy):
     with Registry(proxy.url) as far, far.job() as job:
         reg.send(job.id, "inject", detail=DETAIL)
-        proxy.trap(DETAIL.encode(), lose_the_answer)
+        proxy.trap(job.id.encode(), lose_the_answer)
         with pytest.raises(InvalidTransition, match="while injecting"):
             job.send("inject", detail=DETAIL)
         assert proxy.sprung
@@ -117,7 +119,7 @@ def test_a_commit_that_arrives_after_its_retry_is_refused(cluster, location, reg
         link.client.shutdown(2)
 
     proxy.trap(DETAIL.encode(), delay)
-    Registry(proxy.url)._write(lambda tx: tx.execute("INSERT INTO said VALUES (?)", (DETAIL,)))
+    Registry(proxy.url).core.write(lambda tx: tx.execute("INSERT INTO said VALUES (?)", (DETAIL,)))
     [(link, data)] = held
     link.server.sendall(data)
     assert b"violates check constraint" in link.server.recv(1 << 16)
@@ -216,7 +218,7 @@ def test_an_owner_that_is_cut_off_is_told_to_stop_and_cannot_write(reg, proxy):
     with pytest.raises(JobFailed, match="owner_lost"), far.job() as job, job.on_end(stop.set):
         proxy.black_hole = True
         assert stop.wait(30)
-        assert job._lost  # by its own clock, and not because a read failed
+        assert job.ownership.phase is Phase.LOST  # by its own clock, and not because a read failed
         assert reg.wait(job.id, timeout=30).reason == "owner_lost"
         proxy.black_hole = False
         with pytest.raises(JobFinished):
@@ -236,14 +238,14 @@ def test_a_lease_outlives_a_silent_connection(cluster, location, reg, proxy):
     assert reg.get(job.id).reason == "by_choice"
 
 
-@pytest.mark.parametrize("marker", [b"claimable = 1", b"INSERT INTO jobs"], ids=["claim", "job"])
+@pytest.mark.parametrize("marker", [b"unmet = 0", b"INSERT INTO jobs"], ids=["claim", "job"])
 def test_an_entry_that_outlasts_its_lease_takes_no_job(reg, proxy, marker):
     job, far = reg.create(), Registry(proxy.url, lease=1)
     scope = far.job() if b"INSERT" in marker else far.claim(timeout=0)
 
     def stall(link, data):
         proxy.black_hole = True
-        until(lambda: scope._lost)
+        until(lambda: scope.ownership.phase is Phase.LOST)
         proxy.black_hole = False
         link.cut()
 

@@ -12,9 +12,9 @@ ENDED = 10_000
 def use(reg):
     cursor, job = reg.cursor(), reg.create()
     with reg.claim(timeout=0) as owned:
-        reg._store._pool.use(reg._store._leases._renew)
-        reg._read(lambda tx: queries.glance(tx, [job.id, "another"]))
-        reg._read(queries.any_claimable)
+        reg.core.store._pool.use(reg.core.store._leases._renew)
+        reg.core.read(lambda tx: queries.watch_named(tx, [job.id, "another"]))
+        reg.core.read(queries.watch_depended_on)
         reg.note(job.id, "a note")
         owned.send("inject"), owned.send("fail")
     reg.notes(job.id), reg.history(job.id), reg.sweep()

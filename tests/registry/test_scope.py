@@ -25,7 +25,7 @@ from mam_fsm import (
     WaitTimeout,
     job_lifecycle,
 )
-from tests.support import committer, python, until
+from tests.support import python, until
 
 OWNER = """
     import os, signal, sys, mam_fsm
@@ -277,7 +277,7 @@ def test_users_exception_surfaces_when_the_store_fails_and_the_next_reader_settl
 
     with Registry(location, lease=1) as reg:
         with monkeypatch.context() as patch, pytest.raises(KeyError), reg.job() as job:
-            patch.setattr(reg._store, "write", broken)
+            patch.setattr(reg.core.store, "write", broken)
             raise KeyError
         assert reg.wait(job.id, 30).reason == "owner_lost"
 
@@ -285,10 +285,10 @@ def test_users_exception_surfaces_when_the_store_fails_and_the_next_reader_settl
 def test_ctrl_c_just_after_the_entering_commit_cancels_the_job(reg, monkeypatch):
     def interrupted(work):
         monkeypatch.undo()
-        getattr(reg._store, committer(reg._store))(work)
+        reg.core.store.write(work)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(reg._store, committer(reg._store), interrupted)
+    monkeypatch.setattr(reg.core.store, "write", interrupted)
     with pytest.raises(KeyboardInterrupt), reg.job(id="j"):
         pass
     assert reg.get("j").reason == "interrupted"

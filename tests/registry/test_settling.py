@@ -110,14 +110,14 @@ def orphan(reg, location, count, clock):
     with python(ORPHANS, location, count, clock()) as process:
         assert process.wait(60) == 0
     sql = "SELECT owner, lease_until FROM jobs"
-    until(lambda: reg._read(lambda tx: all(tx.lost_at(*row) for row in tx.query(sql))))
+    until(lambda: reg.core.read(lambda tx: all(tx.lost_at(*row) for row in tx.query(sql))))
 
 
 def test_next_reader_settles_the_orphans_that_a_failed_reader_left(
     timed, location, clock, monkeypatch
 ):
     orphan(timed, location, 50, clock)
-    write, budget = timed._store.write, iter(range(25))
+    write, budget = timed.core.store.write, iter(range(25))
 
     def failing(work):
         if next(budget, None) is None:
@@ -125,7 +125,7 @@ def test_next_reader_settles_the_orphans_that_a_failed_reader_left(
         return write(work)
 
     with monkeypatch.context() as patch, pytest.raises(RegistryError):
-        patch.setattr(timed._store, "write", failing)
+        patch.setattr(timed.core.store, "write", failing)
         timed.jobs()
     assert len(timed.sweep()) == 25
     assert {(job.reason, job.version, job.owned) for job in timed.jobs()} == {
@@ -148,5 +148,5 @@ def test_job_that_is_overdue_when_its_commit_lands_is_not_listed_live(
     timed, location, clock, monkeypatch, asked, states
 ):
     with Registry(location, clock=lambda: clock() - 301) as slow:
-        monkeypatch.setattr(timed, "_settle_all", slow.create)
+        monkeypatch.setattr(timed.core, "settle_all", slow.create)
         assert [job.state for job in timed.jobs(**asked)] == states

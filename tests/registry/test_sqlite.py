@@ -45,13 +45,13 @@ def test_default_folder_is_private_and_ignored_by_git(tmp_path, monkeypatch):
 
 
 def test_commits_are_fsynced(reg):
-    assert reg._read(lambda tx: tx.query("PRAGMA synchronous"))[0][0] >= 2
+    assert reg.core.read(lambda tx: tx.query("PRAGMA synchronous"))[0][0] >= 2
 
 
 def test_newer_format_is_refused_by_name(location):
     Registry(location).close()
-    pragma(location, "user_version = 3")
-    with pytest.raises(RegistryError, match=r"format version 3, .* up to 2; upgrade"):
+    pragma(location, "user_version = 4")
+    with pytest.raises(RegistryError, match=r"format version 4, .* up to 3; upgrade"):
         Registry(location)
 
 
@@ -135,7 +135,7 @@ def test_an_owners_step_writes_three_pages(reg, location):
 def test_live_jobs_are_listed_without_reading_the_ended_ones(reg):
     def steps():
         counted = []
-        reg._store._tx.db.set_progress_handler(lambda: counted.append(1), 1)
+        reg.core.store._tx.db.set_progress_handler(lambda: counted.append(1), 1)
         assert len(reg.jobs(live=True)) == 2
         return len(counted)
 
@@ -168,7 +168,7 @@ def test_writer_stopped_in_a_commit_makes_others_busy_not_wrong(
 def test_use_from_inside_a_transaction_is_refused_at_once(reg):
     for use in (reg.create, reg.jobs):
         with pytest.raises(RegistryBusy, match="signal handler"):
-            reg._write(lambda tx, use=use: use())
+            reg.core.write(lambda tx, use=use: use())
     assert reg.jobs() == []
 
 

@@ -11,7 +11,7 @@ from contextlib import closing
 
 import pytest
 
-from mam_fsm import Registry, RegistryError, locks
+from mam_fsm import Registry, RegistryError, RegistryReplaced, locks
 from mam_fsm.registry.sqlite import database, store
 from tests.support import interrupted, python
 
@@ -44,15 +44,27 @@ def test_commits_survive_a_copy_of_the_project_by_the_same_process(reg, location
 def test_nothing_is_written_to_a_database_that_was_deleted_under_us(reg, location):
     reg.create()
     shutil.rmtree(location)  # as `git clean -xfd` does
-    with pytest.raises(RegistryError, match="No such file"):
+    with pytest.raises(RegistryReplaced, match="was deleted or replaced"):
         reg.jobs()
 
     with Registry(location) as anew:
         anew.create()
         shutil.rmtree(location)
         assert states_seen_elsewhere(location) == []
-        anew.cancel(anew.create().id)
-        assert states_seen_elsewhere(location) == ["cancelled"]
+        for stale in (anew, reg):
+            with pytest.raises(RegistryReplaced):
+                stale.create()
+        assert states_seen_elsewhere(location) == []
+
+
+def test_a_registry_that_was_replaced_while_we_had_no_connection_is_not_adopted(reg, location):
+    reg.create()
+    reg.close()
+    shutil.rmtree(location)
+    assert states_seen_elsewhere(location) == []
+    with pytest.raises(RegistryReplaced):
+        reg.create()
+    assert states_seen_elsewhere(location) == []
 
 
 def test_last_connection_folds_the_log_in_and_leaves_no_file_open(location):
@@ -77,7 +89,7 @@ def test_log_that_grew_behind_a_stopped_reader_shrinks_again(reg, location):
 
 
 def test_connection_that_was_opened_read_only_is_replaced(reg):
-    reg._read(lambda tx: tx.execute("PRAGMA query_only = ON"))
+    reg.core.read(lambda tx: tx.execute("PRAGMA query_only = ON"))
     assert reg.get(reg.create().id).state == "pending"
 
 
@@ -102,7 +114,7 @@ def test_ctrl_c_anywhere_in_a_write_leaves_no_lock_held(reg, location, monkeypat
     monkeypatch.setattr(store, "BUSY_TIMEOUT", 5)
 
     def write():
-        reg._store.write(lambda tx: tx.query("SELECT 1"))
+        reg.core.store.write(lambda tx: tx.query("SELECT 1"))
 
     with ThreadPoolExecutor(1) as other_thread:
         for point in itertools.count():

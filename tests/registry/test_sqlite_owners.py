@@ -70,7 +70,7 @@ def test_a_job_that_could_not_be_ended_is_not_kept_alive_by_the_next(reg, monkey
         raise RegistryError("disk full")
 
     with monkeypatch.context() as patch, pytest.raises(RegistryError), reg.job(id="left"):
-        patch.setattr(reg._store, "write", broken)
+        patch.setattr(reg.core.store, "write", broken)
     with reg.job() as job:
         assert reg.get("left").reason == "owner_lost"
         job.send("cancel")
@@ -81,8 +81,8 @@ def remove_the_file(location):
 
 
 def restore_a_copy(location):
-    location.rename(location.with_name("old"))
-    shutil.copytree(location.with_name("old"), location)
+    (location / "owners").rename(location / "old")
+    shutil.copytree(location / "old", location / "owners")
 
 
 @pytest.mark.parametrize("mishap", [remove_the_file, restore_a_copy])

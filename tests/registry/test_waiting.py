@@ -17,7 +17,7 @@ def pool():
 
 
 def waiting(reg):
-    until(lambda: reg._watcher._subscribers)
+    until(lambda: reg.core.watcher._subscribers)
 
 
 def test_wait_that_runs_out_leaves_the_job_untouched(reg):

@@ -17,6 +17,8 @@ from mam_fsm.errors import BadInput
 @options.data_option
 @options.spec_option
 @options.deadline_option
+@options.parent_option
+@options.needs_option
 @json_option
 def command(
     id: str | None,
@@ -24,6 +26,8 @@ def command(
     data: dict[str, Any] | None,
     spec: str | None,
     deadlines: options.Deadlines,
+    parent: str | None,
+    needs: list[str],
     as_json: bool,
 ) -> None:
     """Create a job with no owner, and print its id.
@@ -34,6 +38,7 @@ def command(
     Examples:
       job=$(mam-fsm create --data '{"pr": 12}')
       mam-fsm create --task "Fix the flaky login test" --deadline pending=8h
+      mam-fsm create --task "Use the parser" --spec unattended --needs parser
       mam-fsm create --id release-7 --spec deploy.toml
     """
     if task is not None:
@@ -41,7 +46,7 @@ def command(
         if not data["task"].strip():
             raise BadInput("the task is blank")
     chosen = options.choose_spec(spec, deadlines)
-    job = open_registry().create(chosen, id, data)
+    job = open_registry().create(chosen, id, data, parent=parent, needs=needs)
     if as_json:
         say_json(record(job))
     else:

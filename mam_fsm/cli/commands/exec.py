@@ -19,6 +19,8 @@ from mam_fsm.launch.script import GRACE, run_script
 @options.data_option
 @options.spec_option
 @options.deadline_option
+@options.parent_option
+@options.needs_option
 @click.option(
     "--grace",
     metavar="TIME",
@@ -33,6 +35,8 @@ def command(
     data: dict[str, Any] | None,
     spec: str | None,
     deadlines: options.Deadlines,
+    parent: str | None,
+    needs: list[str],
     grace: float,
     argv: tuple[str, ...],
 ) -> None:
@@ -50,7 +54,8 @@ def command(
     """
     find_program(argv)
     chosen = options.choose_spec(spec, deadlines)
-    ran = run_script(open_registry().job(chosen, id, data, adopt=True), argv, grace=grace)
+    scope = open_registry().job(chosen, id, data, adopt=True, parent=parent, needs=needs)
+    ran = run_script(scope, argv, grace=grace)
     if ran.interrupt == signal.SIGINT and (ran.status or ran.job.outcome != "success"):
         with suppress(SystemExit):
             exit_with(ran.job)

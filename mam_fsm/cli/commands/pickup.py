@@ -71,7 +71,7 @@ def command(
         if given := [name for name, value in on_files.items() if value]:
             raise click.UsageError(f"--{given[0]} goes with --counters.")
         chosen = options.choose_spec(spec, deadlines, None if detach else COMMAND_SPEC)
-        governor = Governor(open_registry(), policy, chosen)
+        governor = Governor(open_registry(), policy, chosen, reserve=True)
     elif spec or deadlines or detach:
         raise click.UsageError("--counters makes no job for --spec, --deadline or --detach.")
     else:

@@ -18,6 +18,9 @@ from mam_fsm.cli.output import exit_with, say_state
 @options.detail_option
 @options.data_option
 @click.option("--version", type=int, metavar="N", help="Only if the job is still at this version.")
+@click.option(
+    "--within", metavar="TIME", type=options.seconds, help="Time the next state out by then."
+)
 @json_option
 def command(
     id: str,
@@ -26,6 +29,7 @@ def command(
     detail: str | None,
     data: dict[str, Any] | None,
     version: int | None,
+    within: float | None,
     as_json: bool,
 ) -> None:
     """Send a job an event, and print its new state.
@@ -36,9 +40,10 @@ def command(
     Examples:
       mam-fsm send --job 7f3a inject
       mam-fsm send --job 7f3a complete --data '{"pr": 12}'
+      mam-fsm send --job 7f3a back_off --within 5m
       mam-fsm send fail --reason no_disk --detail "$(df -h .)"
     """
-    job = existing_registry().send(id, event, reason, detail, data, version)
+    job = existing_registry().send(id, event, reason, detail, data, version, within=within)
     say_state(job, as_json)
     if job.outcome and job.reason == "limit":
         exit_with(job)

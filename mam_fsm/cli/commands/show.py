@@ -12,27 +12,30 @@ from rich.text import Text
 
 from mam_fsm.cli import drawing, options
 from mam_fsm.cli.drawing import between, cell, clock, padded, quoted, state_cell
-from mam_fsm.cli.job_lines import headline, task_of
+from mam_fsm.cli.job_lines import headline, task_of, usage_words
 from mam_fsm.cli.opening import existing_registry
 from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import record, say_json
-from mam_fsm.delegation.turns import REPORT_NOTE
-from mam_fsm.registry import Job, Note, Transition
+from mam_fsm.registry import Clock, Entry, Job, Transition, summary
 
 _SHOWN_LINES = 24
 
 
-def reports_left(notes: Sequence[Note]) -> list[str]:
+def reports_left(log: Sequence[Entry]) -> list[str]:
     """A report that was read whole is deleted, so any that is still there has more to tell."""
-    paths = [n.text.removeprefix(REPORT_NOTE) for n in notes if n.text.startswith(REPORT_NOTE)]
-    return [path for path in paths if os.path.lexists(path)]
+    paths = (entry.facts.get("saved", entry.facts).get("report") for entry in log)
+    return [
+        path for path in dict.fromkeys(paths) if isinstance(path, str) and os.path.lexists(path)
+    ]
 
 
 @attrs.frozen
 class Story:
     job: Job
     history: Sequence[Transition]
-    notes: Sequence[Note]
+    log: Sequence[Entry]
+    clocks: Sequence[Clock]
+    waits_for: str | None
     now: datetime
     width: int | None
     #: The most lines shown of any one text.
@@ -43,7 +46,7 @@ class Story:
         yield from self._fields()
         yield Text()
         yield from self._timeline()
-        if left := reports_left(self.notes):
+        if left := reports_left(self.log):
             yield Text()
             why = "late, bad or cut" if self.job.outcome else "not yet read, or cut"
             yield Text(f"Reports still on disk ({why}):", "yellow")
@@ -57,11 +60,34 @@ class Story:
             ("task", task_of(job)),
             ("created", f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
             ("data", orjson.dumps(data).decode() if data else None),
-            *(("note", n.text) for n in self.notes if not n.text.startswith(REPORT_NOTE)),
+            ("parent", job.parent),
+            ("origin", job.origin if job.origin != job.parent else None),
+            ("needs", ", ".join(job.needs)),
+            ("retry", job.retried_as),
+            ("used", self._usage()),
+            ("waits", self.waits_for and f"for {self.waits_for}, until {self._until()}"),
+            *(("clock", self._clock(clock)) for clock in self.clocks if self._has_many_clocks()),
+            *((e.kind, e.text) for e in self.log if e.kind in ("note", "refusal")),
         ]
         for name, text in fields:
             for number, line in enumerate(self._quoted(text, " " * 9)):
                 yield line if number else Text.assemble((f"{name:9}", "dim"), line[9:])
+
+    def _usage(self) -> str | None:
+        usage = self.job.usage
+        parts = "{:,} in, {:,} cached, {:,} out".format(*attrs.astuple(usage))
+        return (words := usage_words(usage)) and f"{words} ({parts})"
+
+    def _until(self) -> str:
+        return f"{(self.job.deadline_at or self.now).astimezone():%a %H:%M:%S}"
+
+    def _has_many_clocks(self) -> bool:
+        """The timeline's last line tells of a state's own deadline."""
+        return any(clock.kind != "state" for clock in self.clocks)
+
+    def _clock(self, clock: Clock) -> str:
+        whose = {"job": "the job", "heartbeat": "its heartbeat"}.get(clock.kind, clock.name)
+        return f"{whose}: {clock.event} in {drawing.roughly(self.now, clock.due_at)}"
 
     def _is_told(self, key: str, value: object) -> bool:
         """Say whether a key of the data is shown elsewhere."""
@@ -104,7 +130,7 @@ class Story:
 
 
 @click.command("show")
-@options.job_option
+@options.takes_job
 @click.option("--full", is_flag=True, help="Do not shorten long texts on a terminal.")
 @json_option
 def command(id: str, full: bool, as_json: bool) -> None:
@@ -112,16 +138,18 @@ def command(id: str, full: bool, as_json: bool) -> None:
 
     \b
     Examples:
-      mam-fsm show --job 7f3a
+      mam-fsm show 7f3a
       mam-fsm show --job 7f3a --json | jq -r .data.result
     """
     reg = existing_registry()
     job = reg.get(id)
-    history, notes = reg.history(id)[: job.version], reg.notes(id)
+    history, log, clocks = reg.history(id)[: job.version], reg.log(id), reg.clocks(id)
+    waiting = summary.waiting_of(reg.core, id)
+    waits_for = waiting.words if waiting else None
     if as_json:
-        more = {"history": [*map(record, history)], "notes": [*map(record, notes)]}
-        say_json(record(job) | more | {"reports_left": reports_left(notes)})
+        lists = {"history": history, "notes": reg.notes(id), "log": log, "clocks": clocks}
+        say_json(record(job) | lists | {"waits_for": waits_for, "reports_left": reports_left(log)})
         return
     width = drawing.terminal_width()
     most = None if full or width is None else _SHOWN_LINES
-    drawing.draw(Story(job, history, notes, drawing.now(reg), width, most).lines())
+    drawing.draw(Story(job, history, log, clocks, waits_for, drawing.now(reg), width, most).lines())

@@ -11,7 +11,7 @@ from mam_fsm.registry.moving import move_to
 
 
 @click.command("status")
-@options.job_option
+@options.takes_job
 @click.option(
     "--set",
     "goal",

@@ -9,7 +9,7 @@ from mam_fsm.cli import options
 from mam_fsm.cli.opening import find_registry, find_registry_or_complain
 from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import record, say, say_json
-from mam_fsm.errors import RegistryError
+from mam_fsm.errors import RegistryError, RegistryReplaced
 from mam_fsm.registry import Job
 
 log = logging.getLogger("mam_fsm")
@@ -41,6 +41,8 @@ def command(every: float | None, as_json: bool) -> None:
             reg = reg or find_registry()
             if moved := reg and reg.sweep():
                 _say_moved(moved, as_json)
+        except RegistryReplaced:
+            raise
         except RegistryError as error:
             log.warning("%s", error)
         time.sleep(every)

@@ -9,7 +9,7 @@ from mam_fsm.cli.output import exit_with, say_state
 
 
 @click.command("wait")
-@options.job_option
+@options.takes_job
 @click.option("--timeout", metavar="TIME", type=options.seconds, help="Give up, with status 124.")
 @json_option
 def command(id: str, timeout: float | None, as_json: bool) -> None:

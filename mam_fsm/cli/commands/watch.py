@@ -4,8 +4,10 @@ import sys
 import time
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 
+import attrs
 import click
 from rich.console import Console
 from rich.live import Live
@@ -13,14 +15,15 @@ from rich.text import Text
 
 from mam_fsm.cli import drawing
 from mam_fsm.cli.drawing import cell
-from mam_fsm.cli.job_lines import job_table, step_line
+from mam_fsm.cli.job_lines import job_table, step_line, task_of, waiting_notes
 from mam_fsm.cli.opening import find_registry, registry_name
 from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import record, say, say_json
-from mam_fsm.errors import RegistryError
+from mam_fsm.errors import RegistryError, RegistryReplaced
 from mam_fsm.governor import Governor
-from mam_fsm.registry import Registry
+from mam_fsm.registry import Job, Registry
 from mam_fsm.signals import Interrupted, interruptible
+from mam_fsm.text import one_line
 
 _REFRESH = 0.5
 _BAR = 10
@@ -32,20 +35,27 @@ def frame(reg: Registry | None, width: int | None, height: int | None) -> list[T
     if reg is None:
         return [cell(f"There is no registry in {registry_name()} yet.")]
     now = drawing.now(reg)
-    live = sorted(reg.jobs(live=True), key=lambda job: job.deadline_at or now)
+    live = sorted(map(_slim, reg.iter_jobs(live=True)), key=lambda job: job.deadline_at or now)
     budgets = [drawing.cut(line, width) for line in _governor(reg, now)]
     # The title, a blank line, the table's heading and the count of what is left out.
     room = len(live) + _RECENT if height is None else max(height - len(budgets) - 4, 1)
-    jobs = live[:room] + reg.jobs(live=False, newest_first=True, limit=max(room - len(live), 0))
+    ended = islice(reg.iter_jobs(live=False, newest_first=True), max(room - len(live), 0))
+    jobs = [*live[:room], *map(_slim, ended)]
     where = registry_name().removeprefix(f"{Path.cwd()}/")
     title = Text.assemble(
         drawing.clock(now), (f"  {len(live):,} live  ", "bold"), cell(where, "dim")
     )
     lines = [drawing.cut(title, width), Text()]
-    lines += job_table(jobs, now, width) if jobs else [Text("No jobs yet.", "dim")]
+    table = job_table(jobs, now, width, waiting_notes(reg, jobs))
+    lines += drawing.as_texts(table) or [Text("No jobs yet.", "dim")]
     if len(live) > room:
         lines.append(Text(f"… and {len(live) - room:,} more live", "dim"))
     return lines + budgets
+
+
+def _slim(job: Job) -> Job:
+    """Drop what the table does not show, which can be a megabyte for each job."""
+    return attrs.evolve(job, data={"task": one_line(task_of(job) or "")}, detail=None)
 
 
 def _governor(reg: Registry, now: datetime) -> Iterator[Text]:
@@ -84,6 +94,7 @@ def _watch_table(console: Console) -> None:
                 reg = reg or find_registry()
                 lines = frame(reg, console.width, console.height)
             except RegistryError as error:
+                reg = None if isinstance(error, RegistryReplaced) else reg
                 lines = [cell(str(error), "red")]
             screen.update(Text("\n").join(lines), refresh=True)
             time.sleep(_REFRESH)

@@ -1,129 +1,33 @@
 """`mam-fsm work`: claim waiting jobs, and delegate them to this host's agents."""
 
 import logging
-import os
-import socket
 import sys
 import threading
-import time
-from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import click
 
-from mam_fsm.agents.turn import Agent
-from mam_fsm.cli import drawing
-from mam_fsm.cli.agent_options import Agents, agent_options
+from mam_fsm.cli import agent_options, drawing
+from mam_fsm.cli.agent_options import Agents
 from mam_fsm.cli.job_lines import headline
 from mam_fsm.cli.opening import open_registry, registry_name
 from mam_fsm.cli.options import json_option
-from mam_fsm.cli.output import complain, discard, record, say, say_json
+from mam_fsm.cli.output import as_json as to_json
+from mam_fsm.cli.output import discard, record, say, say_json
 from mam_fsm.cli.progress import show_library_progress
-from mam_fsm.errors import BadInput, JobFinished, RegistryError, WaitTimeout
-from mam_fsm.registry import Job, JobFailed, Registry, Scope
+from mam_fsm.delegation.notifying import notifying
+from mam_fsm.delegation.working import Work
+from mam_fsm.registry import Job
+from mam_fsm.running.runtime import Threads, drive
 from mam_fsm.signals import STOPS, Interrupted, handling
-from mam_fsm.text import describe, one_line
 
 log = logging.getLogger("mam_fsm")
-#: How long a wait for a job may keep a signal unanswered.
-_CLAIM_WAIT = 0.5
-_POLL = 0.05
-
-
-class Shift:
-    """The main thread claims; each job runs in a thread, and holds one of the free workers."""
-
-    def __init__(self, reg: Registry, agents: Agents, free: list[Agent], as_json: bool) -> None:
-        self.reg, self.agents, self.as_json = reg, agents, as_json
-        self.reviewers = agents.reviewers()
-        self.free = deque(free)
-        self.running: dict[str, threading.Thread] = {}
-        self.signals: list[int] = []
-        #: Why this host can take no more jobs.
-        self.fault: BadInput | None = None
-
-    def claim_jobs(self, limit: int, until_idle: bool) -> None:
-        while not self.signals and not self.fault:
-            busy = self._count_running()
-            if busy >= limit:
-                time.sleep(_POLL)
-                continue
-            try:
-                self._start_one()
-            except WaitTimeout:
-                if until_idle and not busy:
-                    return
-            except RegistryError as error:
-                log.warning("%s", error)
-                time.sleep(_CLAIM_WAIT)
-
-    def finish(self) -> None:
-        if count := self._count_running():
-            say(f"stopping once {count} running job(s) end; signal again to cancel", err=True)
-        while self._count_running():
-            if len(self.signals) > (0 if self.fault else 1):
-                self._cancel_all(str(Interrupted(self.signals[-1])))
-            time.sleep(_POLL)
-
-    def _count_running(self) -> int:
-        self.running = {id: thread for id, thread in self.running.items() if thread.is_alive()}
-        return len(self.running)
-
-    def _cancel_all(self, how: str) -> None:
-        for id in self.running:
-            with suppress(JobFinished):
-                self.reg.cancel(id, "interrupted", f"its worker was stopped {how}")
-
-    def _start_one(self) -> None:
-        with suppress(JobFailed, JobFinished), ExitStack() as owning:
-            job = owning.enter_context(self.reg.claim(_CLAIM_WAIT))
-            if self.signals or self.fault:
-                job.release()
-                return
-            work = (job, self.free.popleft(), owning.pop_all())
-            self.running[job.id] = threading.Thread(target=self._run, args=work, daemon=True)
-            self.running[job.id].start()
-
-    def _run(self, job: Scope, worker: Agent, owning: ExitStack) -> None:
-        try:
-            with suppress(JobFailed, JobFinished), owning:
-                self._delegate(job, worker)
-            if job.outcome:
-                self._say_end(job.get())
-        except Exception as error:
-            complain(f"job {job.id}: {describe(error)}")
-        finally:
-            self.free.append(worker)
-
-    def _delegate(self, job: Scope, worker: Agent) -> None:
-        task = job.data.get("task")
-        if not isinstance(task, str) or not task.strip():
-            job.send("fail", "no_task", 'work claimed it, and its data has no text under "task"')
-            return
-        try:
-            team = self.agents.team(task, worker, self.reviewers)
-        except BadInput as error:
-            # With its pane gone, this host would fail every job in the queue.
-            self.fault = error
-            job.release()
-            return
-        log.info("job %s: %s", job.id, one_line(task, 80))
-        self.reg.note(job.id, f"Claimed by process {os.getpid()} on {socket.gethostname()}")
-        team.run(job)
-
-    def _say_end(self, job: Job) -> None:
-        try:
-            if self.as_json:
-                say_json(record(job))
-            else:
-                drawing.draw([headline(job, job.entered_at)])
-        except OSError:
-            discard(sys.stdout)
 
 
 @click.command("work")
-@agent_options
+@agent_options.agent_options
 @click.option(
     "-c",
     "--concurrency",
@@ -131,9 +35,19 @@ class Shift:
     type=click.IntRange(1, 1000),
     help="The most jobs at once. Default: one for each worker.",
 )
-@click.option("--until-idle", is_flag=True, help="Exit once no job is waiting or running here.")
+@click.option(
+    "--until-idle", is_flag=True, help="Exit once only a person could give it more to do."
+)
+@click.option(
+    "--notify",
+    metavar="CMD",
+    type=agent_options.command,
+    help="Run with the job as JSON on stdin when one ends, pauses or is blocked.",
+)
 @json_option
-def command(concurrency: int | None, until_idle: bool, as_json: bool, **named: Any) -> None:
+def command(
+    concurrency: int | None, until_idle: bool, notify: list[str] | None, as_json: bool, **named: Any
+) -> None:
     """Claim waiting jobs, and delegate them to this host's agents.
 
     A job's task is its data's "task", which create --task sets. Repeat --worker for each pane; a
@@ -146,20 +60,43 @@ def command(concurrency: int | None, until_idle: bool, as_json: bool, **named: A
       mam-fsm --registry-dir "$DATABASE_URL" work --worker-cmd "codex exec -" -c 4
     """
     agents = Agents(**named)
-    workers = agents.workers()
-    for worker in workers:
-        agents.team("any task", worker, agents.reviewers())
-    limit = concurrency or len(workers)
-    panes, commands = workers[: len(agents.worker)], workers[len(agents.worker) :]
-    if not commands and limit > len(panes):
+    teams = agents.teams()
+    limit = concurrency or len(teams)
+    if len(agents.worker) == len(teams) < limit:
         raise click.UsageError(f"A pane runs one job at a time, so -c {limit} needs {limit} panes.")
-    shift = Shift(open_registry(), agents, panes + commands * limit, as_json)
+    reg = open_registry()
+    work = Work(reg, teams, worktree=agents.worktree, on_end=partial(_say_end, as_json=as_json))
+    limit = work.room_for(limit)
+    stop, caught = threading.Event(), []
+
+    def on_signal(number: int) -> None:
+        caught.append(number)
+        if len(caught) == 2:
+            raise Interrupted(number)
+        stop.set()
+
+    work.on_stop = lambda count: say(
+        f"stopping once {count} running job(s) end; signal again to cancel", err=True
+    )
     show_library_progress()
-    with handling(STOPS, shift.signals.append):
-        log.info("taking jobs from %s, %d at a time", registry_name(), limit)
-        shift.claim_jobs(limit, until_idle)
-        shift.finish()
-    if shift.fault:
-        raise shift.fault
-    if len(shift.signals) > 1:
-        Interrupted(shift.signals[-1]).leave()
+    try:
+        with (
+            notifying(reg, notify, lambda job: to_json(record(job)).decode())
+            if notify
+            else nullcontext(),
+            handling(STOPS, on_signal),
+        ):
+            log.info("taking jobs from %s, %d at a time", registry_name(), limit)
+            drive(work.serve(Threads(), limit, until_idle, stop))
+    except Interrupted as interrupt:
+        interrupt.leave()
+
+
+def _say_end(job: Job, as_json: bool) -> None:
+    try:
+        if as_json:
+            say_json(record(job))
+        else:
+            drawing.draw([headline(job, job.entered_at)])
+    except OSError:
+        discard(sys.stdout)

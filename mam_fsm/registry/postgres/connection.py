@@ -125,7 +125,7 @@ class Connection:
         values = [None if value is None else _dump(value) for value in params] if params else []
         name = self._prepared.get(sql)
         # Lists of ids come in every length, and would crowd out the statements that recur.
-        if name is None and len(values) <= 20 and len(self._prepared) < _MOST_PREPARED:
+        if name is None and len(values) <= 30 and len(self._prepared) < _MOST_PREPARED:
             name = self._prepared[sql] = b"s%d" % len(self._prepared)
             self._pg.send_prepare(name, _numbered(sql))
         if name is None:
@@ -172,6 +172,13 @@ class Connection:
     def close(self) -> None:
         if self._pid == os.getpid():
             self._pg.finish()
+
+    def disown(self) -> None:
+        """In a forked child, whose copy of the socket would outlive its parent's transaction."""
+        # The descriptor's number stays taken, since libpq still believes that it is its own.
+        if self._pg.transaction_status != _UNKNOWN:
+            with suppress(OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
+                os.dup2(nothing.fileno(), self.fd, inheritable=False)
 
 
 def _connect(params: dict[str, Any]) -> _Driver:
@@ -222,12 +229,8 @@ _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 def _disown() -> None:
-    # A child's copy of a socket would keep a killed parent's transaction open. The number stays
-    # taken, since libpq still believes that it is its own.
     for connection in _connections:
-        if connection._pg.transaction_status != _UNKNOWN:
-            with suppress(OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
-                os.dup2(nothing.fileno(), connection.fd, inheritable=False)
+        connection.disown()
     _connections.clear()
 
 

@@ -43,7 +43,7 @@ class Refused(Fault):
         self.done = list(done)
 
 
-class Patience:
+class Retries:
     """One call's retries: for a lease if the server is away, and longer if a lock is taken."""
 
     def __init__(self, name: str, lease: float, opening: bool = False) -> None:
@@ -55,7 +55,7 @@ class Patience:
         #: Multiplies the time limit, so that a slow statement is not cut short every time.
         self.stretch = 1
 
-    def bear(self, fault: Fault) -> None:
+    def wait_or_raise(self, fault: Fault) -> None:
         """Pause before the next try, or raise."""
         if self._is_final(fault):
             raise RegistryError(f"cannot use registry {self._name}: {fault}") from None

@@ -11,16 +11,15 @@ from functools import partial
 from typing import TypeVar
 
 from mam_fsm.errors import MamError, RegistryBusy, RegistryError
-from mam_fsm.registry.postgres import address, schema, shortcut
+from mam_fsm.registry.postgres import address, schema
 from mam_fsm.registry.postgres.bell import ListeningBell
 from mam_fsm.registry.postgres.connection import Connection
-from mam_fsm.registry.postgres.faults import Fault, Patience, Refused
+from mam_fsm.registry.postgres.faults import Fault, Refused, Retries
 from mam_fsm.registry.postgres.leases import Lease, Leases
 from mam_fsm.registry.postgres.pool import Pool
 from mam_fsm.registry.postgres.transaction import FORGET_SESSIONS, MEMORY, PostgresTx
-from mam_fsm.registry.rules import Message, Row
-from mam_fsm.registry.store import Tx
-from mam_fsm.registry.table import NewJob
+from mam_fsm.registry.schema import as_if_migrated
+from mam_fsm.registry.store import Tx, replaced
 
 log = logging.getLogger("mam_fsm")
 T = TypeVar("T")
@@ -30,51 +29,62 @@ class PostgresStore:
     def __init__(self, url: str, clock: Callable[[], float] | None, lease: float) -> None:
         where = address.parse(url)
         self.name, self._schema = where.name, where.schema
-        self.clock = clock
-        self.lease = lease
+        self._clock = clock
+        self._lease = lease
         #: How long either end may be silent. A lease leaves time to notice it and to try again.
         self._limit = min(max(lease / 3, 1), 10)
         self._connect = partial(Connection, where, self._limit)
-        self._start_afresh()
+        #: The format as of the last look. It is looked at again while it is an old one.
+        self._format = 0
+        self._id: int | None = None
+        self.start_afresh()
         _stores.add(self)
         try:
-            self._open()
+            self._persist(self._open, opening=True)
         except BaseException:
             self.close()
             raise
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
         self._pool = Pool(self._connect)
-        self._leases = Leases(self.name, self._connect, self.lease)
+        self._leases = Leases(self.name, self._connect, self._lease)
         self._thread = threading.local()
 
-    def _open(self) -> None:
-        def prepare(connection: Connection) -> None:
-            if not schema.exists(self._tx(connection), self._schema, self.name):
-                tx = self._tx(connection)
-                tx.execute("BEGIN")
-                schema.create(tx, self._schema, self.name)
-                tx.commit(counted=False)
+    def _open(self, connection: Connection) -> None:
+        self._format = schema.format_of(self._tx(connection), self._schema, self.name)
+        if not self._format:
+            self._migrate(connection)
 
-        self._persist(prepare, opening=True)
+    def _migrate(self, connection: Connection) -> None:
+        tx = self._tx(connection)
+        tx.execute("BEGIN")
+        schema.bring_up_to_date(tx, self._schema, self.name)
+        tx.commit(counted=False)
+        self._format = schema.FORMAT
 
     def _tx(self, connection: Connection) -> PostgresTx:
-        return PostgresTx(connection, self._schema, self.clock, self.lease)
+        return PostgresTx(connection, self._schema, self._clock, self._lease, self._check_id)
+
+    def _check_id(self, id: int | None) -> None:
+        if self._format:
+            self._id = self._id or id
+            if id != self._id:
+                raise replaced(self.name)
 
     def read(self, work: Callable[[Tx], T]) -> T:
-        return self._persist(lambda connection: work(self._tx(connection)))
+        def attempt(connection: Connection) -> T:
+            tx = self._tx(connection)
+            if self._format < schema.FORMAT:
+                self._format = schema.format_of(tx, self._schema, self.name)
+            if self._format < schema.FORMAT:
+                tx.prefix = as_if_migrated(f'"{self._schema}"') + " "
+            return work(tx)
+
+        return self._persist(attempt)
 
     def write(self, work: Callable[[Tx], T]) -> T:
-        return self.transact(work)[1]
-
-    def create_by_shortcut(self, new: NewJob, owner: str, before: Callable[[], None]) -> Row | None:
-        return shortcut.create(self, new, owner, before)
-
-    def send_by_shortcut(self, row: Row, message: Message) -> Row | None:
-        return shortcut.send(self, row, message)
-
-    def transact(self, work: Callable[[PostgresTx], T]) -> tuple[PostgresTx, T]:
-        """Write, and also return the transaction that was committed."""
+        if self._format < schema.FORMAT:
+            self._persist(self._migrate)
         last: tuple[PostgresTx, T] | None = None
         sent_at = 0.0
 
@@ -97,7 +107,7 @@ class PostgresStore:
             return last
 
         try:
-            return self._persist(attempt)
+            return self._persist(attempt)[1]
         except BaseException as error:
             if not (last and last[0].in_doubt):
                 raise
@@ -116,10 +126,10 @@ class PostgresStore:
                 f"registry {self.name} was used in the middle of its own transaction, as a signal "
                 "handler can; let the handler raise or set a flag instead"
             )
-        patience: Patience | None = None
+        retries: Retries | None = None
 
         def in_time(connection: Connection) -> T:
-            connection.limit = self._limit * (patience.stretch if patience else 1)
+            connection.limit = self._limit * (retries.stretch if retries else 1)
             return attempt(connection)
 
         while True:
@@ -128,8 +138,8 @@ class PostgresStore:
                 return self._pool.use(in_time)
             except Fault as fault:
                 log.debug("a statement failed in %s: %s", self.name, fault)
-                patience = patience or Patience(self.name, self.lease, opening)
-                patience.bear(fault)
+                retries = retries or Retries(self.name, self._lease, opening)
+                retries.wait_or_raise(fault)
                 if isinstance(fault, Refused):
                     with suppress(Fault):
                         self._pool.use(lambda connection: connection.query(schema.EVICT))
@@ -149,6 +159,9 @@ class PostgresStore:
     def tidy(self) -> None:
         self._persist(lambda connection: connection.query(FORGET_SESSIONS))
 
+    def shrink(self) -> None:
+        """The server's own vacuum makes the space free for new rows."""
+
     def close(self) -> None:
         self._leases.retire_if_idle()
         if not getattr(self._thread, "inside", False):
@@ -160,7 +173,7 @@ _stores: "weakref.WeakSet[PostgresStore]" = weakref.WeakSet()
 
 def _in_child() -> None:
     for store in _stores:
-        store._start_afresh()
+        store.start_afresh()
 
 
 os.register_at_fork(after_in_child=_in_child)

@@ -15,18 +15,17 @@ from mam_fsm.registry.store import Statement
 MEMORY = 7 * 86400
 
 # A transaction id could not stand in for this count: after a crash it may be given out again.
-COUNT_COMMIT = """
-    INSERT INTO sessions (id, commits, at) {}
-    ON CONFLICT (id) DO UPDATE SET commits = excluded.commits, at = excluded.at
-    RETURNING date_part('epoch', at)"""
-_COUNT_ALWAYS = COUNT_COMMIT.format("VALUES (?, ?, now())")
+_COUNT_COMMIT = """
+    INSERT INTO sessions (id, commits) VALUES (?, ?)
+    ON CONFLICT (id) DO UPDATE SET commits = excluded.commits, at = excluded.at"""
+
+# The table's number tells a registry from another that has been made in its place.
+_TIME_AND_ID = f"SELECT {CLOCK}, to_regclass('jobs')::oid"
 
 # This waits for a commit that is under way. One that is still in the network will break the fence.
 _FENCE = """
     INSERT INTO sessions (id, commits, fence) VALUES (?, 0, 0)
-    ON CONFLICT (id) DO UPDATE SET fence = sessions.commits,
-    at = CASE sessions.commits WHEN ? THEN sessions.at ELSE excluded.at END
-    RETURNING commits, date_part('epoch', at)"""
+    ON CONFLICT (id) DO UPDATE SET fence = sessions.commits, at = excluded.at RETURNING commits"""
 
 FORGET_SESSIONS = f"""
     DELETE FROM sessions WHERE id IN (
@@ -37,10 +36,19 @@ FORGET_SESSIONS = f"""
 class PostgresTx:
     for_update = " FOR UPDATE"
     skip_locked = " FOR UPDATE SKIP LOCKED"
+    no_wait = " FOR UPDATE NOWAIT"
+    #: What goes before each query, to read an old registry as a migrated one.
+    prefix = ""
 
     def __init__(
-        self, connection: Connection, schema: str, clock: Callable[[], float] | None, lease: float
+        self,
+        connection: Connection,
+        schema: str,
+        clock: Callable[[], float] | None,
+        lease: float,
+        check_id: Callable[[int | None], None],
     ) -> None:
+        self._check_id = check_id
         self._connection = connection
         self._schema = schema
         self._clock = clock
@@ -51,10 +59,6 @@ class PostgresTx:
         self._now: float | None = None
         #: Whether a commit was sent, and may have happened.
         self.in_doubt = False
-        #: It counts the commit, from two more parameters, if it returns a row.
-        self.last_statement: Statement = (_COUNT_ALWAYS, ())
-        #: The database's time that was stored with the count.
-        self.counted_at: float | None = None
 
     @property
     def now(self) -> float:
@@ -75,7 +79,7 @@ class PostgresTx:
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
         if sql.endswith(self.for_update):
             self._forget_time()
-        self._deferred.append((sql, params))
+        self._deferred.append((self.prefix + sql, params))
         return rows(self._flush()[-1])
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
@@ -105,8 +109,9 @@ class PostgresTx:
     def _flush(self) -> list[PGresult]:
         statements, self._deferred = self._deferred, []
         if self._database_time is None:
-            *results, time = self._connection.run([*statements, (f"SELECT {CLOCK}", ())])
-            self._database_time = rows(time)[0][0]
+            *results, last = self._connection.run([*statements, (_TIME_AND_ID, ())])
+            [(self._database_time, id)] = rows(last)
+            self._check_id(id)
         else:
             results = self._connection.run(statements)
         self._changed = self._changed or any(map(_changed_rows, results))
@@ -119,24 +124,20 @@ class PostgresTx:
             connection.run([*statements, ("COMMIT", ())])
             return
         connection.commits += 1
-        count, params = self.last_statement
-        statements += [(count, (*params, connection.session, connection.commits)), ("COMMIT", ())]
+        statements += [(_COUNT_COMMIT, (connection.session, connection.commits)), ("COMMIT", ())]
         try:
             self.in_doubt = True
             # A transaction that notifies holds a server-wide lock through its fsync, so the bell
             # is rung just after ours.
-            results = connection.run([*statements, (f'NOTIFY "{self._schema}"', ())])
+            connection.run([*statements, (f'NOTIFY "{self._schema}"', ())])
         except Refused as fault:
-            if len(results := fault.done) < len(statements):
+            if len(fault.done) < len(statements):
                 self.in_doubt = False
                 raise
         except BaseException:
             connection.close()  # asking about this commit will fence its session for good
             raise
         self.in_doubt = False
-        answer = results[len(statements) - 2]
-        if answer.ntuples and (at := answer.get_value(0, 0)):
-            self.counted_at = float(at)
 
     def roll_back(self) -> None:
         with suppress(Fault):  # a connection that is closed has rolled back too
@@ -145,10 +146,8 @@ class PostgresTx:
 
     def was_committed(self, other: Connection) -> bool:
         """Ask on another connection. After a no, it can never be."""
-        ours = self._connection.commits
-        [(commits, at)] = other.query(_FENCE, (self._connection.session, ours))
-        self.counted_at = at if commits == ours else None
-        return self.counted_at is not None
+        [(commits,)] = other.query(_FENCE, (self._connection.session,))
+        return bool(commits == self._connection.commits)
 
 
 def _changed_rows(result: PGresult) -> bool:

@@ -6,15 +6,18 @@ The FIFOs' folder is there only while it is needed, so that other commits need n
 import errno
 import os
 import selectors
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from mam_fsm.locks import PrivateFile
-from mam_fsm.registry.sqlite.owners import pid_hint
+from mam_fsm.registry.sqlite.owners import is_alive, pid_hint
 
-#: Descriptors that one bell spends on owners. The slow poll covers the rest.
+#: Descriptors that one bell spends on owners' processes. The slow poll covers the rest.
 _MOST_OWNERS = 64
+#: Seconds between looks at an owner's lock, where the system cannot report a process's exit.
+_LOCK_POLL = 0.04
 
 
 def ring(folder: str, remove_if_empty: bool) -> None:
@@ -50,7 +53,8 @@ def _make_fifo(path: Path) -> None:
 
 
 class FifoBell:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, owner_folder: str) -> None:
+        self._owner_folder = owner_folder
         self._path = folder / os.urandom(8).hex()
         self._fifo: PrivateFile | None = None
         # A descriptor that becomes readable when the process exits; None if there is none.
@@ -70,7 +74,17 @@ class FifoBell:
             for source in (fd, self._fifo.fd if self._fifo else None, *self._exits.values()):
                 if source is not None:
                     selector.register(source, selectors.EVENT_READ)
-            ready = {key.fd for key, _ in selector.select(seconds)}
+            unreported = {
+                pid: token for token in owners if self._exits.get(pid := pid_hint(token), 0) is None
+            }
+            unreported.pop(os.getpid(), None)
+            end = time.monotonic() + seconds
+            while True:
+                left = end - time.monotonic()
+                pause = min(left, _LOCK_POLL) if unreported else left
+                ready = {key.fd for key, _ in selector.select(pause)}
+                if ready or pause == left or not self._are_alive(unreported.values()):
+                    break
         if self._fifo and self._fifo.fd in ready:
             os.read(self._fifo.fd, 65536)
         for pid, exit in self._exits.items():
@@ -78,9 +92,12 @@ class FifoBell:
                 self._exits[pid] = None
                 os.close(exit)
 
+    def _are_alive(self, owners: Iterable[str]) -> bool:
+        return all(is_alive(self._owner_folder, token) for token in owners)
+
     def _watch_exits(self, owners: Collection[str]) -> bool:
         """Watch just these owners' processes, and say whether any is new."""
-        pids = set(sorted(map(pid_hint, owners))[:_MOST_OWNERS])
+        pids = set(sorted({*map(pid_hint, owners)})[:_MOST_OWNERS])
         for pid in self._exits.keys() - pids:
             if (exit := self._exits.pop(pid)) is not None:
                 os.close(exit)

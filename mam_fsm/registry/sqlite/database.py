@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mam_fsm.errors import RegistryError
 from mam_fsm.files import sync_folder
+from mam_fsm.registry.schema import MIGRATION, OLD_TABLES, check_format
 from mam_fsm.registry.sqlite import mounts
 from mam_fsm.registry.sqlite.pins import Pin
-from mam_fsm.registry.store import SCHEMA, check_format
 from mam_fsm.text import MIB
 
 APPLICATION_ID = int.from_bytes(b"mfsm")
@@ -18,9 +18,9 @@ PAGE_SIZE = 2048
 #: The log is folded in at 4 MB, as by default. With format 1's larger pages, at 8 MB.
 LOG_PAGES = 2000
 
-#: Version 1 differs only in speed, so it is used as it is. It indexed owned jobs' deadlines too,
-#: and counted the history with AUTOINCREMENT: two more pages in every step's commit.
-FORMAT = 2
+#: Versions 1 and 2 lack what `MIGRATION` adds. Version 1 also indexes owned jobs' deadlines, and
+#: counts the history with AUTOINCREMENT. Those only cost speed, so a migration leaves them.
+FORMAT = 3
 
 _KEYS = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "history_key": "INTEGER PRIMARY KEY"}
 _OWN_SCHEMA = (
@@ -40,10 +40,6 @@ HEAD = """
     SELECT coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'jobs'), 0), coalesce(
         (SELECT seq FROM sqlite_sequence WHERE name = 'history'), (SELECT max(seq) FROM history), 0
     )"""
-
-
-# Without an adapter, sqlite3 raises and swallows an AttributeError for each NULL that it binds.
-sqlite3.adapters.setdefault((type(None), sqlite3.PrepareProtocol), lambda _: None)
 
 
 def check_library() -> None:
@@ -66,14 +62,31 @@ def create(path: Path) -> None:
         db.execute(f"PRAGMA page_size = {PAGE_SIZE}")
         db.execute("BEGIN")
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        db.execute(f"PRAGMA user_version = {FORMAT}")
-        for statement in (*SCHEMA, *_OWN_SCHEMA):
+        for statement in (*OLD_TABLES, *_OWN_SCHEMA):
             db.execute(statement.format_map(_KEYS))
+        migrate(db)
         db.execute("COMMIT")
         if not mounts.is_shared(path.parent):
             db.execute("PRAGMA journal_mode = WAL")
     draft.rename(path)
     sync_folder(path.parent)
+
+
+def format_of(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def migrate(db: sqlite3.Connection) -> None:
+    """Bring the tables up to this format. Call it inside a transaction."""
+    for statement in MIGRATION:
+        db.execute(statement)
+    db.execute("INSERT INTO settings (name, value) VALUES ('id', lower(hex(randomblob(16))))")
+    db.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def id_of(db: sqlite3.Connection) -> str:
+    """What tells a registry from another that has been made in its place."""
+    return str(db.execute("SELECT max(value) FROM settings WHERE name = 'id'").fetchone()[0])
 
 
 class Connection(sqlite3.Connection):
@@ -100,7 +113,7 @@ def connect(path: Path, timeout: float) -> Connection:
     try:
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise RegistryError(f"{path} is damaged, or is not a mam-fsm registry")
-        check_format(f"registry {path}", db.execute("PRAGMA user_version").fetchone()[0], FORMAT)
+        check_format(f"registry {path}", format_of(db), FORMAT)
         if mounts.is_shared(path.parent):  # it may have been moved here
             db.execute("PRAGMA journal_mode = DELETE")
         elif db.execute("PRAGMA journal_mode").fetchone()[0] == "wal":

@@ -12,11 +12,13 @@ import orjson
 from mam_fsm import locks
 from mam_fsm.errors import JobNotFound, RegistryError
 from mam_fsm.files import replace_file, sync
+from mam_fsm.registry import log as job_log
 from mam_fsm.registry import queries
 from mam_fsm.registry.job import Transition
-from mam_fsm.registry.rules import DamagedJob, Row, as_job
+from mam_fsm.registry.rows import DamagedJob, Row, as_job
+from mam_fsm.registry.schema import check_format
 from mam_fsm.registry.sqlite.database import HEAD
-from mam_fsm.registry.store import Store, Tx, check_format
+from mam_fsm.registry.store import Store, Tx
 
 log = logging.getLogger("mam_fsm")
 
@@ -108,7 +110,7 @@ class Mirror:
     ) -> tuple[list[tuple[int, str]], list[Transition]]:
         sql = "SELECT seq, id FROM jobs WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
         created = self._store.read(lambda tx: tx.query(sql, (job, last_job, queries.BATCH)))
-        return created, self._store.read(lambda tx: queries.transitions(tx, cursor, last_cursor))
+        return created, self._store.read(lambda tx: job_log.steps_between(tx, cursor, last_cursor))
 
     def _copy(self, ids: Iterable[str]) -> None:
         for id in ids:

@@ -9,6 +9,7 @@ use" as Linux's open-file locks, which only their own descriptor can drop.
 import fcntl
 import os
 import struct
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,7 +25,7 @@ class Pin:
 
     def __init__(self, path: Path, inode: tuple[int, int]) -> None:
         self._path, self._inode = str(path), inode
-        self._users = 0
+        self.users = 0
         self._files: dict[str, PrivateFile] = {}
 
     @classmethod
@@ -33,12 +34,13 @@ class Pin:
         inode = _inode(path)
         with no_fork:
             pin = _pins.setdefault(inode, cls(path, inode))
-            pin._users += 1
+            pin.users += 1
         return pin
 
     def hold(self) -> None:
         """Call this once the connection has read the database in WAL mode."""
-        if hasattr(fcntl, "F_OFD_SETLK"):
+        # macOS has these locks too, but lays the request out in another order.
+        if sys.platform == "linux":
             with no_fork:
                 for suffix in _IN_USE.keys() - self._files.keys():
                     self._files[suffix] = PrivateFile(f"{self._path}{suffix}", os.O_RDONLY)
@@ -46,19 +48,22 @@ class Pin:
 
     def is_stale(self) -> bool:
         """Whether the name has come to mean another file. SQLite would go on with the old one."""
-        return _inode(self._path) != self._inode
+        try:
+            return _inode(self._path) != self._inode
+        except FileNotFoundError:
+            return True
 
     def loosen(self) -> None:
         """Call this before closing a connection, so that the last one can fold the log in."""
         with no_fork:
-            if self._users == 1:
+            if self.users == 1:
                 self._set(fcntl.F_UNLCK)
 
     def leave(self) -> None:
         """Call this after closing a connection."""
         with no_fork:
-            self._users -= 1
-            if not self._users:
+            self.users -= 1
+            if not self.users:
                 while self._files:
                     self._files.popitem()[1].close()
                 _pins.pop(self._inode, None)

@@ -8,16 +8,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mam_fsm import locks
 from mam_fsm.errors import MamError, RegistryBusy, RegistryError
 from mam_fsm.files import private_folder
-from mam_fsm.registry.rules import Message, Row
-from mam_fsm.registry.sqlite import bell, database, owners, shortcut
-from mam_fsm.registry.table import NewJob
+from mam_fsm.registry.schema import as_if_migrated
+from mam_fsm.registry.sqlite import bell, database, owners
+from mam_fsm.registry.store import replaced
 from mam_fsm.text import duration
 
 T = TypeVar("T")
@@ -29,8 +28,10 @@ BUSY_TIMEOUT = 30.0
 class SqliteTx:
     """A connection's transactions, one after another."""
 
-    for_update = skip_locked = ""
+    for_update = skip_locked = no_wait = ""
     now = 0.0
+    #: The format as of the last look. It is looked at again for as long as it is an old one.
+    format = 0
 
     def __init__(self, db: database.Connection, owner_folder: str) -> None:
         self.db = db
@@ -38,6 +39,8 @@ class SqliteTx:
         self._owner_folder = owner_folder
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
+        if self.format < database.FORMAT:
+            sql = f"{as_if_migrated('main')} {sql}"
         return self.run(sql, params).fetchall()
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
@@ -61,6 +64,8 @@ class SqliteStore:
     _tx: SqliteTx | None = None
     _lock: locks.PrivateFile | None = None  # the writers' queue, open between writes
     _inside: int | None = None  # the thread that is in a transaction
+    _id: str | None = None  # the registry that we first opened
+    _is_replaced = False
 
     def __init__(self, folder: Path, clock: Callable[[], float] | None) -> None:
         database.check_library()
@@ -79,7 +84,7 @@ class SqliteStore:
                 with self._queue(BUSY_TIMEOUT):
                     if not self._path.exists():
                         database.create(self._path)
-            [(self._format,)] = self.read(lambda tx: tx.query("PRAGMA user_version"))
+            self._first_format = self.read(lambda tx: tx.format)
             if os.access(folder, os.W_OK):
                 Path(self._owners.folder).mkdir(exist_ok=True)
         except (OSError, sqlite3.Error) as error:
@@ -112,14 +117,8 @@ class SqliteStore:
                     pass  # we never got it
         if changed:
             # 0.1.0 may be using a folder of format 1 too, and would not make `waiters` again.
-            bell.ring(self._waiters, remove_if_empty=self._format > 1)
+            bell.ring(self._waiters, remove_if_empty=self._first_format > 1)
         return result
-
-    def create_by_shortcut(self, new: NewJob, owner: str, before: Callable[[], None]) -> None:
-        """The usual way reads nothing here."""
-
-    def send_by_shortcut(self, row: Row, message: Message) -> Row | None:
-        return self.write(partial(shortcut.send, row, message))
 
     def _queue(self, timeout: float) -> locks.PrivateFile:
         # SQLite's own busy handler sleeps and retries, which can starve a writer for seconds.
@@ -150,23 +149,44 @@ class SqliteStore:
                 raise self._explain(error) from error
 
     def _run(self, begin: str, work: Callable[[SqliteTx], T]) -> tuple[T, bool]:
-        if self._tx and self._tx.db.pin.is_stale():
-            self.close()
-        if (tx := self._tx) is None:
-            db = database.connect(self._path, BUSY_TIMEOUT)
-            tx = self._tx = SqliteTx(db, self._owners.folder)
+        tx = self._connected()
         before = tx.db.total_changes
         try:
             self._inside = threading.get_ident()
             tx.run(begin)
+            if tx.format < database.FORMAT:
+                self._check_format(tx, migrate=begin != "BEGIN")
             tx.now = self._clock()
             result = work(tx)
             tx.run("COMMIT")
         finally:
             self._inside = None
             if tx.db.in_transaction:
+                tx.format = 0  # the migration may be among what is undone
                 tx.run("ROLLBACK")
         return result, tx.db.total_changes != before
+
+    def _connected(self) -> SqliteTx:
+        # SQLite would go on with a file that has been deleted, where nobody else can see it.
+        if self._tx and self._tx.db.pin.is_stale():
+            self._is_replaced = True
+            self.close()
+        if self._tx is None:
+            if self._is_replaced or (self._id and not self._path.exists()):
+                raise replaced(self.name)
+            self._tx = SqliteTx(database.connect(self._path, BUSY_TIMEOUT), self._owners.folder)
+        return self._tx
+
+    def _check_format(self, tx: SqliteTx, migrate: bool) -> None:
+        found = database.format_of(tx.db)
+        if found == database.FORMAT:
+            self._id = self._id or database.id_of(tx.db)
+            if self._id != database.id_of(tx.db):
+                raise replaced(self.name)
+        elif migrate:
+            database.migrate(tx.db)
+            found = database.FORMAT
+        tx.format = found
 
     def _refuse_reentry(self) -> None:
         if self._inside == threading.get_ident():
@@ -182,6 +202,8 @@ class SqliteStore:
         )
 
     def _explain(self, error: OSError | sqlite3.Error) -> RegistryError:
+        if isinstance(error, FileNotFoundError) and self._id and not self._path.exists():
+            return replaced(self.name)
         if isinstance(error, OSError):
             cause = error.strerror or str(error)
             if error.errno == errno.EMFILE:
@@ -209,7 +231,7 @@ class SqliteStore:
             raise self._explain(error) from error
 
     def listen(self) -> bell.FifoBell:
-        return bell.FifoBell(Path(self._waiters))
+        return bell.FifoBell(Path(self._waiters), self._owners.folder)
 
     def horizon(self) -> int:
         return int(self.read(lambda tx: tx.query(database.HEAD))[0][1])
@@ -219,6 +241,26 @@ class SqliteStore:
             self._owners.tidy()
         except OSError as error:
             raise self._explain(error) from error
+
+    def shrink(self) -> None:
+        def vacuum(tx: SqliteTx) -> None:
+            [(free, size)] = tx.query("SELECT * FROM pragma_freelist_count, pragma_page_count")
+            if free > size / 4:
+                tx.run("COMMIT")  # it cannot run inside a transaction; we keep the writers' lock
+                tx.run("VACUUM")
+                tx.query("PRAGMA wal_checkpoint(TRUNCATE)")
+                tx.run("BEGIN")
+
+        self.write(vacuum)
+
+    def before_fork(self) -> None:
+        self._using.acquire()
+        self.close()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._writing = threading.RLock()
+        self._using.release()
 
     def close(self) -> None:
         self._owners.drop_spares()
@@ -247,21 +289,18 @@ _paused: list[SqliteStore] = []
 def _before_fork() -> None:
     _forking.acquire()
     for store in list(_stores):
-        store._using.acquire()
+        store.before_fork()
         _paused.append(store)
-        store.close()
 
 
-def _after_fork() -> None:
+def _after_fork(in_child: bool) -> None:
     while _paused:
-        _paused.pop()._using.release()
+        _paused.pop().after_fork(in_child)
     _forking.release()
 
 
-def _in_child() -> None:
-    for store in _paused:
-        store._writing = threading.RLock()
-    _after_fork()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(in_child=False),
+    after_in_child=lambda: _after_fork(in_child=True),
+)

@@ -51,7 +51,7 @@ def command(
     chosen = options.choose_spec(spec, deadlines, COMMAND_SPEC)
     policy = load_policy(policy_path) or Policy()
     runner = QueueRunner(
-        Governor(open_registry(), policy, chosen),
+        Governor(open_registry(), policy, chosen, reserve=True),
         spawn,
         on_decision=partial(say_decision, as_json=as_json),
         on_end=_say_end,

@@ -33,16 +33,14 @@ def command(task_id: str | None, policy_path: str | None, as_json: bool) -> None
         return
 
     rows = [
-        {
-            "LIMIT": drawing.cell(budget.name),
-            "USED": drawing.cell(
-                f"{round(budget.used, 2) or 0}/{budget.limit}", "bold red" if budget.spent else ""
-            ),
-            "NOW": drawing.cell(budget.what + (": spent" if budget.spent else "")),
-        }
+        [
+            (budget.name, ""),
+            (f"{round(budget.used, 2) or 0}/{budget.limit}", "bold red" if budget.spent else ""),
+            (budget.what + (": spent" if budget.spent else ""), ""),
+        ]
         for budget in found.budgets
     ]
-    drawing.draw(drawing.table(rows, drawing.terminal_width()))
+    drawing.print_lines(drawing.table(("LIMIT", "USED", "NOW"), rows, drawing.terminal_width()))
     say("")
     if found.tripped_at:
         until = stamp(found.tripped_until.timestamp()) if found.tripped_until else "govern reset"

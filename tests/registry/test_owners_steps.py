@@ -1,8 +1,9 @@
-"""An owner writes without reading first. It must store and refuse just what anyone else would."""
+"""An owner's steps are stored and refused just as anyone else's are."""
 
 import gc
 import itertools
 import os
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -21,6 +22,7 @@ from mam_fsm import (
 )
 from mam_fsm.registry import queries, receipts
 from tests.properties.owners import die
+from tests.registry.test_edges import is_queued
 from tests.support import interrupted
 
 LOOPING = Spec(
@@ -54,15 +56,14 @@ def stored(reg, id):
         owner_and_lease = [value is not None for value in job[10:12]]
         return job[2:10], owner_and_lease, job[12:], [row[2:] for row in history], receipt[1:]
 
-    return reg._read(read)
+    return reg.core.read(read)
 
 
 @pytest.mark.parametrize("last", [("done",), ("back", "mine"), ("cancel",), ("fail", "r", "d")])
-def test_an_owners_steps_store_what_anothers_would(timed, location, clock, last, monkeypatch):
+def test_an_owners_steps_store_what_anothers_would(timed, location, clock, last):
     other = Registry(location, clock=clock)
     with suppress(JobFailed), timed.job(LOOPING, "ours") as ours, timed.job(LOOPING, "theirs"):
-        timed._write(lambda tx: [receipts.request(tx, id) for id in ("ours", "theirs")])
-        monkeypatch.setattr(timed, "_change", None)  # the usual way
+        timed.core.write(lambda tx: [receipts.request(tx, id) for id in ("ours", "theirs")])
         for message in (*START, last):
             clock.advance(1.1)
             other.send("theirs", *message)
@@ -73,7 +74,7 @@ def test_an_owners_steps_store_what_anothers_would(timed, location, clock, last,
 
 def test_a_new_owned_job_is_stored_as_a_waiting_one_that_is_then_owned(reg):
     def timeless(id):
-        row = reg._read(lambda tx: queries.load(tx, id))
+        row = reg.core.read(lambda tx: queries.load(tx, id))
         assert row.created_at == row.entered_at == row.deadline_at - 60
         assert row.lease_until is None or 15 <= row.lease_until - row.entered_at < 60
         return row[2:7], row[12:]
@@ -81,10 +82,10 @@ def test_a_new_owned_job_is_stored_as_a_waiting_one_that_is_then_owned(reg):
     before = reg.now()
     reg.create(LOOPING, "usual", {"n": 1})
     with reg.job(LOOPING, "quick", {"n": 1}) as job, reg.own("usual") as usual:
-        assert job._last == reg.get("quick")
+        assert job.get() == reg.get("quick")
         assert before - 1e-6 <= job.created_at.timestamp() <= reg.now() + 1e-6
         assert timeless("quick") == timeless("usual")
-        assert not reg._read(queries.any_claimable)
+        assert not is_queued(reg)
         job.send("fail"), usual.send("fail")
 
 
@@ -118,26 +119,26 @@ def test_an_owner_is_refused_for_what_befell_its_job(
         meanwhile(job, Registry(location, clock=clock), clock)
         with pytest.raises(refusal, match=says):
             job.send("go", detail="too late", version=0)
-    assert timed._read(lambda tx: tx.query("SELECT * FROM history WHERE detail = 'too late'")) == []
+    assert (
+        timed.core.read(lambda tx: tx.query("SELECT * FROM history WHERE detail = 'too late'"))
+        == []
+    )
 
 
-def test_an_owner_goes_on_by_the_shortcut_after_a_refusal_or_a_read(reg, location, monkeypatch):
+def test_an_owner_goes_on_after_a_refusal_and_after_anothers_step(reg, location):
     with reg.job(LOOPING) as job:
         with pytest.raises(InvalidTransition, match="allowed here: go"):
             job.send("done")
-        with monkeypatch.context() as patch:
-            patch.setattr(reg, "_change", None)
-            job.send("go")
+        job.send("go")
         Registry(location).send(job.id, "back")
         job.send("go")
-        monkeypatch.setattr(reg, "_change", None)
         assert job.send("done").version == 4
 
 
 def test_a_registry_keeps_nothing_of_a_scope_that_is_dropped(reg):
-    id = reg.job().__enter__().id
+    scope = weakref.ref(reg.job().__enter__())
     gc.collect()
-    assert id not in reg._scopes
+    assert scope() is None
 
 
 @pytest.mark.parametrize("wrong", [1.8e12, -1e18, float("nan")])
@@ -165,7 +166,7 @@ def test_a_forked_child_sees_that_its_parent_has_released_the_job(reg):
         job.release()
     os.write(releasing, b".")
     assert os.waitpid(child, 0)[1] == 0
-    assert reg._read(queries.any_claimable)
+    assert is_queued(reg)
     os.close(released), os.close(releasing)
 
 

@@ -1,0 +1,166 @@
+"""`mam-fsm report`: how the night went, and what to do next."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+from rich.text import Text
+
+from mam_fsm.cli import drawing, options
+from mam_fsm.cli.drawing import cell
+from mam_fsm.cli.job_lines import task_of, usage_words
+from mam_fsm.cli.opening import command_prefix, registry_or_empty
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import record, say_json
+from mam_fsm.machine.wording import abridged
+from mam_fsm.registry import summary
+from mam_fsm.registry.summary import Line
+from mam_fsm.text import duration
+
+
+@click.command("report")
+@click.option(
+    "--since",
+    metavar="TIME",
+    type=options.seconds,
+    default="1d",
+    show_default=True,
+    help="How far back to look for jobs that ended.",
+)
+@click.option("--full", is_flag=True, help="Do not shorten it to fit a terminal.")
+@json_option
+def command(since: float, full: bool, as_json: bool) -> None:
+    """Sum up recent work, with what needs a person first.
+
+    \b
+    Examples:
+      mam-fsm report
+      mam-fsm report --since 12h --json | jq .totals
+    """
+    lines = summary.report(registry_or_empty().core, since)
+    if as_json:
+        say_json({"jobs": [*map(_record, lines)], "totals": _totals(lines)})
+        return
+    width = drawing.terminal_width()
+    top = [_headline(lines, since), *_needing_a_person([n for n in lines if n.needs_a_person])]
+    rest = [line for line in lines if not line.needs_a_person]
+    # The shell's prompt, the table's heading, a blank line and the count of what is left out.
+    room = (
+        len(rest) if full or not width else max(shutil.get_terminal_size().lines - len(top) - 4, 5)
+    )
+    drawing.draw(drawing.cut(text, width) for text in (*top, *_others(rest, room, width)))
+
+
+def _record(line: Line) -> dict[str, Any]:
+    return record(line.job) | {
+        "rounds": line.rounds,
+        "seconds": line.seconds,
+        "branch": line.job.data.get("branch"),
+        "changed": line.job.data.get("changed"),
+        "waits_for": line.waiting and line.waiting.words,
+        "needs_a_person": line.needs_a_person,
+    }
+
+
+def _totals(lines: list[Line]) -> dict[str, Any]:
+    outcomes = Counter(line.job.outcome or "live" for line in lines)
+    return {
+        "jobs": len(lines),
+        **{name: outcomes[name] for name in ("success", "failure", "cancelled", "live")},
+        "rounds": sum(line.rounds for line in lines),
+        "seconds": sum(line.seconds for line in lines),
+        "usage": summary.total_usage(lines),
+    }
+
+
+def _headline(lines: list[Line], since: float) -> Text:
+    totals = _totals(lines)
+    words = {"success": "completed", "failure": "failed", "cancelled": "cancelled", "live": "live"}
+    counts = ", ".join(f"{totals[key]:,} {word}" for key, word in words.items() if totals[key])
+    text = Text(f"Last {duration(since)}: {counts or 'no jobs'}", "bold")
+    spent = [f"{totals['rounds']:,} rounds"] * bool(totals["rounds"]) + [
+        usage_words(totals["usage"])
+    ]
+    return Text.assemble(text, *(f" · {part}" for part in spent if part))
+
+
+def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
+    if not lines:
+        return
+    yield from (Text(), Text("Needs you", "bold"))
+    mam = command_prefix()
+    knocked_on = [line.job.id for line in lines if line.job.reason == "dependency_failed"]
+    for line in sorted(lines, key=lambda line: line.waiting is None):
+        job, waiting = line.job, line.waiting
+        if waiting:
+            what = f"waits for {waiting.words}"
+            next_step = (
+                f"send -j {job.id} {waiting.events[0]}" if waiting.events else f"show {job.id}"
+            )
+        elif job.id not in knocked_on:
+            facts = filter(
+                None, (_rounds(line), _took(line), usage_words(job.usage), _branch(line))
+            )
+            what = f"{job.reason} ({', '.join(facts)}): {job.detail or ''}".replace(" ()", "")
+            next_step = f"show {job.id}; {mam} retry {job.id}"
+        else:
+            continue
+        yield Text.assemble(drawing.mark(job.outcome), " ", cell(job.id, "bold"), " ", cell(what))
+        yield Text.assemble("    ", cell(f"{mam} {next_step}", "dim"))
+    if knocked_on:
+        words = (
+            f"{len(knocked_on):,} never started, for a failed dependency: {abridged(knocked_on)}"
+        )
+        yield Text.assemble(drawing.mark("failure"), " ", cell(words))
+        yield Text.assemble("    ", cell(f"{mam} retry --failed", "dim"))
+
+
+def _others(lines: Sequence[Line], room: int, width: int | None) -> Iterator[Text]:
+    if not lines:
+        return
+    ordered = sorted(
+        lines, key=lambda line: (line.job.outcome is not None, line.job.outcome == "success")
+    )
+    rows = [
+        [
+            (f"{drawing.MARKS[line.job.outcome]} {line.job.id}", drawing.COLOURS[line.job.outcome]),
+            (str(line.rounds or ""), ""),
+            (_took(line), "dim"),
+            (usage_words(line.job.usage), "dim"),
+            (_branch(line), ""),
+            (_result(line), ""),
+        ]
+        for line in ordered[:room]
+    ]
+    yield Text()
+    names = ("JOB", "ROUNDS", "TOOK", "USED", "BRANCH", "RESULT")
+    yield from drawing.as_texts(drawing.table(names, rows, width, ["TOOK", "USED", "ROUNDS"]))
+    if len(lines) > room:
+        yield Text(f"… and {len(lines) - room:,} more: {command_prefix()} report --full", "dim")
+
+
+def _result(line: Line) -> str:
+    job = line.job
+    if job.outcome is None:
+        return f"{job.state}, waits for {line.waiting.words}" if line.waiting else job.state
+    if job.outcome != "success":
+        return f"{job.state} ({job.reason})" + (
+            f", retried as {job.retried_as}" * bool(job.retried_as)
+        )
+    changed = job.data.get("changed") if "worktree" in job.data else None
+    return "changed nothing" if changed == "nothing" else str(changed or task_of(job) or job.state)
+
+
+def _rounds(line: Line) -> str:
+    return f"{line.rounds} round{'s' * (line.rounds != 1)}" if line.rounds else ""
+
+
+def _took(line: Line) -> str:
+    return " ".join(duration(line.seconds).split()[:2]) if line.seconds else ""
+
+
+def _branch(line: Line) -> str:
+    branch = line.job.data.get("branch")
+    return branch if isinstance(branch, str) else ""

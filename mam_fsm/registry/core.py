@@ -1,0 +1,130 @@
+"""The core under every public face: it holds the transactions, and settles what they touch.
+
+`Registry`, `Scope`, the runner, `aio`, the governor and the command all come through here.
+"""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from mam_fsm import inside
+from mam_fsm.errors import (
+    AgentError,
+    BadInput,
+    InvalidTransition,
+    JobExists,
+    JobNotFound,
+    JobOwned,
+    MamError,
+)
+from mam_fsm.machine import Spec
+from mam_fsm.registry import changes, families, inputs, limits, queries, steps, stored_specs
+from mam_fsm.registry.location import open_store
+from mam_fsm.registry.rows import DamagedJob, Row
+from mam_fsm.registry.rules import Message
+from mam_fsm.registry.sqlite.mirror import Mirror
+from mam_fsm.registry.store import Tx
+from mam_fsm.registry.watcher import Watcher
+from mam_fsm.usage import Usage
+
+log = logging.getLogger("mam_fsm")
+T = TypeVar("T")
+
+_REFUSALS = (InvalidTransition, JobOwned, JobExists, BadInput, AgentError)
+
+
+class Core:
+    def __init__(
+        self, where: Path | str, clock: Callable[[], float] | None, lease: float, mirror: bool
+    ) -> None:
+        self.location = str(where)
+        self.store = open_store(where, clock, lease)
+        self.watcher = Watcher(self.store, self.current)
+        self.mirror = Mirror(self.store, where) if isinstance(where, Path) else None
+        if self.mirror:
+            if mirror:
+                self.mirror.turn_on()
+            self.mirror.catch_up()
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        """Run work that changes nothing, on jobs as they are stored."""
+        if self.mirror:
+            self.mirror.catch_up()
+        return self.store.read(work)
+
+    def write(self, work: Callable[[Tx], T]) -> T:
+        """Run work in one transaction. It may be run again, so it must change nothing else."""
+        result = self.store.write(work)
+        if self.mirror:
+            self.mirror.catch_up()
+        return result
+
+    def attempt(self, work: Callable[[Tx], T]) -> T:
+        """Write, and raise a refusal only after the commit: what it reports must be stored."""
+
+        def attempt(tx: Tx) -> "T | MamError":
+            try:
+                return work(tx)
+            except _REFUSALS as refusal:
+                return refusal
+
+        result = self.write(attempt)
+        if isinstance(result, MamError):
+            raise result
+        return result
+
+    def change(self, id: str, change: Callable[[Tx, Row], T]) -> T:
+        """Lock a job, settle it, and change it, in one transaction."""
+        inputs.check_id(id)
+        stored_specs.prepare()
+        return self.attempt(lambda tx: change(tx, changes.settled(tx, id)))
+
+    def step(self, id: str, message: Message) -> Row:
+        """Take a step. The message may make it depend on the job's owner and version."""
+        if inside.variables().get(inside.CHECKED_JOB) == id:
+            message = message._replace(from_its_agent=True)
+        return self.change(id, lambda tx, row: changes.send(tx, row, message))
+
+    def spend(self, id: str, usage: Usage) -> Row:
+        inputs.check_id(id)
+        if not isinstance(usage, Usage):
+            raise BadInput(f"usage must be a Usage, not {usage!r:.80}")
+
+        def spend(tx: Tx) -> Row:
+            limits.lock(tx)
+            return limits.spend(tx, changes.settled(tx, id), usage)
+
+        return self.write(spend)
+
+    def current(self, id: str) -> Row:
+        """Read a job, and take the write lock only if it needs settling."""
+        inputs.check_id(id)
+
+        def read(tx: Tx) -> Row | None:
+            row = queries.load(tx, id)
+            if steps.is_overdue(tx, row):
+                stored_specs.load(tx, row)  # slow the first time, so not under the lock
+            return None if changes.needs_settling(tx, row) else row
+
+        return self.read(read) or self.write(lambda tx: changes.settled(tx, id))
+
+    def spec(self, row: Row) -> Spec:
+        return stored_specs.known(row) or self.read(lambda tx: stored_specs.load(tx, row))
+
+    def settle_all(self) -> list[Row]:
+        """Settle every job, and return those that this moved."""
+        moved: dict[str, Row] = {}
+        due = [job.id for job in self.read(queries.watch_all) if job.due_in <= 0]
+        if due and self.read(families.overdue_sources):
+            related = self.write(lambda tx: families.settle_sources(tx, tx.for_update))
+            moved = {row.id: row for row in related}
+        # One commit for each job, so that others get their turn and a crash loses nothing.
+        for id in due:
+            try:
+                moved[id] = self.current(id)
+            except JobNotFound:
+                continue  # settled and pruned by someone else
+            except DamagedJob as error:
+                log.warning("%s", error)
+        return list(moved.values())

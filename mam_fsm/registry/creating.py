@@ -1,0 +1,171 @@
+"""Creating a job, and tying it to its parent, its dependencies and its origin."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import attrs
+import orjson
+
+from mam_fsm import inside
+from mam_fsm.errors import BadInput, JobExists, JobFinished, JobNotFound
+from mam_fsm.machine import Spec
+from mam_fsm.registry import changes, clocks, families, inputs, queries, rules, steps, stored_specs
+from mam_fsm.registry.location import resolve
+from mam_fsm.registry.rows import Row
+from mam_fsm.registry.schema import placeholders
+from mam_fsm.registry.store import Tx
+
+MAX_NEEDS = 10_000
+
+
+@attrs.frozen
+class NewJob:
+    """A job that is ready to be stored. Make it before the transaction: proving a spec is slow."""
+
+    spec: Spec
+    id: str
+    data: str
+    parent: str | None = None
+    needs: tuple[str, ...] = ()
+    #: The job that it is made from if it has no parent. One that does not exist is ignored.
+    origin: str | None = None
+    in_agents_turn: bool = False
+    reserved: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        spec: Spec | None = None,
+        id: str | None = None,
+        data: Mapping[str, object] | None = None,
+        parent: str | None = None,
+        needs: Iterable[str] = (),
+    ) -> "NewJob":
+        needs = tuple(dict.fromkeys(inputs.check_ids(() if needs is None else needs)))
+        if len(needs) > MAX_NEEDS:
+            raise BadInput(f"a job can need {MAX_NEEDS:,} others at most, not {len(needs):,}")
+        return cls(
+            stored_specs.admit(spec),
+            inputs.new_id() if id is None else inputs.check_id(id),
+            inputs.encode_data({} if data is None else data),
+            None if parent is None else inputs.check_id(parent),
+            needs,
+        )
+
+    def made_here(self, location: str) -> "NewJob":
+        """Give it as its origin the job that the calling code is inside of, in this registry."""
+        found = inside.variables()
+        if not (origin := found.get(inside.JOB_ID)):
+            return self
+        with suppress(BadInput):
+            if str(resolve(found.get(inside.REGISTRY) or location)) == location:
+                is_turn = bool(found.get(inside.ROLE))
+                return attrs.evolve(self, origin=inputs.check_id(origin), in_agents_turn=is_turn)
+        return self
+
+
+def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
+    parent, needed, origin = _relatives(tx, new)
+    start, now = new.spec.start(), tx.now
+    deadline_at, all_clocks = clocks.as_columns(clocks.on_entering(new.spec, start.state, now))
+    owner = None if start.outcome else owner
+    is_spawned = origin is not None and (new.in_agents_turn or origin.depth > 0)
+    row = Row(
+        seq=0,
+        id=new.id,
+        spec=stored_specs.save(tx, new.spec),
+        state=start.state,
+        used="[]",
+        outcome=start.outcome,
+        version=0,
+        created_at=now,
+        entered_at=now,
+        deadline_at=deadline_at,
+        owner=owner,
+        lease_until=tx.lease_until() if owner else None,
+        reason=None,
+        detail=None,
+        data=new.data,
+        clocks=all_clocks,
+        parent=new.parent,
+        needs=orjson.dumps(new.needs).decode() if needed else None,
+        origin=origin and origin.id,
+        root=origin and (origin.root or origin.seq),
+        depth=origin.depth + 1 if origin and is_spawned else 0,
+        unmet=sum(job.outcome is None for job in needed),
+        reserved=int(new.reserved),
+    )
+    # Columns that keep their defaults are left out, which is most of them for most jobs.
+    values = {
+        name: value
+        for name, value in zip(Row._fields[1:], row[1:], strict=True)
+        if value != Row._field_defaults.get(name)
+    }
+    values["claimable"] = steps.old_claim_flag(row, new.spec)
+    sql = f"INSERT INTO jobs ({', '.join(values)}) VALUES {placeholders(list(values))}"
+    if not (seq := tx.insert(f"{sql} ON CONFLICT (id) DO NOTHING", list(values.values()))):
+        raise JobExists(f"job {new.id} exists already; choose another id, or own that job")
+    return _link(tx, Row(seq, *row[1:]), parent, needed, origin)
+
+
+def _relatives(tx: Tx, new: NewJob) -> tuple[Row | None, list[Row], Row | None]:
+    """Lock and check a new job's parent, the jobs that it needs, and its origin."""
+    origin_id = new.parent or new.origin
+    seqs = {}
+    for id in {*new.needs, *filter(None, [origin_id])}:
+        try:
+            seqs[id] = queries.load(tx, id).seq
+        except JobNotFound:
+            if id == new.parent or id in new.needs:
+                role = "be its parent" if id == new.parent else "be needed"
+                raise JobNotFound(f"job {new.id}: no job has the id {id}, to {role}") from None
+    found = {id: changes.settled(tx, id) for id in sorted(seqs, key=seqs.__getitem__)}
+    parent, origin = found.get(new.parent or ""), found.get(origin_id or "")
+    needed = [found[id] for id in new.needs]
+    if parent:
+        rules.check_live(parent, "take a child")
+    if origin and origin.closed:
+        raise JobFinished(f"job {origin.id}: cannot make a job from it; its tree was cancelled")
+    if parent and needed:
+        doomed = families.waiting_for(tx, families.ancestors(tx, parent.seq))
+        if stuck := [job.id for job in needed if job.seq in doomed]:
+            raise BadInput(
+                f"job {new.id} cannot need {stuck[0]}: that would be waiting for its own parent, "
+                "or one above it, whose end cancels it"
+            )
+    return parent, needed, origin
+
+
+def _link(tx: Tx, row: Row, parent: Row | None, needed: list[Row], origin: Row | None) -> Row:
+    links = [("parent", parent), ("origin", origin), *(("needs", job) for job in needed)]
+    for kind, source in links:
+        if source is not None:
+            sql = "INSERT INTO links (source, kind, job) VALUES (?, ?, ?)"
+            tx.execute(sql, (source.seq, kind, row.seq))
+            if kind != "origin" and source.outcome is None:
+                steps.update(tx, source, source._replace(has_dependents=1))
+    failed = [job for job in needed if job.outcome not in (None, "success")]
+    if failed and row.outcome is None:
+        return changes.send(tx, row, families.dependency_failed(failed[0]))
+    return row
+
+
+def adopt(tx: Tx, new: NewJob, owner: str) -> Row:
+    """Own the job with this id if it is waiting to start, and create it if there is none."""
+    if (row := existing(tx, new.id)) is None:
+        return create(tx, new, owner)
+    if row.owner is None and (row.outcome or row.state != stored_specs.load(tx, row).initial):
+        raise has_started(row)
+    return changes.own(tx, row, owner)
+
+
+def existing(tx: Tx, id: str) -> Row | None:
+    """Lock and settle the job with this id. If there is none, nobody else will adopt one."""
+    tx.lock(f"job {id}")
+    with suppress(JobNotFound):
+        return changes.settled(tx, id)
+    return None
+
+
+def has_started(row: Row) -> JobExists:
+    return JobExists(f"job {row.id} exists already, and is {row.state}; choose another id")

@@ -1,0 +1,199 @@
+"""The limits that every agent's turn must pass, and the count of what turns have used."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+import orjson
+
+from mam_fsm.errors import AgentError, RegistryError
+from mam_fsm.machine.gates import Budget, Use, not_before, sliding_window, stop_if_spent, walk
+from mam_fsm.numbers import check_count, check_number
+from mam_fsm.registry import log, steps
+from mam_fsm.registry.rows import Row, as_job
+from mam_fsm.registry.store import Tx
+from mam_fsm.specs import ADMISSION
+from mam_fsm.usage import MOST_USD, Usage
+
+DAY = 86400
+
+
+@attrs.frozen
+class Limits:
+    """What agents' turns may use, in one registry. None is no limit. A day is the last 24 hours."""
+
+    turns_per_day: int | None = None
+    #: Input and output. Cached tokens are not counted.
+    tokens_per_day: int | None = None
+    usd_per_day: float | None = None
+    #: For a job together with all that was made from it.
+    usd_per_job: float | None = None
+    #: The turns, under one root, of the jobs that agents made, and of their descendants.
+    spawned_turns: int | None = 100
+    #: The generations of those jobs.
+    max_depth: int | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name, value in attrs.asdict(self).items():
+            if value is not None and name.startswith("usd"):
+                check_number(name, value, most=MOST_USD)
+            elif value is not None:
+                check_count(name, value)
+
+
+def load(tx: Tx) -> Limits:
+    found = tx.query("SELECT value FROM settings WHERE name = 'limits'")
+    try:
+        return Limits(**orjson.loads(found[0][0])) if found else Limits()
+    except (TypeError, ValueError) as error:
+        raise RegistryError(f"the registry's limits are damaged: {error}") from error
+
+
+def save(tx: Tx, limits: Limits) -> None:
+    tx.execute(
+        "INSERT INTO settings (name, value) VALUES ('limits', ?) "
+        "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+        (orjson.dumps(attrs.asdict(limits)).decode(),),
+    )
+
+
+def change(tx: Tx, changes: Mapping[str, Any]) -> None:
+    lock(tx)
+    save(tx, attrs.evolve(load(tx), **changes))
+
+
+def lock(tx: Tx) -> None:
+    """Call this before `admit` or `spend`, and before locking the job's row."""
+    tx.lock("limits")
+
+
+def admit(tx: Tx, row: Row) -> None:
+    """Count a turn of this job, or log why not and raise that as an `AgentError`."""
+    _correct_clock(tx)
+    limits, totals = load(tx), _totals(tx)
+    budgets = {b.name: b for b in (*_of_the_tree(tx, limits, row), *_daily(tx, limits, totals))}
+    path, stop = walk(ADMISSION, lambda gate: stop_if_spent(filter(None, [budgets.get(gate)])))
+    if stop:
+        log.add(tx, row, "refusal", stop.detail, {"reason": path[-1], "gate": path[-2]})
+        raise AgentError(path[-1], f"its turn was refused: {stop.detail}", stop.retry_in(tx.now))
+    _add_to_totals(tx, totals._replace(turns=totals.turns + 1))
+    if row.depth:
+        _add_to_tree(tx, row, turns=1)
+
+
+def spend(tx: Tx, row: Row, usage: Usage) -> Row:
+    """Count what a turn has used. The job may have ended."""
+    _correct_clock(tx)
+    totals, usd = _totals(tx), usage.usd or 0
+    tokens = totals.tokens + usage.input_tokens + usage.output_tokens
+    _add_to_totals(tx, totals._replace(tokens=tokens, usd=totals.usd + usd))
+    if usd:
+        _add_to_tree(tx, row, usd=usd)
+    log.add(tx, row, "usage", facts=attrs.asdict(usage))
+    total = orjson.dumps(attrs.asdict(as_job(row).usage + usage)).decode()
+    return steps.update(tx, row, row._replace(usage=total))
+
+
+def limits_money(tx: Tx) -> bool:
+    limits = load(tx)
+    return limits.usd_per_day is not None or limits.usd_per_job is not None
+
+
+def daily_budgets(tx: Tx) -> list[Budget]:
+    """Return the use of each daily limit that is set."""
+    return _daily(tx, load(tx), _totals(tx))
+
+
+class _Totals(NamedTuple):
+    """All that the registry's turns have ever used, as of one row of `spending`."""
+
+    seq: int = 0
+    turns: int = 0
+    tokens: float = 0
+    usd: float = 0
+
+
+def _totals(tx: Tx, where: str = "1 = 1 ORDER BY seq DESC", *params: float) -> _Totals:
+    found = tx.query(f"SELECT seq, turns, tokens, usd FROM spending WHERE {where} LIMIT 1", params)
+    return _Totals(*found[0]) if found else _Totals()
+
+
+def _add_to_totals(tx: Tx, totals: _Totals) -> None:
+    sql = "INSERT INTO spending (seq, at, turns, tokens, usd) VALUES (?, ?, ?, ?, ?)"
+    tx.execute(sql, (totals.seq + 1, tx.now, *totals[1:]))
+
+
+def _correct_clock(tx: Tx) -> None:
+    # What was stamped by a clock that ran ahead counts from now, and so for one day.
+    tx.execute("UPDATE spending SET at = ? WHERE at > ?", (tx.now, tx.now))
+
+
+def _add_to_tree(tx: Tx, row: Row, turns: int = 0, usd: float = 0) -> None:
+    tx.execute(
+        "INSERT INTO trees (root, spawned_turns, usd) VALUES (?, ?, ?) "
+        "ON CONFLICT (root) DO UPDATE "
+        "SET spawned_turns = trees.spawned_turns + excluded.spawned_turns, "
+        "usd = trees.usd + excluded.usd",
+        (row.root or row.seq, turns, usd),
+    )
+
+
+def _of_the_tree(tx: Tx, limits: Limits, row: Row) -> list[Budget]:
+    found = tx.query("SELECT spawned_turns, usd FROM trees WHERE root = ?", (row.root or row.seq,))
+    turns, usd = found[0] if found else (0, 0)
+    budgets = []
+    if row.depth and limits.max_depth is not None:
+        what = f"it is generation {row.depth} of the jobs that agents have made"
+        too_deep = row.depth > limits.max_depth
+        budgets.append(Budget("max_depth", row.depth, limits.max_depth, what, spent=too_deep))
+    if row.depth and limits.spawned_turns is not None:
+        what = f"the jobs that agents made in its tree have had {turns:,} turns"
+        budgets.append(Budget("spawned_turns", turns, limits.spawned_turns, what))
+    # The same limit holds for each job above this one, and the root's total is the highest.
+    if limits.usd_per_job is not None:
+        what = f"its tree of jobs has cost ${usd:,.2f}"
+        budgets.append(Budget("usd_per_job", _rounded(usd), limits.usd_per_job, what))
+    return budgets
+
+
+_WORDING: dict[str, Callable[[Any], str]] = {
+    "turns": lambda amount: f"{amount:,.0f} turn{'s' * (amount != 1)}",
+    "tokens": "{:,.0f} tokens".format,
+    "usd": "${:,.2f}".format,
+}
+
+
+def _daily(tx: Tx, limits: Limits, totals: _Totals) -> list[Budget]:
+    budgets = []
+    for column, wording in _WORDING.items():
+        if (limit := getattr(limits, f"{column}_per_day")) is not None:
+            use = _last_day(tx, column, getattr(totals, column), limit)
+            what = f"{wording(use.amount)} in the last 24 hours"
+            frees_at = not_before(use.frees_at)
+            budgets.append(Budget(f"{column}_per_day", use.amount, limit, what, frees_at=frees_at))
+    return budgets
+
+
+def _last_day(tx: Tx, column: str, total: float, limit: float) -> Use:
+    def total_at(moment: float) -> Any:
+        return getattr(_totals(tx, "at <= ? ORDER BY at DESC, seq DESC", moment), column)
+
+    def time_past(amount: float) -> float:
+        sql = f"SELECT at FROM spending WHERE at > ? AND {column} > ? ORDER BY at, seq LIMIT 1"
+        found = tx.query(sql, (tx.now - DAY, amount))
+        # Nothing frees a limit of 0, but it may be raised, so it is worth asking again tomorrow.
+        return min(found[0][0], tx.now) if found else tx.now
+
+    # A sum of many costs is a hair off, and must not let a turn through at exactly the limit.
+    slack = _HAIR if column == "usd" else 0
+    use = sliding_window(
+        tx.now, DAY, limit - slack, total=total, total_at=total_at, time_past=time_past
+    )
+    return Use(_rounded(use.amount), use.frees_at)
+
+
+_HAIR = 4e-10
+
+
+def _rounded(amount: float) -> float:
+    return round(amount, 9)

@@ -1,0 +1,108 @@
+"""Listing jobs, a page at a time, each as it is once it has been settled."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from mam_fsm.errors import JobNotFound
+from mam_fsm.numbers import check_count, check_seconds
+from mam_fsm.registry import inputs, queries
+from mam_fsm.registry.core import Core
+from mam_fsm.registry.job import Job
+from mam_fsm.registry.queries import Selection
+from mam_fsm.registry.rows import DamagedJob, Row, as_job
+from mam_fsm.registry.store import Tx
+from mam_fsm.text import MIB
+
+log = logging.getLogger("mam_fsm")
+
+#: A page holds about this much text at the most.
+_PAGE_SIZE = 2 * MIB
+
+
+def select(
+    core: Core,
+    state: str | None = None,
+    live: bool | None = None,
+    older_than: float | None = None,
+    newer_than: float | None = None,
+    after: str | None = None,
+    newest_first: bool = False,
+    parent: str | None = None,
+) -> Selection:
+    """Check what a caller asks for, settle every job, and turn ages and ids into what is stored."""
+
+    def read(tx: Tx) -> Selection:
+        def ago(name: str, seconds: float | None) -> float | None:
+            return None if seconds is None else tx.now - check_seconds(name, seconds)
+
+        def seq_of(id: str | None) -> int | None:
+            return None if id is None else queries.load(tx, inputs.check_id(id)).seq
+
+        return Selection(
+            state=inputs.as_text(state, inputs.DETAIL_LIMIT),
+            live=None if live is None else bool(live),
+            created_by=ago("older_than", older_than),
+            created_after=ago("newer_than", newer_than),
+            parent=seq_of(parent),
+            newest_first=bool(newest_first),
+        ).past(seq_of(after))
+
+    core.settle_all()
+    return core.read(read)
+
+
+def oldest_first(core: Core, chosen: Selection, limit: int | None) -> Selection:
+    """Turn a selection of the newest jobs into the same jobs in the order of their creation."""
+    if limit is not None:
+        where, params = chosen.sql(1)
+        sql = f"SELECT seq FROM jobs WHERE {where} OFFSET {check_count('limit', limit):d}"
+        for (first_left_out,) in core.read(lambda tx: tx.query(sql, params)):
+            chosen = chosen._replace(after=first_left_out)
+    return chosen._replace(newest_first=False)
+
+
+def jobs(core: Core, chosen: Selection, limit: int | None = None) -> Iterator[Job]:
+    """Yield the chosen jobs. A damaged one is logged by name and left out."""
+    return readable(rows(core, chosen, limit))
+
+
+def rows(core: Core, chosen: Selection, limit: int | None = None) -> Iterator[Row]:
+    left = math.inf if limit is None else check_count("limit", limit)
+    while left:
+        page, now = core.read(partial(_page, chosen, int(min(left, queries.BATCH))))
+        if not page:
+            return
+        left, chosen = left - len(page), chosen.past(page[-1].seq)
+        for row in page:
+            try:
+                # A slow commit, or a slow reader, can bring in a job that is overdue already.
+                if isinstance(row.deadline_at, float) and row.deadline_at <= now:
+                    row = core.current(row.id)
+                    if (chosen.live and row.outcome) or chosen.state not in (None, row.state):
+                        continue
+                yield row
+            except JobNotFound:
+                continue  # settled and pruned by someone else
+            except DamagedJob as error:
+                log.warning("%s", error)
+
+
+def _page(chosen: Selection, most: int, tx: Tx) -> tuple[list[Row], float]:
+    where, params = chosen.sql(most)
+    sizes = f"SELECT length(data) + coalesce(length(detail), 0) FROM jobs WHERE {where}"
+    count = total = 0
+    for (size,) in tx.query(sizes, params):
+        count, total = count + 1, total + size
+        if total > _PAGE_SIZE:
+            break
+    return queries.rows(tx, chosen.sql(count)[0], *params), tx.now
+
+
+def readable(found: Iterable[Row]) -> Iterator[Job]:
+    for row in found:
+        try:
+            yield as_job(row)
+        except DamagedJob as error:
+            log.warning("%s", error)

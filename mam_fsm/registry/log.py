@@ -1,0 +1,92 @@
+"""Each job's log: its steps, and the typed entries between them.
+
+Steps are rows of `history`, and all else is rows of `notes`, since release 0.2 writes to both.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from mam_fsm.registry import inputs
+from mam_fsm.registry.job import Entry, EntryKind, Transition
+from mam_fsm.registry.queries import BATCH
+from mam_fsm.registry.rows import Row, damaged, moment
+from mam_fsm.registry.store import Tx
+
+#: How release 0.2 began the note that says where a turn's report is expected.
+_OLD_DELIVERY = "Report file: "
+
+
+def add_step(tx: Tx, event: str, src: str, row: Row) -> None:
+    """Log the step that has led to this row."""
+    tx.execute(
+        "INSERT INTO history (job, version, event, src, dst, outcome, at, reason, detail) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (row.seq, row.version, event, src, row.state, row.outcome, row.entered_at)  # noqa: RUF005
+        + (row.reason, row.detail),
+    )
+
+
+def add(
+    tx: Tx, row: Row, kind: EntryKind, text: str = "", facts: Mapping[str, Any] | None = None
+) -> None:
+    stored = inputs.as_text(text, inputs.DETAIL_LIMIT) or "", facts and inputs.encode_data(facts)
+    tx.execute(
+        "INSERT INTO notes (job, at, kind, version, note, facts) VALUES (?, ?, ?, ?, ?, ?)",
+        (row.seq, tx.now, kind, row.version, stored[0], stored[1] or None),
+    )
+
+
+def steps(tx: Tx, row: Row, after_version: int = 0) -> list[Transition]:
+    where = "job = ? AND history.version > ? ORDER BY history.version"
+    return _steps(tx, where, (row.seq, after_version))
+
+
+def steps_between(tx: Tx, after: int, upto: int, id: str | None = None) -> list[Transition]:
+    """The next batch of any job's steps, or of one's, with cursors after one and up to another."""
+    where, params = ("1 = 1", ()) if id is None else ("jobs.id = ?", (id,))
+    where += f" AND history.seq > ? AND history.seq <= ? ORDER BY history.seq LIMIT {BATCH}"
+    return _steps(tx, where, (*params, after, upto))
+
+
+def _steps(tx: Tx, where: str, params: tuple[object, ...]) -> list[Transition]:
+    sql = (
+        "SELECT jobs.id, history.version, event, src, dst, history.outcome, history.reason, "
+        "history.detail, at, history.seq FROM history JOIN jobs ON jobs.seq = history.job WHERE "
+    )
+    found = []
+    for id, version, event, src, dst, outcome, reason, detail, at, seq in tx.query(
+        sql + where, params
+    ):
+        try:
+            when = moment(at)
+        except (TypeError, ValueError, OverflowError, OSError) as error:
+            raise damaged(id, f"transition {version} has no time") from error
+        found.append(Transition(id, version, event, src, dst, outcome, reason, detail, when, seq))
+    return found
+
+
+def entries(tx: Tx, row: Row) -> list[Entry]:
+    """Return a job's whole log, in the order in which it happened."""
+    history = steps(tx, row)
+    found = [
+        Entry("step", step.at, step.version, step.detail or "", _facts_of(step)) for step in history
+    ]
+    sql = "SELECT kind, at, version, note, facts FROM notes WHERE job = ? ORDER BY seq"
+    for kind, at, version, text, facts in tx.query(sql, (row.seq,)):
+        try:
+            when, facts = moment(at), orjson.loads(facts or "{}")
+        except (TypeError, ValueError, OverflowError, OSError) as error:
+            raise damaged(row.id, f"an entry of its log cannot be read ({error})") from error
+        if kind is None:  # a row of release 0.2
+            kind, version = "note", bisect_right(history, when, key=lambda step: step.at)
+            if text.startswith(_OLD_DELIVERY):
+                kind, facts = "delivery", {"report": text.removeprefix(_OLD_DELIVERY)}
+        found.append(Entry(kind, when, version, text, facts))
+    return sorted(found, key=lambda entry: entry.version)
+
+
+def _facts_of(step: Transition) -> dict[str, Any]:
+    return {name: getattr(step, name) for name in ("event", "src", "dst", "outcome", "reason")}

@@ -1,0 +1,68 @@
+"""Making a new job from one that did not succeed."""
+
+import re
+
+import attrs
+
+from mam_fsm.errors import InvalidTransition, JobExists
+from mam_fsm.registry import creating, inputs, log, queries, reviews, steps, stored_specs
+from mam_fsm.registry.rows import Row, read_data
+from mam_fsm.registry.store import Tx
+from mam_fsm.text import fit
+
+#: How much of the last objections goes into the retry's data.
+_OBJECTIONS_KEPT = 64 * 1024
+
+
+def retry(tx: Tx, row: Row) -> Row:
+    """Create the retry of a job whose row is locked."""
+    cannot = f"job {row.id}: cannot retry it"
+    if row.outcome in (None, "success"):
+        raise InvalidTransition(f"{cannot}; it {'succeeded' if row.outcome else 'is still live'}")
+    if row.retried_as:
+        raise JobExists(f"{cannot} twice; its retry is {row.retried_as}")
+    needed = [_latest_try(tx, job) for job in _sources(tx, row, "needs")]
+    if failed := [job.id for job in needed if job.outcome not in (None, "success")]:
+        raise InvalidTransition(f"{cannot} yet; it needs {failed[0]}, so retry that first")
+    parents = [_latest_try(tx, job) for job in _sources(tx, row, "parent")]
+
+    data = {
+        key: value
+        for key, value in read_data(row).items()
+        if key not in ("result", "commit", "changed")
+    }
+    if objections := reviews.last_objections(log.entries(tx, row)):
+        data["objections"] = [fit(text, _OBJECTIONS_KEPT // len(objections)) for text in objections]
+    new = creating.NewJob(
+        stored_specs.load(tx, row),
+        _unused_id(tx, row.id),
+        inputs.merge_data(data, {"retry_of": row.id}),
+        parent=next((job.id for job in parents if job.outcome is None), None),
+        needs=tuple(job.id for job in needed),
+        # It stays in its tree, so that retrying refills no budget.
+        origin=next((job.id for job in _sources(tx, row, "origin")), None),
+    )
+    made = creating.create(tx, attrs.evolve(new, in_agents_turn=row.depth > 0))
+    steps.update(tx, row, row._replace(retried_as=made.id))
+    return made
+
+
+def _sources(tx: Tx, row: Row, kind: str) -> list[Row]:
+    where = "seq IN (SELECT source FROM links WHERE job = ? AND kind = ?) ORDER BY seq"
+    return queries.rows(tx, where, row.seq, kind)
+
+
+def _latest_try(tx: Tx, row: Row) -> Row:
+    while row.retried_as and (
+        later := queries.rows(tx, "id = ? AND seq > ?", row.retried_as, row.seq)
+    ):
+        row = later[0]
+    return row
+
+
+def _unused_id(tx: Tx, id: str) -> str:
+    """Return `parser-r1` for `parser`, and then `parser-r2`: the names that a governor knows."""
+    stem, number = re.sub(r"-r\d+\Z", "", id)[:120], 1
+    while tx.query("SELECT 1 FROM jobs WHERE id = ?", (f"{stem}-r{number}",)):
+        number += 1
+    return f"{stem}-r{number}"

@@ -1,0 +1,57 @@
+"""Whatever can stand as an agent, given the one shape that a turn needs."""
+
+from collections.abc import Callable
+
+from mam_fsm.agents.turn import Agent, BaseAgent, Report, Turn
+from mam_fsm.errors import AgentError, BadInput
+from mam_fsm.running.runtime import is_coroutine_function
+
+_DEFAULTS = BaseAgent()
+
+
+class FunctionAgent(BaseAgent):
+    def __init__(self, function: Callable[[Turn], Report]) -> None:
+        self.function = function
+
+    def label(self) -> str:
+        return getattr(self.function, "__qualname__", type(self.function).__name__)
+
+    def deliver(self, turn: Turn) -> None:
+        """A function gets its prompt when it is called."""
+
+    def collect(self, turn: Turn) -> Report:
+        if turn.stop.is_set():
+            raise AgentError("agent_failed", "it was stopped before it began")
+        return self.function(turn)
+
+
+def as_agent(agent: object, *, allow_async: bool) -> Agent:
+    if isinstance(agent, type) or not (isinstance(agent, Agent) or callable(agent)):
+        raise BadInput(
+            f"{agent!r} is not an agent; give a HeadlessAgent, a TmuxAgent, a CommandAgent, "
+            "a function of a Turn, or an object with deliver and collect"
+        )
+    shaped = agent if isinstance(agent, Agent) else FunctionAgent(agent)
+    if not allow_async and any(map(is_coroutine_function, _own_code(shaped))):
+        raise BadInput(f"{agent!r} is asynchronous; use it through mam_fsm.aio")
+    return shaped
+
+
+def _own_code(agent: Agent) -> tuple[object, ...]:
+    return (agent.function,) if isinstance(agent, FunctionAgent) else (agent.deliver, agent.collect)
+
+
+def is_async(agent: Agent) -> bool:
+    return any(map(is_coroutine_function, _own_code(agent)))
+
+
+def blocks(agent: Agent) -> bool:
+    """Say whether any part of the agent's turn could block, so that it needs a thread."""
+    kind = type(extras(agent))
+    may_wait = (kind.reserve, kind.reserve_turn) != (BaseAgent.reserve, BaseAgent.reserve_turn)
+    return may_wait or not all(map(is_coroutine_function, _own_code(agent)))
+
+
+def extras(agent: Agent) -> BaseAgent:
+    """The optional side of an agent, or the defaults if it has none."""
+    return agent if isinstance(agent, BaseAgent) else _DEFAULTS

@@ -1,0 +1,193 @@
+"""Running one owned job: a visit for each state that it enters, until it ends or is handed on."""
+
+from collections import Counter
+from contextlib import nullcontext, suppress
+
+import orjson
+
+from mam_fsm import inside
+from mam_fsm.errors import AgentError, BadInput, InvalidTransition, JobFinished, StaleVersion
+from mam_fsm.registry import Transition, inputs, log, rules
+from mam_fsm.registry.core import Core
+from mam_fsm.registry.ownership import Ownership, Phase, interrupted_by, is_interruption
+from mam_fsm.registry.queries import Progress
+from mam_fsm.registry.rows import Row
+from mam_fsm.registry.rules import Message
+from mam_fsm.running.handlers import Action, Program, event_of
+from mam_fsm.running.runtime import Flag, Runtime
+from mam_fsm.running.turns import stop_all
+from mam_fsm.running.visit import Stay, Step
+from mam_fsm.text import one_line, traced
+
+#: How long a handler has to return after its visit, before the next one is started without it.
+GRACE = 5.0
+#: How much of that a coroutine has to notice `stop`, before it is cancelled. It is also all that a
+#: handler is waited for once its job has ended.
+_NOTICE = 0.25
+#: A handler that returns within this time is not worth the start of a watcher's thread.
+_BEFORE_WATCHING = 0.02
+
+
+class Runner:
+    """With `keeps`, the job stays owned in a `WAIT`, as a scope's must."""
+
+    def __init__(self, ownership: Ownership, program: Program, *, keeps: bool = False) -> None:
+        self.ownership, self.program, self._keeps = ownership, program, keeps
+        self._visits = Counter([program.spec.initial])
+        self._last_step: Transition | None = None
+        #: What ended the job, and is to be raised to the caller.
+        self._error: BaseException | None = None
+
+    async def run_and_leave(self, runtime: Runtime) -> None:
+        """Run the job, and then let it go, however that comes about."""
+        ownership = self.ownership
+        try:
+            await self.run(runtime)
+        except BaseException as error:
+            cause, row = error, ownership.row
+            # Trouble of our own, such as a store that is away, is like a death: another may go on.
+            survives = not row.outcome and "owner_lost" in self.program.spec.events(row.state)
+            if is_interruption(error) or not survives:
+                await runtime.call(lambda: ownership.leave(cause))
+            raise
+        finally:
+            await runtime.call(ownership.walk_away)
+
+    async def run(self, runtime: Runtime) -> None:
+        """Return once the job has ended, or is no longer ours."""
+        ownership, program = self.ownership, self.program
+        try:
+            while True:
+                row = await runtime.call(self._catch_up)
+                if self._error is not None:
+                    raise self._error
+                if row.outcome or row.owner != ownership.token or ownership.phase is Phase.LOST:
+                    return
+                await program.moved(runtime, row, self._last_step)
+                if row.unmet or (row.state in program.waits and self._keeps):
+                    await until_moved(runtime, ownership.core, row, ownership)
+                elif row.state in program.waits:
+                    with suppress(StaleVersion, JobFinished):
+                        await runtime.call(lambda: ownership.release(row.version))  # noqa: B023
+                else:
+                    await self._visit(runtime, row, program.actions[row.state])
+        finally:
+            await program.close(runtime)
+
+    def _catch_up(self) -> Row:
+        """Read the job, and the steps that it has taken since we last did."""
+        row, seen = self.ownership.refresh(), self._last_step.version if self._last_step else 0
+        if row.outcome is None and row.version > seen:
+            for step in self.ownership.core.read(lambda tx: log.steps(tx, row, seen)):
+                if step.version <= row.version:
+                    self._visits[step.dst] += 1
+                    self._last_step = step
+        return row
+
+    async def _visit(self, runtime: Runtime, row: Row, action: Action) -> None:
+        ownership = self.ownership
+        stay = Stay(ownership, self.program.spec, row, self._visits[row.state], self._last_step)
+        task = runtime.start(lambda its: self._attend(its, stay, action), blocks=action.blocks)
+        try:
+            if not await runtime.wait([task.finished], _BEFORE_WATCHING):
+                await until_moved(runtime, ownership.core, row, ownership, task.finished)
+        finally:
+            stay.stop.set()
+            await stop_all(runtime, list(stay.turns))
+            if not await runtime.wait([task.finished], _NOTICE):
+                task.cancel()
+                await runtime.wait([task.finished], 0 if action.blocks else _NOTICE)
+        if not task.finished.is_set() and not ownership.row.outcome:
+            await self._wait_for_stray(runtime, task.finished)
+        if isinstance(task.error, Exception | KeyboardInterrupt):
+            raise task.error
+
+    async def _wait_for_stray(self, runtime: Runtime, finished: Flag) -> None:
+        ended = Flag()
+        with self.ownership.core.watcher.watch([self.ownership.row.id], ended.set):
+            await runtime.wait([finished, ended], GRACE - _NOTICE)
+
+    async def _attend(self, runtime: Runtime, stay: Stay, action: Action) -> None:
+        """Call a handler, and take the step that it comes to."""
+        variables = {inside.JOB_ID: stay.row.id, inside.REGISTRY: self.ownership.core.location}
+        try:
+            with inside.entered(variables):
+                message = self._message_for(stay, await action.attend(runtime, stay))
+        except BaseException as error:
+            if stay.stop.is_set() or await runtime.call(lambda: self._has_moved(stay)):
+                return  # the end of its visit is the likely cause
+            message = self._message_for_error(stay, error)
+            if isinstance(error, KeyboardInterrupt) or (
+                action.raises and (message.event, message.reason) == ("fail", "exception")
+            ):
+                self._error = error
+        if message is not None:
+            await runtime.call(lambda: self._land(stay, message))
+
+    def _has_moved(self, stay: Stay) -> bool:
+        return Progress.of(self.ownership.refresh()) != Progress.of(stay.row)
+
+    def _message_for(self, stay: Stay, answer: object) -> Message | None:
+        if isinstance(answer, Message):
+            return answer
+        if answer is None:
+            detail = f"the handler of {stay.row.state} returned None, and not an event"
+            return None if stay.stop.is_set() else fault(stay, "abandoned", detail)
+        step = answer if isinstance(answer, Step) else Step(answer)  # type: ignore[arg-type]
+        return Message.of(
+            event_of(step.event), step.reason, step.detail, step.data, None, step.within
+        )
+
+    def _message_for_error(self, stay: Stay, error: BaseException) -> Message:
+        if is_interruption(error):
+            return interrupted_by(error)
+        if not isinstance(error, AgentError):
+            return fault(stay, "exception", traced(error))
+        message = fault(stay, error.reason, error.detail)
+        if error.retry_in is not None and stay.outcome_of(message.event)[0] in self.program.waits:
+            return message._replace(within=min(max(error.retry_in, 0.001), inputs.LONGEST_WAIT))
+        return message
+
+    def _land(self, stay: Stay, message: Message) -> None:
+        unowned_in = () if self._keeps else self.program.waits
+        try:
+            if not stay.stop.is_set():
+                self.ownership.send(
+                    message._replace(version=stay.row.version, unowned_in=unowned_in)
+                )
+                return
+        except (StaleVersion, JobFinished):
+            pass
+        except (InvalidTransition, BadInput) as error:
+            self._land(stay, fault(stay, "exception", traced(error)))
+            return
+        text = f'The handler of {stay.row.state} answered "{one_line(message.event)}" too late.'
+        data = message.data and orjson.dumps(message.data).decode()
+        text = "\n".join(filter(None, (text, message.reason, message.detail, data or None)))
+        self.ownership.core.change(stay.row.id, lambda tx, row: log.add(tx, row, "note", text))
+
+
+def fault(stay: Stay, reason: object, detail: object, data: object = None) -> Message:
+    """Return a fault's message: the event of that name if the state has it, and else `fail`."""
+    message = Message.of("fail", reason, detail, data)
+    event = rules.fault_event(stay.spec, stay.row.state, message.reason or "fail")
+    return message._replace(event=event, own_reason=True)
+
+
+async def until_moved(
+    runtime: Runtime, core: Core, row: Row, ownership: Ownership | None = None, *others: Flag
+) -> None:
+    """Wait until the job differs from this row, the owner's lease is lost, or a flag is set."""
+    woken, lost, since = Flag(), Flag(), Progress.of(row)
+    refresh = ownership.refresh if ownership else lambda: core.current(row.id)
+    with (
+        ownership.on_lost(lost.set) if ownership else nullcontext(),
+        core.watcher.watch([row.id], woken.set, since),
+    ):
+        while True:
+            await runtime.wait([woken, lost, *others])
+            woken.clear()
+            if any(flag.is_set() for flag in (lost, *others)):
+                return
+            if Progress.of(await runtime.call(refresh)) != since:
+                return

@@ -1,0 +1,130 @@
+"""What lets the runner be written once, for threads and for asyncio.
+
+The runner is made of coroutines, and all that they await is a `Runtime`. The one here blocks where
+asyncio's would suspend, so `drive` can run such a coroutine to its end with no event loop.
+"""
+
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Generic, Protocol, TypeVar
+
+from mam_fsm.errors import BadInput
+
+T = TypeVar("T")
+
+
+class Flag(threading.Event):
+    """An event that can be waited for together with others, from a thread or from a task."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._listeners: list[Callable[[], object]] = []
+
+    def set(self) -> None:
+        super().set()
+        for listener in list(self._listeners):
+            listener()
+
+    def call_when_set(self, listener: Callable[[], object]) -> None:
+        self._listeners.append(listener)
+        if self.is_set():
+            listener()
+
+    @contextmanager
+    def calling(self, listener: Callable[[], object]) -> Iterator[None]:
+        """Within the block, call back if it is set, or when it is."""
+        self.call_when_set(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+
+class Task(Generic[T]):
+    """Work that runs beside its starter. Once it has `finished`, it has a `value` or an `error`."""
+
+    def __init__(self) -> None:
+        self.finished = Flag()
+        self.value: T | None = None
+        self.error: BaseException | None = None
+        #: Cancels the coroutine that it is waiting for, if any. A thread cannot be cancelled.
+        self.cancel: Callable[[], object] = lambda: None
+
+    async def run(self, work: "Work[T]", runtime: "Runtime") -> None:
+        try:
+            self.value = await work(runtime)
+        except BaseException as error:
+            self.error = error
+        self.finished.set()
+
+
+class Runtime(Protocol):
+    async def call(self, work: Callable[[], T]) -> T:
+        """Do short blocking work, such as a commit. A cancellation waits until it is done."""
+
+    async def resolve(self, value: T | Awaitable[T]) -> T:
+        """Return what a user's function returned, after awaiting it if need be."""
+
+    async def wait(self, flags: Sequence[Flag], timeout: float | None = None) -> bool:
+        """Wait until one of the flags is set, and say whether one is."""
+
+    def start(self, work: "Work[T]", *, blocks: bool) -> Task[T]:
+        """Start work with a runtime of its own. If it `blocks`, that is always a thread's."""
+
+
+Work = Callable[[Runtime], Awaitable[T]]
+
+
+class Threads:
+    """The runtime of a thread."""
+
+    async def call(self, work: Callable[[], T]) -> T:
+        return work()
+
+    async def resolve(self, value: T | Awaitable[T]) -> T:
+        if inspect.isawaitable(value):
+            raise not_awaited(value, "use it through mam_fsm.aio")
+        return value
+
+    async def wait(self, flags: Sequence[Flag], timeout: float | None = None) -> bool:
+        if len(flags) == 1:
+            return flags[0].wait(timeout)
+        woken = threading.Event()
+        with ExitStack() as listening:
+            for flag in flags:
+                listening.enter_context(flag.calling(woken.set))
+            return woken.wait(timeout)
+
+    def start(self, work: Work[T], *, blocks: bool) -> Task[T]:
+        return in_thread(work, self)
+
+
+def in_thread(work: Work[T], runtime: Runtime) -> Task[T]:
+    task: Task[T] = Task()
+    enter = contextvars.copy_context().run
+    args = (lambda: drive(task.run(work, runtime)),)
+    threading.Thread(target=enter, args=args, name="mam-fsm task", daemon=True).start()
+    return task
+
+
+def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that awaits nothing but a thread's runtime."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise RuntimeError("a coroutine was suspended outside an event loop")
+
+
+def not_awaited(value: object, advice: str) -> BadInput:
+    if inspect.iscoroutine(value):
+        value.close()
+    return BadInput(f"it returned something to await; {advice}")
+
+
+def is_coroutine_function(function: object) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
