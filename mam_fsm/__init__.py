@@ -18,6 +18,7 @@ _HOMES = {
     "registry": "Clock Entry Job JobAbandoned JobFailed Limits Note Registry Scope Transition",
     "agents.turn": "Agent AgentLike BaseAgent Report Turn",
     "agents.command": "CommandAgent",
+    "agents.headless": "HeadlessAgent",
     "agents.profile": "Profile",
     "agents.screen": "Reading",
     "agents.tmux": "TmuxAgent",
@@ -47,6 +48,7 @@ __all__ = [
     "Governor",
     "Group",
     "Handlers",
+    "HeadlessAgent",
     "InvalidTransition",
     "Job",
     "JobAbandoned",
@@ -100,6 +102,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from mam_fsm.agents.command import CommandAgent
+    from mam_fsm.agents.headless import HeadlessAgent
     from mam_fsm.agents.profile import Profile
     from mam_fsm.agents.screen import Reading
     from mam_fsm.agents.tmux import TmuxAgent

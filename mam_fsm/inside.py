@@ -28,7 +28,7 @@ REPORT = "MAM_REPORT"
 #: Every variable that describes one job, the governor's included.
 ALL = (
     *(JOB_ID, REGISTRY, ROLE, ROUND, CHECKED_JOB, OWNER, REPORT),
-    *("MAM_TASK_ID", "MAM_HEAD_SHA", "MAM_TERMINAL_STATE", "MAM_POLICY"),
+    *("MAM_TASK_ID", "MAM_HEAD_SHA", "MAM_TERMINAL_STATE", "MAM_POLICY", "MAM_PROCESS_TAG"),
 )
 
 _PANE_FILE_FORMAT = 1

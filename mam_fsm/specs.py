@@ -135,48 +135,62 @@ def unattended_lifecycle(
     )
 
 
-#: How a prompt gets into a pane. The states of one attempt share `settle` seconds, 20 by default.
-INJECTION = Spec(
-    "injection",
-    initial="waiting",
-    states=[
-        State("waiting", deadline=20, doc="For an empty input box, with no work or dialog."),
-        State("clearing", deadline=20, doc="Removing a draft that an earlier turn provably left."),
-        State("pasting", deadline=0, doc="Paste, unless the pane has changed since the last look."),
-        State("echoing", deadline=20, doc="For the program to read the paste and show it."),
-        State("submitting", deadline=0, doc="Press Enter, unless the pane has changed."),
-        State("confirming", deadline=20, doc="For the prompt to leave the input box."),
-        State("probing", deadline=0, doc="Paste a space, to learn whether keys are being read."),
-        State("retrying", deadline=0, doc="The attempt is over. There is exactly one more."),
+def injection(settle: float = 20) -> Spec:
+    """How a prompt gets into a pane. The pane has `settle` seconds to be ready, at each attempt.
+
+    A call to tmux that is under way when a clock runs out is still waited for, up to 5 s.
+    """
+    # What is sent at the very end of the wait still gets a moment to show.
+    attempt = settle + min(settle, 3)
+    states = [
+        State("waiting", deadline=settle, doc="For an empty input box, with no work or dialog."),
+        State("clearing", doc="Removing a draft that an earlier turn provably left."),
+        State("pasting", doc="Paste, unless the pane has changed since the last look."),
+        State("echoing", doc="For the program to read the paste and show it."),
+        State("submitting", doc="Press Enter, unless the pane has changed."),
+        State("confirming", doc="For the prompt to leave the input box."),
+        State("probing", doc="Paste a space, to learn whether keys are being read."),
         State("resuming", deadline=0, doc="Go on from the last thing sent, and never repeat it."),
-        State("delivered", outcome="success", doc="The agent has the prompt, once."),
-        State("failed", outcome="failure", doc="The job fails, with the screen in `detail`."),
-        State("cancelled", outcome="cancelled", doc="The job ended elsewhere."),
-    ],
-    edges=[
-        Edge("waiting", "ready", "pasting"),
-        Edge("waiting", "leftover", "clearing", limit=1, otherwise="retrying"),
-        Edge("clearing", "cleared", "waiting"),
-        Edge("pasting", "sent", "echoing"),
-        Edge("pasting", "changed", "waiting", limit=5, otherwise="retrying"),
-        Edge("echoing", "echoed", "submitting"),
-        Edge("echoing", "accepted", "delivered"),
-        Edge("submitting", "sent", "confirming"),
-        Edge("submitting", "changed", "echoing", limit=5, otherwise="retrying"),
-        Edge("confirming", "accepted", "delivered"),
-        Edge("confirming", "stuck", "probing", limit=2, otherwise="retrying"),
-        Edge("probing", "sent", "echoing"),
-        Edge("probing", "changed", "confirming"),
-        Edge("retrying", "retry", "resuming", limit=1, otherwise="failed"),
-        Edge("retrying", "timeout", "failed"),
-        Edge("resuming", "untouched", "waiting"),
-        Edge("resuming", "pasted", "echoing"),
-        Edge("resuming", "entered", "confirming"),
-        Edge("*", "timeout", "retrying"),
-        Edge("*", "fail", "failed"),
-        Edge("*", "cancel", "cancelled"),
-    ],
-)
+    ]
+    return Spec(
+        "injection",
+        initial="waiting",
+        deadline=2 * attempt,
+        states=[
+            *states,
+            State("retrying", deadline=0, doc="The attempt is over. There is exactly one more."),
+            State("delivered", outcome="success", doc="The agent has the prompt, once."),
+            State("failed", outcome="failure", doc="The job fails, with the screen in `detail`."),
+            State("cancelled", outcome="cancelled", doc="The job ended elsewhere."),
+        ],
+        groups=[Group("attempt", [state.name for state in states], attempt, event="timeout")],
+        edges=[
+            Edge("waiting", "ready", "pasting"),
+            Edge("waiting", "leftover", "clearing", limit=1, otherwise="retrying"),
+            Edge("clearing", "cleared", "waiting"),
+            Edge("pasting", "sent", "echoing"),
+            Edge("pasting", "changed", "waiting", limit=5, otherwise="retrying"),
+            Edge("echoing", "echoed", "submitting"),
+            Edge("echoing", "accepted", "delivered"),
+            Edge("submitting", "sent", "confirming"),
+            Edge("submitting", "changed", "echoing", limit=5, otherwise="retrying"),
+            Edge("confirming", "accepted", "delivered"),
+            Edge("confirming", "stuck", "probing", limit=2, otherwise="retrying"),
+            Edge("probing", "sent", "echoing"),
+            Edge("probing", "changed", "confirming"),
+            Edge("retrying", "retry", "resuming", limit=1, otherwise="failed"),
+            Edge("retrying", "timeout", "failed"),
+            Edge("resuming", "untouched", "waiting"),
+            Edge("resuming", "pasted", "echoing"),
+            Edge("resuming", "entered", "confirming"),
+            Edge("attempt", "timeout", "retrying"),
+            Edge("*", "fail", "failed"),
+            Edge("*", "cancel", "cancelled"),
+        ],
+    )
+
+
+INJECTION = injection()
 
 #: The governor's gates, in order. Each terminal state is a decision's reason, in lower case.
 GATES = Spec(

@@ -3,12 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import attrs
 
-if TYPE_CHECKING:
-    from mam_fsm.agents.profile import Profile
+from mam_fsm.agents.profile_fields import ProfileFields
 
 #: The most rows that a status line under an unframed box is taken to have.
 _FOOTER_ROWS = 3
@@ -26,7 +24,7 @@ class Box:
     start: int
     is_cut: bool = False
 
-    def text(self, profile: "Profile", rows: list[str]) -> str:
+    def text(self, profile: ProfileFields, rows: list[str]) -> str:
         margin = profile.margin or _SIDE_BORDERS
         first = " " * self.start + rows[self.top][self.start :]
         lines = (re.sub(margin, "", row) for row in [first, *rows[self.top + 1 : self.end]])
@@ -42,7 +40,7 @@ def search_rows(pattern: str, rows: list[str]) -> re.Match[str] | None:
     return re.search(pattern, "\n".join(rows), re.MULTILINE)
 
 
-def prompt_end(profile: "Profile", row: str) -> int | None:
+def prompt_end(profile: ProfileFields, row: str) -> int | None:
     """Return where the text starts, if the row starts with the prompt."""
     # A closing `$` describes the empty box, but the same box with a draft must be found too.
     pattern = _CLOSING_ANCHOR.sub("", profile.prompt)
@@ -51,12 +49,12 @@ def prompt_end(profile: "Profile", row: str) -> int | None:
     return found.end() if found and _BEFORE_PROMPT.fullmatch(row, 0, found.start()) else None
 
 
-def is_rule(profile: "Profile", row: str) -> bool:
+def is_rule(profile: ProfileFields, row: str) -> bool:
     return bool(profile.rule and re.search(profile.rule, row))
 
 
 def find_box(
-    profile: "Profile", rows: list[str], cursor_row: int | None, width: int | None
+    profile: ProfileFields, rows: list[str], cursor_row: int | None, width: int | None
 ) -> Box | None:
     """Return the box that takes keys now. Earlier prompts in the transcript look much like it."""
     prompts = _prompts(profile, rows)
@@ -68,7 +66,7 @@ def find_box(
     return last and _bare(profile, rows, last, cursor_row, width)
 
 
-def _prompts(profile: "Profile", rows: list[str]) -> Iterator[Box]:
+def _prompts(profile: ProfileFields, rows: list[str]) -> Iterator[Box]:
     """Yield the rows that could start the box, from the bottom up."""
     for top in reversed(range(len(rows))):
         start = prompt_end(profile, rows[top])
@@ -89,7 +87,7 @@ def _framed(below: str, rows: list[str], box: Box) -> Box | None:
     return None
 
 
-def _ruled(profile: "Profile", rows: list[str], prompts: list[Box]) -> Box | None:
+def _ruled(profile: ProfileFields, rows: list[str], prompts: list[Box]) -> Box | None:
     """A box starts under a rule or ends on one. A draft may have the prompt's mark in it."""
     if not prompts:
         return None
@@ -105,7 +103,7 @@ def _ruled(profile: "Profile", rows: list[str], prompts: list[Box]) -> Box | Non
 
 
 def _bare(
-    profile: "Profile", rows: list[str], box: Box, cursor_row: int | None, width: int | None
+    profile: ProfileFields, rows: list[str], box: Box, cursor_row: int | None, width: int | None
 ) -> Box | None:
     """With no border to go by, output under a prompt means that the line has been entered."""
     width = width or max(40, *map(cells, rows))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import attrs
 
 from mam_fsm import inside
 from mam_fsm.agents import json_output, process, reports, verdicts
+from mam_fsm.agents.profile import BUILT_IN, Profile
+from mam_fsm.agents.resets import retry_after
 from mam_fsm.agents.turn import BaseAgent, Report, Turn
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
@@ -63,6 +66,9 @@ class CommandAgent(BaseAgent):
     def __repr__(self) -> str:
         return f"CommandAgent({list(self.argv)!r})"
 
+    def label(self) -> str:
+        return one_line(shlex.join(self.argv))
+
     def check(self) -> None:
         process.find_program(self.argv, self.cwd, self.env)
 
@@ -99,7 +105,9 @@ class CommandAgent(BaseAgent):
             env = {**self.env, **turn.variables(), inside.REPORT: str(report)}
             witness = reports.new_witness(report)
             try:
-                started = process.Process(argv, stdin=prompt, cwd=folder, env=env)
+                started = process.Process(
+                    argv, stdin=prompt, cwd=folder, env=env, tag=process.tag_for(turn)
+                )
             except BaseException:
                 reports.remove(witness)
                 raise
@@ -115,6 +123,7 @@ class CommandAgent(BaseAgent):
             could_report = reports.remove(run.witness)
         name, events = one_line(self.argv[0]), json_output.events_in(finished.stdout)
         if turn.stop.is_set():
+            process.note_survivors(turn, finished)
             raise AgentError("agent_failed", f"{name} was stopped")
         if finished.was_cut_short:
             turn.job.note(f"{name} wrote its report and did not exit, so it was stopped")
@@ -122,6 +131,10 @@ class CommandAgent(BaseAgent):
             detail = [f"{name} {process.ending(finished.status)}", *_output(finished)]
             if os.path.lexists(run.report):
                 detail.append(f"its report is in {run.report}")
+            if _is_agent_cli(self.argv):
+                _raise_if_limited(
+                    f"{finished.stdout[-_SHOWN_BYTES:]}\n{finished.stderr[-_SHOWN_BYTES:]}", detail
+                )
             raise AgentError("agent_failed", "\n".join(detail))
         if error := json_output.error_in(events):
             raise AgentError("agent_failed", f"{name} printed an error: {error}")
@@ -147,6 +160,15 @@ def _is_agent_cli(argv: Sequence[str]) -> bool:
     is_launched = _LAUNCHER.fullmatch(Path(argv[0]).name)
     words = re.split(r"""[\s;&|()"']+""", " ".join(argv[1:])) if is_launched else argv[:1]
     return any(_AGENT_CLI.fullmatch(word.rpartition("/")[2]) for word in words if "=" not in word)
+
+
+def _raise_if_limited(last_words: str, detail: list[str]) -> None:
+    """A known agent's CLI says in the same words as in its JSON mode that it is at a limit."""
+    for name in BUILT_IN:
+        headless = Profile.named(name).headless
+        if headless and headless.limit and (found := re.search(headless.limit, last_words)):
+            retry_in = retry_after(last_words[found.start() :])
+            raise AgentError("usage_limit", "\n".join(detail), retry_in)
 
 
 def _output(finished: process.Finished) -> list[str]:

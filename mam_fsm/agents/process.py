@@ -4,6 +4,7 @@ import fcntl
 import math
 import os
 import selectors
+import shlex
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,8 @@ from pathlib import Path
 
 import attrs
 
+from mam_fsm.agents import strays
+from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.locks import PrivateFile
@@ -31,13 +34,13 @@ _POLL = 0.05
 
 # A SIGKILLed owner cannot tidy up, so a guard inside the group waits for the end of a pipe that
 # only the owner writes to. It is there before the command starts, and while it lives, no other
-# group can be given this one's number.
-_GUARDED = f"""
+# group can be given this one's number. It has `strays.py` end the whole family, itself included.
+_GUARDED = """
 (
     trap '' HUP INT QUIT TERM USR1 USR2
-    {{ read _ <"$1"; kill -s TERM 0; command -p sleep {_GRACE}; kill -s KILL 0; }} &
+    { read _ <"$1"; eval "$2"; kill -s KILL 0; } &
 ) >/dev/null 2>&1
-shift
+shift 2
 exec "$@"
 """
 
@@ -51,6 +54,8 @@ class Finished:
     stderr: str
     #: Whether we ended it because it had given all that was needed. `status` then says nothing.
     was_cut_short: bool = False
+    #: The pids of its descendants that a stop could not end, such as those of another user.
+    survivors: tuple[int, ...] = ()
 
 
 def ending(status: int) -> str:
@@ -70,6 +75,20 @@ def run(
 ) -> Finished:
     """Run a command until it exits or `stop` is set. `env` is added to the environment."""
     return Process(argv, stdin=stdin, cwd=cwd, env=env).wait(stop)
+
+
+def run_for(
+    seconds: float,
+    argv: Sequence[StrPath],
+    *,
+    stdin: str = "",
+    env: Mapping[str, str | None] | None = None,
+) -> Finished:
+    """Run a command until it exits, or is cut short after so many seconds."""
+    end = time.monotonic() + seconds
+    return Process(argv, stdin=stdin, env=env).wait(
+        threading.Event(), lambda: time.monotonic() > end
+    )
 
 
 def as_argv(argv: Sequence[StrPath]) -> tuple[str, ...]:
@@ -139,6 +158,24 @@ def find_program(
     raise BadInput(f"{cannot}: it is not on the PATH")
 
 
+def new_tag() -> str:
+    return os.urandom(8).hex()
+
+
+def tag_for(turn: Turn) -> str:
+    """Store the tag of a turn's program. First end what a killed owner's may have left running."""
+    if turn.resumes == "takeover" and (old := turn.saved.get("process")):
+        strays.end(strays.family(0, old), signal.SIGTERM, _GRACE)
+    turn.job.save({"process": (tag := new_tag())})
+    return tag
+
+
+def note_survivors(turn: Turn, finished: Finished) -> None:
+    if finished.survivors:
+        pids = ", ".join(map(str, finished.survivors))
+        turn.job.note(f"These processes of the {turn.role} could not be stopped: {pids}")
+
+
 class Process:
     """A command that has started, in a session of its own. Call `wait` once."""
 
@@ -149,9 +186,11 @@ class Process:
         stdin: str = "",
         cwd: StrPath | None = None,
         env: Mapping[str, str | None] | None = None,
+        tag: str | None = None,
     ) -> None:
         words = [find_program(argv, cwd, env), *as_argv(argv)[1:]]
-        variables = environment(env)
+        self._tag = tag or new_tag()
+        variables = environment(env) | {strays.TAG: self._tag}
         words = [*env_command(variables), *words]
         try:
             self._start(words, stdin, cwd, variables)
@@ -162,13 +201,17 @@ class Process:
         self, words: list[str], stdin: str, cwd: StrPath | None, variables: dict[str, str]
     ) -> None:
         self._lifeline, guard_end = _lifeline()
+        # In the guard, `$$` is the pid of the group's leader.
+        tidy_up = shlex.join(strays.command("$$", self._tag, "SIGTERM", _GRACE)).replace(
+            "'$$'", "$$"
+        )
         try:
             # A file, unlike a pipe, takes any prompt from us whether or not it is ever read.
             with tempfile.TemporaryFile() as prompt:
                 prompt.write(stdin.encode(errors="replace"))
                 prompt.seek(0)
                 self._child = subprocess.Popen(
-                    ["/bin/sh", "-c", _GUARDED, "mam-fsm", f"/dev/fd/{guard_end}", *words],
+                    ["/bin/sh", "-c", _GUARDED, "mam-fsm", f"/dev/fd/{guard_end}", tidy_up, *words],
                     stdin=prompt,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
@@ -181,10 +224,18 @@ class Process:
             os.close(guard_end)
 
     def wait(
-        self, stop: threading.Event, has_answered: Callable[[], bool] = lambda: False
+        self,
+        stop: threading.Event,
+        has_answered: Callable[[], bool] = lambda: False,
+        on_output: Callable[[bytes], object] | None = None,
     ) -> Finished:
-        """Wait until the command exits, `stop` is set or it has answered. End its group."""
-        child, stdout, stderr = self._child, _Output(), _Output()
+        """Wait until the command exits, `stop` is set or it has answered. End its group.
+
+        After a stop, also end what it started outside its group. `on_output` gets standard output
+        as it comes.
+        """
+        child, stdout, stderr = self._child, _Output(on_output), _Output()
+        is_done, outside = False, []
         assert child.stdout and child.stderr
         with self._lifeline, child.stdout, child.stderr, selectors.PollSelector() as pipes:
             pipes.register(child.stdout, selectors.EVENT_READ, stdout)
@@ -209,15 +260,23 @@ class Process:
                 # A filter such as `tee` may still be passing on the last of the output.
                 read_until(lambda: is_over() or stop.is_set(), _GRACE)
                 was_cut_short = child.poll() is None and not stop.is_set()
+                is_done = not stop.is_set()
             finally:
                 try:
+                    if not is_done:  # they are known by their parents, so before those are ended
+                        family = strays.family(child.pid, self._tag)
+                        outside = [member for member in family if member.group != child.pid]
+                    strays.send(outside, signal.SIGTERM)
                     self._signal(signal.SIGTERM)
                     read_until(is_over, _GRACE)
                 finally:
                     self._signal(signal.SIGKILL)
+                    survivors = tuple(
+                        p.pid for p in strays.end(outside, signal.SIGTERM, _GRACE / 2)
+                    )
             read_until(is_over, _GRACE)
         status = -signal.SIGKILL if child.returncode is None else child.returncode
-        return Finished(int(status), stdout.text(), stderr.text(), was_cut_short)
+        return Finished(int(status), stdout.text(), stderr.text(), was_cut_short, survivors)
 
     def _signal(self, number: int) -> None:
         # macOS refuses to signal a group that holds only zombies.
@@ -250,11 +309,14 @@ class _Output:
 
     _HALF = OUTPUT_LIMIT // 2 - 64
 
-    def __init__(self) -> None:
+    def __init__(self, listener: Callable[[bytes], object] | None = None) -> None:
+        self._listener = listener
         self._kept = bytearray()
         self._size = 0
 
     def add(self, chunk: bytes) -> None:
+        if self._listener:
+            self._listener(chunk)
         self._size += len(chunk)
         self._kept += chunk
         del self._kept[self._HALF : -self._HALF]

@@ -4,10 +4,10 @@ import functools
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import attrs
 
+from mam_fsm.agents.profile_fields import ProfileFields
 from mam_fsm.agents.screen import Cursor, Reading, read_screen
 from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath, check_keys, read_document
@@ -17,116 +17,9 @@ FORMAT = 1
 BUILT_IN = ("claude", "codex", "gemini", "opencode")
 
 
-def _refuse(field: "attrs.Attribute[Any]", wanted: str, value: object) -> BadInput:
-    return BadInput(f'a profile\'s "{field.name}" must be {wanted}, not {value!r:.80}')
-
-
-def _regex(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if value is None and field.default is None:
-        return
-    if not isinstance(value, str) or not value:
-        raise _refuse(field, "a regex", value)
-    try:
-        re.compile(value)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise BadInput(f'a profile\'s "{field.name}" is not a valid regex: {error}') from error
-
-
-def _flag(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if not isinstance(value, bool):
-        raise _refuse(field, "true or false", value)
-
-
-def _text(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if not isinstance(value, str):
-        raise _refuse(field, "text", value)
-
-
-def _count(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if value is not None and (type(value) is not int or value < 1):
-        raise _refuse(field, "a whole number from 1", value)
-
-
-def _seconds(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
-    if type(value) not in (int, float) or not 0 <= value <= 10:
-        raise _refuse(field, "0 to 10 seconds", value)
-
-
-def _keys(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if not isinstance(value, tuple) or not all(
-        isinstance(key, str) and re.fullmatch(r"\w[\w-]*", key, re.ASCII) for key in value
-    ):
-        raise _refuse(field, 'a list of tmux key names, such as ["Escape", "C-c"]', value)
-
-
-def _as_keys(value: str | list[str] | tuple[str, ...]) -> tuple[str, ...]:
-    if isinstance(value, str):
-        return (value,)
-    return tuple(value) if isinstance(value, list) else value
-
-
-def _as_regex(value: str | re.Pattern[str] | None) -> str | None:
-    """Empty text, which would match everything, means that there is no such signal."""
-    if isinstance(value, re.Pattern):
-        return f"(?i){value.pattern}" if value.flags & re.IGNORECASE else value.pattern
-    return None if value == "" else value
-
-
-def _optional_regex() -> Any:
-    return attrs.field(default=None, converter=_as_regex, validator=_regex)
-
-
 @attrs.frozen(kw_only=True)
-class Profile:
+class Profile(ProfileFields):
     """How to read one program's screen, and which keys it takes. See docs/profiles.md."""
-
-    #: The mark that starts the input box. What follows it is the draft.
-    prompt: str = attrs.field(kw_only=False, converter=_as_regex, validator=_regex)
-    #: The start of the hint that an empty box shows.
-    placeholder: str | None = _optional_regex()
-    #: A row that borders the box.
-    rule: str | None = _optional_regex()
-    #: Shown next to the box during work.
-    busy: str | None = _optional_regex()
-    #: Shown while a question waits for a key.
-    dialog: str | None = _optional_regex()
-    #: Whether the program takes a bracketed paste, and so a prompt of several lines.
-    paste: bool = attrs.field(default=False, validator=_flag)
-    name: str = attrs.field(default="custom", validator=_text)
-
-    #: Searched for in all the text above the box, and matched from the first row below it. With
-    #: `below`, the box is known exactly, and `busy` and `dialog` are never looked for above it.
-    above: str | None = _optional_regex()
-    below: str | None = _optional_regex()
-    #: The row above a box whose first row, with the prompt, has scrolled out of sight.
-    scrolled: str | None = _optional_regex()
-    #: What is not text in the rows of the box, such as its borders.
-    margin: str | None = _optional_regex()
-    #: Searched for in all the text above the box, where it shows work.
-    spinner: str | None = _optional_regex()
-    #: A screen on which only the title can tell whether work goes on.
-    unfinished: str | None = _optional_regex()
-    #: A screen on which work may go on with no sign but new text.
-    silent: str | None = _optional_regex()
-    #: A menu that is drawn over the transcript and leaves the box showing.
-    overlay: str | None = _optional_regex()
-    busy_title: str | None = _optional_regex()
-    dialog_title: str | None = _optional_regex()
-    #: Whether the terminal's cursor is in the box whenever the box takes keys.
-    cursor_in_box: bool = attrs.field(default=False, validator=_flag)
-    #: Whether dim text in the box is always a hint.
-    dim_placeholder: bool = attrs.field(default=False, validator=_flag)
-
-    #: What the box shows in place of a long paste.
-    chip: str | None = _optional_regex()
-    #: The largest paste that reaches the model as the user's own words, not as a quotation.
-    inline_chars: int | None = attrs.field(default=None, validator=_count)
-    inline_lines: int | None = attrs.field(default=None, validator=_count)
-    #: Seconds from the echo to Enter. Some programs take a quicker Enter as part of the paste.
-    enter_gap: float = attrs.field(default=0.15, validator=_seconds)
-    #: The tmux keys that stop work, and those that empty a box that holds a draft.
-    interrupt: tuple[str, ...] = attrs.field(default=(), converter=_as_keys, validator=_keys)
-    clear: tuple[str, ...] = attrs.field(default=(), converter=_as_keys, validator=_keys)
 
     @classmethod
     def named(cls, name: str) -> "Profile":
@@ -150,11 +43,24 @@ class Profile:
         try:
             if "extends" in fields:
                 return attrs.evolve(cls.named(fields.pop("extends")), **fields)
+            if "headless" in fields:
+                fields.setdefault("prompt", "(?!)")  # it has no input box to find
             if "prompt" not in fields:
                 raise BadInput('a profile needs "prompt", the mark that starts its input box')
             return cls(**fields)
         except BadInput as error:
             raise BadInput(f"{path}: {error}") from error
+
+    @classmethod
+    def of(cls, given: "Profile | StrPath") -> "Profile":
+        """Return a profile that is given as itself, by a built-in name, or as a file."""
+        if isinstance(given, Profile):
+            return given
+        if isinstance(given, str) and not set(given) & set("./"):
+            return cls.named(given)
+        if isinstance(given, str | os.PathLike):
+            return cls.load(given)
+        raise BadInput(f"profile must be a Profile, a built-in name or a file, not {given!r:.80}")
 
     @classmethod
     def from_env(cls, base: "Profile | None" = None) -> "Profile | None":
@@ -192,11 +98,6 @@ class Profile:
             if len(names) == 1:
                 return _built_in(names[0])
         return None
-
-    @property
-    def shows_busy(self) -> bool:
-        """Whether there is any sign of work. Without one, only a still screen can be ready."""
-        return bool(self.busy or self.spinner or self.busy_title)
 
     def read(
         self,

@@ -65,9 +65,21 @@ def instructions(role: str, path: Path, *, may_print: bool = False) -> str:
     # They end in plain words, since a path under the cursor opens some agents' completion menus.
     return (
         "When you have finished, write your report to this file.\n"
-        f"Report file: {path}\n"
+        f"Report file: {as_text(path)}\n"
         f"Its first line must be one word: {_MEANINGS[role]}. Put the details below that line."
     ) + (_OR_PRINT if may_print else "")
+
+
+def final_message_instructions(role: str) -> str:
+    return (
+        "When you have finished, give your report as your final message. "
+        f"Its first line must be one word: {_MEANINGS[role]}. Put the details below that line."
+    )
+
+
+def as_text(path: Path) -> str:
+    """A path for a prompt. Agents take their text, and name their files, in UTF-8."""
+    return os.fsencode(path).decode(errors="replace")
 
 
 def second_question(answer: str, request: str | None = None) -> str:

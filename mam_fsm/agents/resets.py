@@ -28,6 +28,12 @@ _MOMENT = re.compile(
 )
 
 
+def retry_after(text: str, since: float | None = None) -> float | None:
+    """The same as `seconds_until_reset`, but a limit that should be over gets another minute."""
+    seconds = seconds_until_reset(text, since=since)
+    return 60 if seconds == 0 else seconds
+
+
 def seconds_until_reset(
     text: str, *, now: float | None = None, since: float | None = None
 ) -> float | None:

@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import attrs
 
 from mam_fsm.agents.box import Box, cells, find_box, is_rule, prompt_end, search_rows
-
-if TYPE_CHECKING:
-    from mam_fsm.agents.profile import Profile
+from mam_fsm.agents.profile_fields import ProfileFields
 
 Cursor = tuple[int, int] | tuple[int, int, bool]
 
@@ -47,7 +44,7 @@ def plain_rows(screen: str) -> list[str]:
 
 
 def read_screen(
-    profile: "Profile", screen: str, title: str | None, cursor: Cursor | None, width: int | None
+    profile: ProfileFields, screen: str, title: str | None, cursor: Cursor | None, width: int | None
 ) -> Reading:
     rows = plain_rows(screen)
     if _shows(profile.dialog_title, title):
@@ -85,7 +82,7 @@ def read_screen(
     return attrs.evolve(ready, needs_stillness=is_silent)
 
 
-def _without_box(profile: "Profile", rows: list[str], title: str | None, why: str) -> Reading:
+def _without_box(profile: ProfileFields, rows: list[str], title: str | None, why: str) -> Reading:
     written = [n for n, row in enumerate(rows) if row]
     found = _matching(profile.dialog, rows, written[-_DIALOG_ROWS:])
     if found := found or _matching(profile.overlay, rows, written):
@@ -100,7 +97,7 @@ def _without_box(profile: "Profile", rows: list[str], title: str | None, why: st
 
 
 def _draft(
-    profile: "Profile", screen: str, rows: list[str], box: Box, cursor: Cursor | None
+    profile: ProfileFields, screen: str, rows: list[str], box: Box, cursor: Cursor | None
 ) -> str:
     text = box.text(profile, rows)
     if not text:
@@ -130,7 +127,7 @@ def _without_dim(screen: str) -> str:
     return "".join(kept)
 
 
-def _work(profile: "Profile", rows: list[str], box: Box) -> list[int]:
+def _work(profile: ProfileFields, rows: list[str], box: Box) -> list[int]:
     """Return the rows that show work in progress."""
     if profile.spinner and (found := search_rows(profile.spinner, rows[: box.top])):
         return [found.string.count("\n", 0, found.start())]
@@ -138,7 +135,7 @@ def _work(profile: "Profile", rows: list[str], box: Box) -> list[int]:
     return _matching(profile.busy, rows, zone)
 
 
-def _dialog_zone(profile: "Profile", rows: list[str], box: Box, draft: str) -> list[int]:
+def _dialog_zone(profile: ProfileFields, rows: list[str], box: Box, draft: str) -> list[int]:
     below = range(box.end, len(rows))
     if not profile.below and _MENU_ITEM.match(draft):
         # Menus mark their choice as programs mark their prompt.
@@ -147,7 +144,7 @@ def _dialog_zone(profile: "Profile", rows: list[str], box: Box, draft: str) -> l
     return [*(above if profile.rule else above[:1]), *below]
 
 
-def _status_above(profile: "Profile", rows: list[str], box: Box) -> list[int]:
+def _status_above(profile: ProfileFields, rows: list[str], box: Box) -> list[int]:
     """Return the paragraph over the box, from the bottom up, without the user's own words."""
     if profile.below:
         return []

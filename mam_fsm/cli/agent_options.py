@@ -2,13 +2,14 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import attrs
 import click
 
 from mam_fsm.agents.command import CommandAgent
+from mam_fsm.agents.headless import HeadlessAgent
 from mam_fsm.agents.turn import Agent
 from mam_fsm.cli.options import seconds
 from mam_fsm.delegation.team import Team
@@ -34,11 +35,16 @@ def agent_options(function: F) -> F:
     """Add the options whose values make an `Agents`."""
     pane: dict[str, Any] = {"metavar": "PANE", "multiple": True}
     cmd: dict[str, Any] = {"metavar": "CMD", "multiple": True, "type": command}
+    cli: dict[str, Any] = cmd | {"metavar": '"NAME ARGS…"'}
     time: dict[str, Any] = {"metavar": "TIME", "type": seconds}
     added = [
         click.option("--worker", **pane, help="A worker in a tmux pane, such as work:0.1."),
+        click.option(
+            "--worker-agent", **cli, help="A headless worker: codex, claude, opencode or gemini."
+        ),
         click.option("--worker-cmd", **cmd, help="A worker that reads its prompt on stdin."),
         click.option("--reviewer", **pane, help="A reviewer in a pane. Repeatable."),
+        click.option("--reviewer-agent", **cli, help="A headless reviewer. Repeatable."),
         click.option("--reviewer-cmd", **cmd, help="A reviewer that is a command. Repeatable."),
         click.option(
             "--validate", metavar="CMD", type=command, help="Must pass before reviewers are asked."
@@ -64,8 +70,10 @@ def agent_options(function: F) -> F:
 @attrs.frozen
 class Agents:
     worker: tuple[str, ...]
+    worker_agent: tuple[list[str], ...]
     worker_cmd: tuple[list[str], ...]
     reviewer: tuple[str, ...]
+    reviewer_agent: tuple[list[str], ...]
     reviewer_cmd: tuple[list[str], ...]
     validate: list[str] | None
     worktree: bool
@@ -75,12 +83,21 @@ class Agents:
     idle_timeout: float
 
     def workers(self) -> list[Agent]:
-        if not self.worker and not self.worker_cmd:
-            raise click.UsageError("Give --worker PANE or --worker-cmd CMD.")
-        return [*map(self._in_pane, self.worker), *map(CommandAgent, self.worker_cmd)]
+        if not (found := self._agents(self.worker, self.worker_agent, self.worker_cmd)):
+            raise click.UsageError("Give --worker PANE, --worker-agent NAME or --worker-cmd CMD.")
+        return found
 
     def reviewers(self) -> list[Agent]:
-        return [*map(self._in_pane, self.reviewer), *map(CommandAgent, self.reviewer_cmd)]
+        return self._agents(self.reviewer, self.reviewer_agent, self.reviewer_cmd)
+
+    def _agents(
+        self, panes: Sequence[str], headless: Sequence[list[str]], commands: Sequence[list[str]]
+    ) -> list[Agent]:
+        return [
+            *map(self._in_pane, panes),
+            *(HeadlessAgent(name, args) for name, *args in headless),
+            *map(CommandAgent, commands),
+        ]
 
     def teams(self) -> list[Team]:
         """One for each worker. Raises `BadInput` if an agent cannot be reached."""

@@ -62,14 +62,8 @@ def _as_of(job: Job, step: Transition) -> Job:
 
 
 def _run(argv: Sequence[str], text: str, reg: Registry, id: str) -> None:
-    timer = threading.Timer(TIME_LIMIT, (stop := threading.Event()).set)
-    timer.daemon = True
-    timer.start()
-    try:
-        env = {inside.JOB_ID: id, inside.REGISTRY: reg.location}
-        ran = process.run(argv, stdin=f"{text}\n", env=env, stop=stop)
-    finally:
-        timer.cancel()
+    env = {inside.JOB_ID: id, inside.REGISTRY: reg.location}
+    ran = process.run_for(TIME_LIMIT, argv, stdin=f"{text}\n", env=env)
     if ran.status:
-        how = f"took over {TIME_LIMIT} s" if stop.is_set() else process.ending(ran.status)
+        how = f"took over {TIME_LIMIT} s" if ran.was_cut_short else process.ending(ran.status)
         log.warning("--notify %s for job %s: %s", how, id, one_line(ran.stderr))

@@ -1,14 +1,17 @@
 """Real agents with an empty environment, a new home, a dummy key and the mock model."""
 
 import json
+import os
 import shlex
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
 
+from mam_fsm import inside
 from tests.lab.mock_model import MockModel
 from tests.lab.releases import PINNED, program
 
@@ -67,7 +70,30 @@ class Lab:
         """Return the argv of an agent that reads one prompt from stdin."""
         return self.argv(agent, *HEADLESS[agent], **options)
 
-    def argv(self, agent, *args, version=None, trusted=True, env=None):
+    def on_path(self, *agents, **options):
+        """Return a PATH on which these agents' names start them, wherever they are run."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder, prefix="bin-"))
+        for agent in agents:
+            (folder / agent).write_text(
+                f'#!/bin/sh\nexec {shlex.join(self.program(agent, **options))} "$@"\n'
+            )
+            (folder / agent).chmod(0o755)
+        return f"{folder}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+    def program(self, agent, **options):
+        """Return the words that start an agent in the caller's folder."""
+        return self.argv(agent, in_work=False, **options)
+
+    def commit(self):
+        for args in (
+            ["config", "user.name", "Test"],
+            ["config", "user.email", "test@example.invalid"],
+            ["add", "."],
+            ["commit", "-qm", "Start"],
+        ):
+            subprocess.run(["git", *args], cwd=self.work, check=True)
+
+    def argv(self, agent, *args, version=None, trusted=True, env=None, in_work=True):
         """Return the argv that runs an agent in `work`, with a home of its own."""
         home = Path(tempfile.mkdtemp(dir=self.folder, prefix=f"{agent}-"))
         url = f"http://127.0.0.1:{self.mock.server_port}"
@@ -80,14 +106,18 @@ class Lab:
             **_SET_UP[agent](home, self.work, url, trusted),
             **(env or {}),
         }
-        words = [f"{name}={value}" for name, value in variables.items()]
+        words = [f"{name}={value}" for name, value in variables.items() if value is not None]
         command = shlex.join([*words, str(program(agent, version or PINNED[agent]))])
         # Agents behave differently when they can tell that they are in tmux.
         terminal = '${TMUX:+"TMUX=$TMUX" "TMUX_PANE=$TMUX_PANE" TERM_PROGRAM=tmux}'
+        # What the library itself sets for a turn is all that gets through.
+        ours = " ".join(
+            f'${{{name}:+"{name}=${name}"}}' for name in (*inside.ALL, "OPENCODE_PERMISSION")
+        )
         script = home / "launch"
         script.write_text(
-            f"cd {shlex.quote(str(self.work))}\n"
-            f'exec env -i "TERM=${{TERM:-xterm-256color}}" {terminal} {command} "$@"\n'
+            f"cd {shlex.quote(str(self.work))}\n" * in_work
+            + f'exec env -i "TERM=${{TERM:-xterm-256color}}" {terminal} {ours} {command} "$@"\n'
         )
         return ["sh", str(script), *args]
 
@@ -173,8 +203,8 @@ def _gemini(home, work, url, trusted):
     }
     _write(home / ".gemini/settings.json", settings)
     if trusted:
-        _write(home / ".gemini/trustedFolders.json", {str(work): "TRUST_FOLDER"})
-    return {"GOOGLE_GEMINI_BASE_URL": url, "GEMINI_API_KEY": KEY}
+        _write(home / ".gemini/trustedFolders.json", {str(work.parent): "TRUST_FOLDER"})
+    return {"GOOGLE_GEMINI_BASE_URL": url, "GEMINI_API_KEY": KEY, "TMPDIR": home}
 
 
 _SET_UP = {"codex": _codex, "claude": _claude, "opencode": _opencode, "gemini": _gemini}

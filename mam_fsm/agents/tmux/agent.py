@@ -5,13 +5,14 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from mam_fsm import inside
+from mam_fsm.agents import process
 from mam_fsm.agents.profile import Profile
-from mam_fsm.agents.tmux import collecting, sessions
+from mam_fsm.agents.tmux import collecting, sessions, usage_limits
 from mam_fsm.agents.tmux.injection import AT_REST, Injection, can_clear, time_limit
 from mam_fsm.agents.tmux.pane import Pane
 from mam_fsm.agents.tmux.reservations import is_reserved, reserved
@@ -20,6 +21,7 @@ from mam_fsm.agents.tmux.watching import POLL, STEADY, Watch
 from mam_fsm.agents.turn import BaseAgent, Report, Turn
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
+from mam_fsm.numbers import check_seconds
 
 if TYPE_CHECKING:
     import libtmux
@@ -58,7 +60,8 @@ class TmuxAgent(BaseAgent):
         self._server = Server.at(socket)
         self._pane: Pane | None = None
         self._finding = threading.Lock()
-        self._started = False
+        #: What marks the processes of a program that `start` has started.
+        self._tag: str | None = None
         self._turns: dict[Turn, tuple[Injection, ExitStack]] = {}
 
     @classmethod
@@ -80,15 +83,26 @@ class TmuxAgent(BaseAgent):
         `close()`, or the end of a `with` block, ends it.
         """
         agent = cls("", profile, socket=socket, settle=settle, idle_timeout=idle_timeout)
-        agent._pane = sessions.start(agent._server, argv, cwd, env or {}, name, size)
-        agent.target, agent._started = agent._pane.name, True
-        return agent
+        return cls._start(agent, argv, cwd, env or {}, name, size)
+
+    def _start(
+        self,
+        argv: Sequence[StrPath],
+        cwd: StrPath | None,
+        env: Mapping[str, str | None],
+        name: str | None,
+        size: tuple[int, int],
+    ) -> Self:
+        tag = process.new_tag()
+        self._pane = sessions.start(self._server, argv, cwd, env, name, size, tag)
+        self.target, self._tag = self._pane.name, tag
+        return self
 
     def close(self) -> None:
         """End the program and its session if `start` made them. Other panes are left alone."""
-        if self._started:
-            sessions.close(self._found())
-            self._started = False
+        if self._tag:
+            sessions.close(self._found(), self._tag)
+            self._tag = None
 
     def __enter__(self) -> Self:
         return self
@@ -146,8 +160,23 @@ class TmuxAgent(BaseAgent):
                     return Path(cwd)
         return self._cwd
 
+    def address(self) -> str:
+        pane = self._found()
+        return f"pane {pane.id} of tmux server {pane.identity.rpartition('-')[0]}"
+
+    def wait_until_unblocked(self, turn: Turn) -> None:
+        watch = Watch(self._found(), self.profile)
+        while not turn.stop.wait(0.25):
+            sight = watch.look()
+            if sight and sight.verdict != "dialog" and watch.holds(sight.verdict, STEADY):
+                return
+
     def reserve(self, turn: Turn) -> AbstractContextManager[object]:
-        return reserved(self._found(), turn, for_job=True)
+        # A reviewer does not wait for a job to end: that job may be waiting for a review from ours.
+        return reserved(self._found(), turn, "job") if turn.role == "worker" else nullcontext()
+
+    def reserve_turn(self, turn: Turn) -> AbstractContextManager[object]:
+        return reserved(self._found(), turn, "use")
 
     def deliver(self, turn: Turn) -> Path | None:
         pane = self._found()
@@ -155,13 +184,18 @@ class TmuxAgent(BaseAgent):
         words = f"Task:\n{turn.prompt}"
         sent = Injection(Watch(pane, self.profile), turn, words, self.settle, cwd=self._cwd)
         with ExitStack() as ending:
-            ending.enter_context(reserved(pane, turn, for_job=False))
+            ending.enter_context(reserved(pane, turn, "turn"))
             with suppress(OSError):  # no turn is lost for want of this file
                 ending.enter_context(
                     inside.publish_for_pane(pane.socket, pane.server_pid, pane.id, turn.variables())
                 )
             ending.callback(_interrupt_if_stopped, sent)
-            sent.run()
+            if turn.resumes and turn.saved.get("report"):
+                sent.report, sent.progress = Path(turn.saved["report"]), "entered"
+                if turn.saved.get("limit") and turn.resumes != "takeover":
+                    usage_limits.go_on(sent)
+            else:
+                sent.run()
             self._turns[turn] = sent, ending.pop_all()
         return sent.report
 
@@ -185,13 +219,9 @@ class TmuxAgent(BaseAgent):
 
 def choose_profile(profile: Profile | StrPath | None) -> Profile | None:
     """Return the profile that was asked for, or the environment's, or None to detect one."""
-    if profile is None or isinstance(profile, Profile):
-        return Profile.from_env(profile)
-    if isinstance(profile, str) and not set(profile) & set("./"):
-        return Profile.named(profile)
-    if isinstance(profile, str | os.PathLike):
-        return Profile.from_env(Profile.load(profile))
-    raise BadInput(f"profile must be a Profile, a built-in name or a file, not {profile!r:.80}")
+    chosen = None if profile is None else Profile.of(profile)
+    is_built_in = isinstance(profile, str) and not set(profile) & set("./")
+    return chosen if is_built_in else Profile.from_env(chosen)
 
 
 def _interrupt_if_stopped(sent: Injection) -> None:
@@ -209,9 +239,7 @@ def _unwrap(pane: object) -> tuple[str, StrPath | None]:
 
 
 def _seconds(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 365 * _DAY:
-        raise BadInput(f"{name} must be a number of seconds above 0, up to a year, not {value!r}")
-    return value
+    return check_seconds(name, value, above_zero=True, most=365 * _DAY)
 
 
 def _settle_from_env() -> float:

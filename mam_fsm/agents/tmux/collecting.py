@@ -7,11 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from mam_fsm.agents import reports
-from mam_fsm.agents.tmux.injection import Injection, can_clear
+from mam_fsm.agents.profile import Profile
+from mam_fsm.agents.tmux import usage_limits
+from mam_fsm.agents.tmux.injection import BLOCKED_AFTER, Injection, can_clear
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Watch
 from mam_fsm.agents.turn import Report
 from mam_fsm.agents.verdicts import Unclear
-from mam_fsm.errors import AgentError
+from mam_fsm.errors import AgentError, MamError
 from mam_fsm.text import duration
 
 log = logging.getLogger("mam_fsm")
@@ -19,7 +21,7 @@ log = logging.getLogger("mam_fsm")
 #: How long a report must be left alone. One that is not valid yet gets three times as long.
 QUIET = 1.0
 REMIND_AFTER = 10.0
-INTERRUPT_LIMIT = 3.0
+INTERRUPT_LIMIT = 4.0
 
 _REMINDER = "Reminder: I have not had your report on my last request. Do not start the work again."
 
@@ -60,7 +62,15 @@ def _wait_for_report(sent: Injection, idle_timeout: float) -> Report:
                 raise
             return reports.take(file.path, turn.role)
         quiet, idle = file.quiet_for(), _idle_for(watch)
-        if quiet is not None:
+        if sight and sight.verdict == "busy":
+            turn.job.beat()
+        if quiet is None:
+            usage_limits.raise_if_limited(watch, turn)
+        if usage_limits.waits_by_itself(watch) and quiet is None:
+            pass
+        elif turn.can_block and watch.holds("dialog", BLOCKED_AFTER) and quiet is None:
+            raise watch.error("agent_blocked", f"pane {watch.pane.name} shows a dialog")
+        elif quiet is not None:
             # A screen that the profile cannot read may be work, so it must last much longer.
             unsure = sight is None or sight.verdict != "busy"
             finished = _is_at_rest(watch) or (unsure and quiet > max(sent.settle, 3 * QUIET))
@@ -78,33 +88,49 @@ def _wait_for_report(sent: Injection, idle_timeout: float) -> Report:
 
 def interrupt(sent: Injection) -> None:
     """Stop the turn's work, and take its prompt out of the box. A dialog is left as it is."""
-    watch, profile = sent.watch, sent.watch.profile
-    if sent.progress == "untouched" or profile is None or not (profile.interrupt or profile.clear):
+    watch = sent.watch
+    if sent.progress == "untouched":
         return
+    with suppress(MamError):
+        if watch.profile is None:
+            watch.look()
+        if watch.profile and (watch.profile.interrupt or watch.profile.clear):
+            _press_until_it_stops(sent, watch.profile)
+        if watch.sight and watch.sight.verdict == "busy":
+            sent.turn.job.note(
+                f"Pane {watch.pane.name} could not be interrupted, and is still at work"
+            )
+
+
+def _press_until_it_stops(sent: Injection, profile: Profile) -> None:
+    watch = sent.watch
     keys = list(profile.interrupt) if sent.progress == "entered" else []
+    # In Claude Code's vim mode the first Escape only leaves insert mode, so there is a second try.
+    second_try = list(keys)
+    working = "busy" if profile.shows_busy else "unknown"
     watch.forget()
     end = time.monotonic() + INTERRUPT_LIMIT
-    with suppress(AgentError):
-        while time.monotonic() < end and (sight := watch.look()):
-            working = "busy" if profile.shows_busy else "unknown"
-            if keys and watch.holds(working, 2 * POLL) and watch.pane.press(sight.frame, keys[0]):
-                del keys[0]
-                watch.forget()
-            elif watch.holds("draft", STEADY) and profile.clear and _is_ours(sent):
-                # Only once: on an empty box, the same key ends most agents.
-                for key in profile.clear:
-                    watch.pane.press(sight.frame, key)
-                return
-            elif watch.steady_for > (3 * STEADY if sight.verdict == "busy" else STEADY):
-                return
-            time.sleep(POLL)
+    while time.monotonic() < end and (sight := watch.look()):
+        if not keys and profile.shows_busy and watch.holds("busy", 2 * STEADY):
+            keys, second_try = second_try, []
+        if keys and watch.holds(working, 2 * POLL) and watch.pane.press(sight.frame, keys[0]):
+            del keys[0]
+            watch.forget()
+        elif watch.holds("draft", STEADY) and profile.clear and _is_ours(sent):
+            # Only once: on an empty box, the same key ends most agents.
+            for key in profile.clear:
+                watch.pane.press(sight.frame, key)
+            return
+        elif watch.steady_for > (3 * STEADY if sight.verdict == "busy" else STEADY):
+            return
+        time.sleep(POLL)
 
 
 def _is_ours(sent: Injection) -> bool:
     sight = sent.watch.sight
-    assert sight and sight.profile and sent.message
-    if can_clear(sight):
-        return True
+    assert sight and sight.profile
+    if can_clear(sight) or sent.message is None:
+        return can_clear(sight)
     # A chip that counts lines, or the end of a tall draft, proves nothing to a later turn. This
     # one has watched the box since it was empty.
     chip, draft = sight.profile.chip, sight.reading.draft or ""

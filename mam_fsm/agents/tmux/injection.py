@@ -1,8 +1,9 @@
-"""Getting a prompt into a pane exactly once. `INJECTION` decides what follows what."""
+"""Getting a prompt into a pane exactly once. Its table decides what follows what, and by when."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from mam_fsm.agents import reports
@@ -12,15 +13,16 @@ from mam_fsm.agents.tmux.server import CALL_LIMIT
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch
 from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import AgentError
-from mam_fsm.specs import INJECTION
+from mam_fsm.registry import clocks
+from mam_fsm.specs import injection
 from mam_fsm.text import duration
 
 log = logging.getLogger("mam_fsm")
 
 #: How long a pane must stay ready if it was found ready, and would show any work.
 AT_REST = 0.25
-#: What is sent at the very end of an attempt still gets this long to show.
-GRACE = 3.0
+#: How long a dialog must stay before a job that can wait for a person does so.
+BLOCKED_AFTER = 2.0
 #: How long a draft must sit unchanged before it counts as stuck, or as all that will be drawn.
 PATIENCE = 2.0
 
@@ -36,9 +38,12 @@ _LEFT_BEHIND = {
 }
 
 
+_table = lru_cache(maxsize=32)(injection)
+
+
 def time_limit(settle: float) -> float:
     """The longest that an injection takes, if tmux stops answering at the worst moment."""
-    return 2 * (settle + min(settle, GRACE)) + CALL_LIMIT + 1
+    return (_table(settle).deadline or 0) + CALL_LIMIT + 1
 
 
 class Injection:
@@ -57,7 +62,7 @@ class Injection:
         self.watch, self.turn, self.words, self.settle, self.cwd = watch, turn, words, settle, cwd
         #: Where the agent is told to report. It is chosen at the paste, unless it was given.
         self.report = report
-        self._is_reminder = report is not None
+        self._is_follow_up = report is not None
         self.message: Message | None = None
         #: The last thing that may have reached the pane: untouched, pasted or entered.
         self.progress = "untouched"
@@ -67,14 +72,14 @@ class Injection:
         self._before_piece: object = None
         self._steady = min(STEADY, settle / 2)
         self._patience = min(PATIENCE, max(settle / 3, STEADY))
-        self._deadline = self._last_chance = 0.0
+        self._spec = _table(settle)
+        self._clocks: list[clocks.Running] = []
 
     def run(self) -> None:
         """Return once the agent has the prompt, or raise."""
-        self._last_chance = time.monotonic() + 2 * (self.settle + min(self.settle, GRACE))
-        self._deadline = time.monotonic() + self.settle
-        at = INJECTION.start()
+        at = self._spec.start()
         while at.outcome is None:
+            self._clocks = clocks.on_entering(self._spec, at.state, time.monotonic(), self._clocks)
             try:
                 event = _ACTIONS[at.state](self)
             except AgentError:
@@ -82,7 +87,7 @@ class Injection:
                 if not self._is_answered():
                     raise
                 return
-            at = INJECTION.step(at, event)
+            at = self._spec.step(at, event)
         if at.outcome == "cancelled":
             raise self.watch.error("injection_failed", f"pane {self.watch.pane.name}: stopped")
         if at.outcome == "failure":
@@ -95,6 +100,12 @@ class Injection:
         for sight in self._looks():
             if self._is_answered():
                 return "cancel"
+            if self.turn.can_block and self.watch.holds(
+                "dialog", min(BLOCKED_AFTER, self.settle / 2)
+            ):
+                raise self.watch.error(
+                    "agent_blocked", f"pane {self.watch.pane.name} shows a dialog"
+                )
             if sight.verdict != "ready" or sight.reading.needs_stillness:
                 hold = self._steady
             if self.watch.is_ready(hold):
@@ -118,7 +129,12 @@ class Injection:
         sight, profile = self._seen()
         if self.message is None:
             self.message = self._compose(sight, profile)
-        return "cancel" if self.turn.stop.is_set() else self._paste_a_piece(sight)
+        # From here on the agent may have the prompt, so a later owner must not send it again.
+        self.turn.job.save({"report": str(self.report)})
+        event = "cancel" if self.turn.stop.is_set() else self._paste_a_piece(sight)
+        if event == "changed" and not self._is_follow_up:
+            self.turn.job.save({"report": None})
+        return event
 
     def await_echo(self) -> str:
         assert self.message
@@ -161,25 +177,26 @@ class Injection:
 
     def resume(self) -> str:
         log.info("retrying once, after %s", self._hindrance())
-        self._deadline = min(time.monotonic() + self.settle, self._last_chance)
         return self.progress
 
     def _looks(self) -> Iterator[Sight]:
-        """Look until the attempt is over or the turn is stopped."""
-        while not self.turn.stop.is_set() and time.monotonic() < self._deadline:
+        """Look until a clock runs out or the turn is stopped."""
+        while not self.turn.stop.is_set() and time.monotonic() < clocks.first_due(self._clocks).due:
             if sight := self.watch.look():
                 yield sight
             # Nothing is about to happen while a verdict has been the same for long.
             self.turn.stop.wait(POLL if self.watch.steady_for < 2 * PATIENCE else 4 * POLL)
 
     def _out_of_time(self) -> str:
-        return "cancel" if self.turn.stop.is_set() else "timeout"
+        return (
+            "cancel"
+            if self.turn.stop.is_set()
+            else clocks.event_of(clocks.first_due(self._clocks), self._spec)
+        )
 
     def _sent(self, progress: str | None = None) -> str:
         self.progress = progress or self.progress
         self.watch.forget()
-        enough = time.monotonic() + min(self.settle, GRACE)
-        self._deadline = min(max(self._deadline, enough), self._last_chance)
         return "sent"
 
     def _seen(self) -> tuple[Sight, Profile]:
@@ -193,7 +210,11 @@ class Injection:
                 raise self.watch.error("injection_failed", line)
             self.report = reports.new_path(self.cwd or Path(sight.frame.cwd), self.turn)
         prompt = f"{self.words}\n\n{reports.instructions(self.turn.role, self.report)}"
-        prompt_file = self.report.with_suffix(".reminder.md" if self._is_reminder else ".prompt.md")
+        prompt_file = self.report.with_suffix(
+            ".reminder.md" if self._is_follow_up else ".prompt.md"
+        )
+        if self._is_follow_up:
+            reports.remove(prompt_file)  # a turn that is picked up can have had one already
         return compose(prompt, profile, sight.frame, prompt_file)
 
     def _paste_a_piece(self, sight: Sight) -> str:

@@ -9,6 +9,7 @@ import attrs
 
 from mam_fsm.agents.box import cells
 from mam_fsm.agents.profile import Profile
+from mam_fsm.agents.reports import as_text
 from mam_fsm.agents.screen import Reading
 from mam_fsm.agents.tmux.pane import Frame
 from mam_fsm.errors import AgentError
@@ -90,7 +91,9 @@ def compose(prompt: str, profile: Profile, frame: Frame, prompt_file: Path) -> M
     except OSError as error:
         message = f"cannot write the prompt to {prompt_file}: {error.strerror}"
         raise AgentError("injection_failed", message) from error
-    return Message((f"Read my request in this file and carry it out. Prompt file: {prompt_file}",))
+    return Message(
+        (f"Read my request in this file and carry it out. Prompt file: {as_text(prompt_file)}",)
+    )
 
 
 def is_leftover(draft: str, profile: Profile, note: str) -> bool:

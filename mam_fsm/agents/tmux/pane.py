@@ -7,7 +7,7 @@ from typing import Self
 
 import attrs
 
-from mam_fsm.agents.tmux.server import SEPARATOR, NoAnswer, Refused, Server, fields, script
+from mam_fsm.agents.tmux.server import SEPARATOR, NoAnswer, Refused, Server, as_path, fields, script
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.text import one_line, suggest
 
@@ -22,6 +22,8 @@ _STAMP = (
     " #{s/[^A-Za-z0-9]/_/:pane_current_command}"
 )
 _NOTE = "@mam-fsm-draft"
+# From 3.7, a stalled server cuts a format short. The last field shows that it has not.
+_END = "#{pid}"
 _FRAME = {
     "identity": IDENTITY,
     "stamp": _STAMP,
@@ -76,7 +78,7 @@ class Frame:
     height: int = attrs.field(converter=int)
     tty: str
     command: str
-    cwd: str
+    cwd: str = attrs.field(converter=as_path)
     title: str
     note: str
 
@@ -86,7 +88,7 @@ class Pane:
     """A pane of one run of one server. `name` is what the user called it."""
 
     name: str
-    socket: str
+    socket: str = attrs.field(converter=as_path)
     id: str
     identity: str
 
@@ -126,16 +128,21 @@ class Pane:
     def frame(self) -> Frame:
         """Capture the pane. Raise `agent_exited` if it is gone, and `NoAnswer` if tmux hangs."""
         capture = ["capture-pane", "-p", "-e", "-t", self.id]
-        describe = ["display-message", "-p", "-t", self.id, fields("", *_FRAME.values())]
+        describe = ["display-message", "-p", "-t", self.id, fields("", *_FRAME.values(), _END)]
         try:
             screen, *values = self.server.run(capture, describe).removesuffix("\n").split(SEPARATOR)
         except Refused as error:
             raise AgentError("agent_exited", f"pane {self.name} is gone: {error}") from None
+        if values and (len(values) <= len(_FRAME) or not values.pop()):
+            raise NoAnswer("tmux cut its answer short")
         # A server that is shutting down answers with nothing.
         if values[:1] != [self.identity]:
             message = f"pane {self.name} is gone: its tmux server was stopped or restarted"
             raise AgentError("agent_exited", message)
-        return Frame(screen=screen, **dict(zip(_FRAME, values, strict=True)))
+        found = dict(zip(_FRAME, values, strict=True))
+        if not found["pid"]:  # from 3.8 a dead pane has none, perhaps before it is called dead
+            found |= {"pid": "0", "dead": "1"}
+        return Frame(screen=screen, **found)
 
     def paste(self, seen: Frame, text: str, note: str | None = None) -> bool:
         """Paste text, and keep a note with the pane. False means that nothing was sent."""

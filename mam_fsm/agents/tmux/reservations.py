@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 import attrs
 
@@ -31,10 +32,15 @@ os.register_at_fork(
 
 
 @contextmanager
-def reserved(pane: Pane, turn: Turn, *, for_job: bool) -> Iterator[None]:
-    """Hold the pane for the turn's job, which may hold it already, or for this turn alone."""
-    path = _lock_path(pane, "job" if for_job else "turn")
-    key = (path, turn.job_id if for_job else turn)
+def reserved(pane: Pane, turn: Turn, kind: Literal["job", "use", "turn"]) -> Iterator[None]:
+    """Hold one of a pane's locks. They are taken in this order:
+
+    - "job" keeps other jobs' work away, for as long as the pane is this job's worker;
+    - "use" keeps all other jobs away, reviews too, from just before a turn until its end;
+    - "turn" keeps this job's other turns away.
+    """
+    path = _lock_path(pane, kind)
+    key = (path, turn if kind == "turn" else turn.job_id)
     hold = _wait_for(key, pane, turn)
     try:
         yield
@@ -47,7 +53,7 @@ def reserved(pane: Pane, turn: Turn, *, for_job: bool) -> Iterator[None]:
 
 
 def is_reserved(pane: Pane) -> bool:
-    return locks.is_locked(_lock_path(pane, "job"))
+    return any(locks.is_locked(_lock_path(pane, kind)) for kind in ("job", "use"))
 
 
 def _lock_path(pane: Pane, kind: str) -> Path:

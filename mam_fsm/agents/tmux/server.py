@@ -68,7 +68,7 @@ class Server:
         if done.returncode:
             said = one_line(done.stderr.decode(errors="replace"))
             raise Refused(said or f"tmux exited with status {done.returncode}")
-        return "\n".join(map(_unescaped, os.fsdecode(done.stdout).split("\n")))
+        return "\n".join(map(_unescaped, done.stdout.decode(errors="surrogateescape").split("\n")))
 
 
 def _environment() -> dict[str, str] | None:
@@ -83,6 +83,11 @@ def _unescaped(line: str) -> str:
     if SEPARATOR.replace("$", "\\$") not in line:
         return line
     return re.sub(r"\\\$(?=[A-Za-z_{])", "$", line)
+
+
+def as_path(said: str) -> str:
+    """tmux speaks UTF-8 whatever our locale is. Return a path as this process names it."""
+    return os.fsdecode(said.encode(errors="surrogateescape"))
 
 
 def fields(*formats: str) -> str:

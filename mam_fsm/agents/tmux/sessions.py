@@ -5,16 +5,14 @@ import re
 import secrets
 import shlex
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from mam_fsm import inside
-from mam_fsm.agents import process
+from mam_fsm.agents import process, strays
 from mam_fsm.agents.tmux.pane import ADDRESS, Pane
 from mam_fsm.agents.tmux.server import NoAnswer, Refused, Server
-from mam_fsm.errors import AgentError, BadInput
+from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath
 
 EXIT_LIMIT = 2.0
@@ -27,6 +25,7 @@ def start(
     env: Mapping[str, str | None],
     name: str | None,
     size: tuple[int, int],
+    tag: str,
 ) -> Pane:
     """Run `argv` in a new detached session, and return its pane."""
     words, env = process.as_argv(argv), process.as_env(env)
@@ -38,7 +37,7 @@ def start(
     create = ["new-session", "-d", "-P", "-F", ADDRESS, "-s", name]
     create += ["-x", str(size[0]), "-y", str(size[1]), "-c", str(folder).replace("#", "##")]
     # tmux refuses a long command and replaces PATH, so a script carries the words and variables.
-    script = _launch_script([program, *words[1:]], env)
+    script = _launch_script([program, *words[1:]], {**env, strays.TAG: tag})
     create += ["--", "/bin/sh", script]
     # A crashed agent's last screen says why it crashed.
     keep_pane = ["set-option", "-p", "-t", f"={name}:", "remain-on-exit", "on"]
@@ -68,21 +67,11 @@ def _launch_script(argv: Sequence[str], env: Mapping[str, str | None]) -> str:
     return script.name
 
 
-def close(pane: Pane) -> None:
-    """Hang up on the pane's processes, kill them if they stay, and remove the pane."""
-    for signal in ("HUP", "KILL"):
-        if _has_exited(pane):
-            break
-        # tmux sends it, because the pid may mean another process in our own pid namespace.
-        kill = f"kill -s {signal} -- -#{{pane_pid}} 2>/dev/null || true"
-        pane.if_still_there(["run-shell", "-t", pane.id, kill])
-        end = time.monotonic() + EXIT_LIMIT
-        while time.monotonic() < end and not _has_exited(pane):
-            time.sleep(0.02)
+def close(pane: Pane, tag: str) -> None:
+    """Hang up on all that the pane's program started, kill what stays, and remove the pane."""
+    # tmux runs this, because a pid may mean another process in our own pid namespace. A dead
+    # pane's pid may be a stranger's by now, so its family is known by the tag alone.
+    words = shlex.join(strays.command("LEADER", tag, "SIGHUP", EXIT_LIMIT)).replace("#", "##")
+    script = words.replace(" LEADER ", " '#{?pane_dead,,#{pane_pid}}' ")
+    pane.if_still_there(["run-shell", "-t", pane.id, f"{script} >/dev/null 2>&1 || true"])
     pane.if_still_there(["kill-pane", "-t", pane.id])
-
-
-def _has_exited(pane: Pane) -> bool:
-    with suppress(AgentError, NoAnswer):
-        return pane.frame().dead
-    return True

@@ -21,20 +21,24 @@ _ADVICE = {
 
 
 @click.command("doctor")
-@click.argument("pane")
+@click.argument("pane", required=False)
 @click.option("--socket", metavar="PATH|NAME", help="The tmux server's socket.")
 @click.option("--profile", metavar="NAME|FILE", help="Default: MAM_INPUT_*, else detected.")
 @json_option
-def command(pane: str, socket: str | None, profile: str | None, as_json: bool) -> None:
-    """Show what the library sees in a tmux pane, and why.
+def command(pane: str | None, socket: str | None, profile: str | None, as_json: bool) -> None:
+    """Show which agent CLIs are here, or what the library sees in a tmux pane.
 
     PANE is a target such as work:0.1 or %3. Nothing is typed into it.
 
     \b
     Examples:
+      mam-fsm doctor
       mam-fsm doctor work:0.1
       mam-fsm doctor %3 --profile my-agent.toml --json
     """
+    if pane is None:
+        _say_programs(as_json)
+        return
     from mam_fsm.agents.tmux.agent import choose_profile
     from mam_fsm.agents.tmux.pane import Pane
     from mam_fsm.agents.tmux.server import Server
@@ -52,6 +56,17 @@ def command(pane: str, socket: str | None, profile: str | None, as_json: bool) -
         say_json(found)
     else:
         _print(found)
+
+
+def _say_programs(as_json: bool) -> None:
+    from mam_fsm.agents.installed import installed
+
+    found = installed()
+    if as_json:
+        say_json({name: program and program._asdict() for name, program in found.items()})
+        return
+    for name, program in found.items():
+        say(f"{name:9} {f'{program.version}  ({program.path})' if program else 'not found'}")
 
 
 def _findings(watch: "Watch", source: str) -> dict[str, Any]:

@@ -1,0 +1,91 @@
+"""Ending all that a program started, even what has left its process group.
+
+It is also a script, `strays.py LEADER TAG SIGNAL SECONDS`, for a guard whose owner has been killed
+and for a tmux server. So it imports only the standard library.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+#: Set for each program that we start. Its descendants inherit it, wherever they end up.
+TAG = "MAM_PROCESS_TAG"
+
+
+class Found(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    #: When it started, which tells it from a later process with its pid.
+    started: str
+    is_tagged: bool
+
+
+def family(leader: int, tag: str) -> list[Found]:
+    """Return the processes that are in a leader's group or have the tag, and their descendants."""
+    everyone = list(_processes(tag))
+    children: dict[int, list[Found]] = {}
+    for process in everyone:
+        children.setdefault(process.parent, []).append(process)
+    members = [p for p in everyone if p.is_tagged or (leader and p.group == leader)]
+    for member in members:
+        members += [child for child in children.pop(member.pid, ()) if child not in members]
+    return [member for member in members if member.pid != os.getpid()]
+
+
+def send(members: Collection[Found], number: int) -> None:
+    for process in still_running(members):
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(process.pid, number)
+
+
+def still_running(members: Collection[Found]) -> list[Found]:
+    known = {(member.pid, member.started) for member in members}
+    return [p for p in _processes("") if (p.pid, p.started) in known] if members else []
+
+
+def end(members: Collection[Found], first: int, seconds: float) -> list[Found]:
+    """Signal processes, and kill those that stay for so long. Return any that we may not kill."""
+    for number, wait in ((first, seconds), (signal.SIGKILL, 0.25)):
+        send(members, number)
+        deadline = time.monotonic() + wait
+        while (members := still_running(members)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+    return list(members)
+
+
+def _processes(tag: str) -> Iterator[Found]:
+    mark = f"{TAG}={tag}"
+    if sys.platform != "linux":
+        columns = "pid=,ppid=,pgid=,state=,lstart=,command="
+        listing = subprocess.run(["/bin/ps", "-axEww", "-o", columns], capture_output=True).stdout
+        for words in map(str.split, os.fsdecode(listing).splitlines()):
+            if len(words) > 9 and not words[3].startswith("Z"):
+                pid, parent, group = map(int, words[:3])
+                yield Found(pid, parent, group, " ".join(words[4:9]), bool(tag) and mark in words)
+        return
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, IndexError):
+            stat = (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
+            is_tagged = False
+            with suppress(OSError):  # another user's
+                is_tagged = bool(tag) and mark.encode() in (folder / "environ").read_bytes().split(
+                    b"\0"
+                )
+            if stat[0] != "Z":
+                yield Found(int(folder.name), int(stat[1]), int(stat[2]), stat[19], is_tagged)
+
+
+def command(leader: str, tag: str, first: str, seconds: float) -> list[str]:
+    """The words that run this file as a script."""
+    return [sys.executable, "-I", "-S", __file__, leader, tag, first, str(seconds)]
+
+
+if __name__ == "__main__":
+    end(family(int(sys.argv[1] or 0), sys.argv[2]), signal.Signals[sys.argv[3]], float(sys.argv[4]))

@@ -1,0 +1,58 @@
+"""The README's commands for real agents, as printed. Only the model's address is changed."""
+
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from mam_fsm import CommandAgent, Registry, Report, delegate
+from tests.lab.lab import AGENTS, Lab
+
+pytestmark = [pytest.mark.agents, pytest.mark.timeout(400)]
+
+README = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
+VERDICTS = ["done\nFixed it.", "revise\nAdd a test.", "done\nAdded one.", "approve\nGood."]
+
+
+@pytest.mark.parametrize("mark", ["mam-fsm delegate .*--worker-agent", "tmux new"])
+def test_the_reviewer_asks_for_one_revision_and_the_job_completes(tmp_path, mark):
+    [script] = [b for b in re.findall(r"```sh\n(.*?)```", README, re.DOTALL) if re.search(mark, b)]
+    with Lab(tmp_path, VERDICTS) as lab, tempfile.TemporaryDirectory(prefix="mam-") as sockets:
+        env = {"PATH": lab.on_path("codex", "claude"), "HOME": os.fspath(tmp_path)}
+        env |= {"TMUX_TMPDIR": sockets, "LANG": "C.UTF-8", "SHELL": "/bin/sh"}
+        try:
+            ran = subprocess.run(
+                ["sh", "-ec", script], cwd=lab.work, env=env, capture_output=True, text=True
+            )
+        finally:
+            subprocess.run(["tmux", "kill-server"], env=env, capture_output=True)
+        assert ran.returncode == 0, ran.stderr
+        assert len(lab.prompts()) == 4
+    with Registry(lab.work / ".mam-fsm") as reg:
+        [job] = reg.jobs()
+        events = " ".join(step.event for step in reg.history(job.id))
+    assert events == "inject delivered review revise delivered review approve"
+    assert job.data["result"] == "Added one."
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_with_its_default_permissions_each_cli_gives_a_verdict_as_a_command(tmp_path, name):
+    args = {"codex": ["exec", "-"], "claude": ["-p"], "opencode": ["run"], "gemini": []}[name]
+    with Lab(tmp_path, ["revise\nAdd a test."]) as lab, Registry(tmp_path / "registry") as reg:
+        reviewer = CommandAgent([name, *args], cwd=lab.work, env={"PATH": lab.on_path(name)})
+        job = delegate(reg, "Fix it", worker=lambda turn: Report("done"), reviewers=[reviewer])
+        assert job.state == "completed", job.detail
+        assert len(lab.prompts()) == 2
+        assert "Add a test." in reg.history(job.id)[3].detail
+
+
+def test_claude_code_that_is_denied_its_edit_completes_no_job(tmp_path):
+    with Lab(tmp_path) as lab, Registry(tmp_path / "registry") as reg:
+        argv = ["claude", "-p", "--permission-mode", "manual"]
+        worker = CommandAgent(argv, cwd=lab.work, env={"PATH": lab.on_path("claude")})
+        job = delegate(reg, f"Fix it [[write {lab.work}/a.txt]] [[and report]]", worker=worker)
+    assert job.reason == "bad_report"
+    assert not (lab.work / "a.txt").exists()
