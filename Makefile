@@ -5,7 +5,7 @@ export PYTHON
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(VENV)/bin/python
 
-.PHONY: demo test lint spec prove test-agents soak chaos chaos-quick mutate bench compiled
+.PHONY: demo test lint spec prove test-long test-release test-agents soak chaos chaos-quick mutate bench compiled
 
 demo: compiled
 	@scripts/need tmux
@@ -27,6 +27,14 @@ spec: $(VENV)/.installed
 prove: $(VENV)/.dev
 	@scripts/need spin gcc
 	$(PY) -m pytest -q -n 2 -m prove
+
+test-long: $(VENV)/.dev compiled
+	@scripts/need tmux postgres git ps
+	$(PY) -m pytest -q -n 2 -m long
+
+test-release: $(VENV)/.dev compiled
+	@scripts/need tmux postgres dot git ps
+	$(PY) -m pytest -q -n 2 -m release
 
 test-agents: $(VENV)/.dev
 	@scripts/need tmux npm ip git

@@ -34,6 +34,8 @@ class ProfileFields:
     margin: str | None = checks.optional_regex()
     #: Searched for in all the text above the box, where it shows work.
     spinner: str | None = checks.optional_regex()
+    #: Searched for in the whole screen, where nothing near the box shows the work.
+    streaming: str | None = checks.optional_regex()
     #: A screen on which only the title can tell whether work goes on.
     unfinished: str | None = checks.optional_regex()
     #: A screen on which work may go on with no sign but new text.

@@ -73,6 +73,8 @@ def read_screen(
         return reading("busy", draft, "work is in progress", found)
     if _shows(profile.busy_title, title):
         return reading("busy", draft, f'the title is "{title}"', ())
+    if _shows(profile.streaming, "\n".join(rows)):
+        return reading("busy", draft, "the last reply has not ended", ())
     if draft:
         return reading("draft", draft, "the input box holds text", inside)
     if title is None and _shows(profile.unfinished, "\n".join(rows)):

@@ -6,9 +6,18 @@ from typing import TYPE_CHECKING
 from mam_fsm.errors import MamError
 from mam_fsm.testing.agent import ScriptedAgent
 from mam_fsm.testing.clock import FakeClock
+from mam_fsm.testing.handlers import check_handlers
 from mam_fsm.testing.verdict import LoopFailed
 
-__all__ = ["FakeClock", "LoopFailed", "ScriptedAgent", "check_loop", "safe_specs", "scripts"]
+__all__ = [
+    "FakeClock",
+    "LoopFailed",
+    "ScriptedAgent",
+    "check_handlers",
+    "check_loop",
+    "safe_specs",
+    "scripts",
+]
 
 _NEED_HYPOTHESIS = {"check_loop": "search", "safe_specs": "strategies", "scripts": "strategies"}
 

@@ -1,10 +1,12 @@
 """Faults placed at points in a run, and the record of what a run did with them."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import attrs
 
 from mam_fsm.agents.turn import VERDICTS
+from mam_fsm.errors import BadInput
 from mam_fsm.registry import Job, Transition
 from mam_fsm.testing.agent import FAULTS
 
@@ -49,7 +51,7 @@ Plan = tuple[Fault, ...]
 
 
 @attrs.frozen
-class Visit:
+class Reached:
     """A point that a run reached, and what it met there: a fault's kind, or "yes"."""
 
     point: Point
@@ -64,7 +66,7 @@ class Run:
     """One run of a loop, as it stood when the loop returned."""
 
     plan: Plan
-    visits: list[Visit] = attrs.Factory(list)
+    reached: list[Reached] = attrs.Factory(list)
     jobs: list[Job] = attrs.Factory(list)
     transitions: list[Transition] = attrs.Factory(list)
     #: The jobs that were handed on by `release`.
@@ -76,3 +78,12 @@ class Run:
     awaited: Job | None = None
     #: Whether it asked for the report of a turn that was never delivered.
     collected_undelivered: bool = False
+
+
+def allowed(faults: Collection[str], without: Collection[str]) -> list[str]:
+    """Return the faults that are not left out, and refuse a name that is none of them."""
+    left_out = [without] if isinstance(without, str) else list(without)
+    for name in left_out:
+        if name not in faults:
+            raise BadInput(f"{name!r} is not a fault; the faults are: {', '.join(faults)}")
+    return [name for name in faults if name not in left_out]

@@ -12,9 +12,8 @@ from hypothesis.errors import NoSuchExample
 
 from mam_fsm.errors import BadInput
 from mam_fsm.numbers import check_count, check_seconds
-from mam_fsm.testing.faults import KINDS, STORE_FAULT, Fault, Plan, Point, Run
+from mam_fsm.testing.faults import KINDS, STORE_FAULT, Fault, Plan, Point, Run, allowed
 from mam_fsm.testing.simulation import Loop, simulate
-from mam_fsm.testing.strategies import allowed
 from mam_fsm.testing.verdict import judge
 
 #: A loop that makes this many turns and writes with no fault is taken never to stop.
@@ -42,7 +41,7 @@ def check_loop(
     healthy = simulate(loop, (), _MOST_CALLS, timeout)
     if failure := judge(healthy):
         raise failure from healthy.error
-    if not healthy.jobs or all(visit.point.where == "send" for visit in healthy.visits):
+    if not healthy.jobs or all(met.point.where == "send" for met in healthy.reached):
         raise BadInput(
             "nothing was checked: the loop must create a job in the registry that it is given, "
             "and give a turn to the agent that it is given"
@@ -51,7 +50,7 @@ def check_loop(
     # Kept, so that shrinking sees one answer for a plan even if the loop has threads that race.
     @cache
     def play(plan: Plan) -> Run:
-        return simulate(loop, plan, 300 + 30 * len(healthy.visits), timeout)
+        return simulate(loop, plan, 300 + 30 * len(healthy.reached), timeout)
 
     if plan := _search(play, healthy, kinds, runs):
         failure = judge(play(plan))
@@ -63,14 +62,14 @@ def check_loop(
 def _search(play: Callable[[Plan], Run], healthy: Run, kinds: list[str], runs: int) -> Plan | None:
     """Breadth first, so that the first plan to fail has the fewest faults."""
     waiting = deque(_one_more(healthy, kinds))
-    points = {visit.point for visit in healthy.visits}
+    points = {met.point for met in healthy.reached}
     for _ in range(2 * len(waiting) + runs):
         if not waiting:
             return None
         run = play(waiting.popleft())
         if judge(run):
             return run.plan
-        points.update(visit.point for visit in run.visits)
+        points.update(met.point for met in run.reached)
         waiting.extendleft(_made_lasting(run))
         waiting.extend(_one_more(run, kinds))
     return _generate(play, sorted(points), kinds, runs) if waiting and runs else None
@@ -83,7 +82,7 @@ def _faults_at(point: Point, kinds: list[str]) -> list[Fault]:
 
 def _points_after(run: Run) -> list[Point]:
     """The points that a run reached after its last fault first struck."""
-    points = [visit.point for visit in run.visits]
+    points = [met.point for met in run.reached]
     if not run.plan:
         return points
     last = run.plan[-1]

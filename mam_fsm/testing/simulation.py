@@ -21,7 +21,7 @@ from mam_fsm.registry.store import Tx
 from mam_fsm.registry.watcher import Wait, Watcher
 from mam_fsm.testing.agent import ScriptedAgent, pass_deadline
 from mam_fsm.testing.clock import FakeClock
-from mam_fsm.testing.faults import STORE_FAULT, Plan, Point, Run, Visit
+from mam_fsm.testing.faults import STORE_FAULT, Plan, Point, Reached, Run
 from mam_fsm.text import duration
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class _World:
             self._reached[where] += 1
             point = Point(where, self._reached[where])
             kind = next((fault.kind for fault in self.run.plan if fault.strikes(point)), "yes")
-            self.run.visits.append(Visit(point, kind, job_id, self.observer.cursor()))
+            self.run.reached.append(Reached(point, kind, job_id, self.observer.cursor()))
         return kind
 
     def loop_is_alone(self) -> bool:

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
+import attrs
 from hypothesis import strategies as st
 
-from mam_fsm.errors import BadInput
-from mam_fsm.machine import Edge, Spec, State
+from mam_fsm.machine import Edge, Group, Spec, State
+from mam_fsm.machine.verifier import is_safe
+from mam_fsm.numbers import check_count
 from mam_fsm.testing.agent import FAULTS
+from mam_fsm.testing.faults import allowed
 
 _DEADLINES = st.sampled_from([1, 2, 10, 60, 3600, 0.5])
 _LIMITS = st.integers(0, 3)
@@ -22,13 +25,15 @@ def scripts(max_turns: int = 6, *, without: Collection[str] = ()) -> st.SearchSt
     return st.lists(steps, min_size=1, max_size=max_turns)
 
 
-def safe_specs(max_states: int = 5) -> st.SearchStrategy[Spec]:
+def safe_specs(max_states: int = 5, *, clocks: bool = False) -> st.SearchStrategy[Spec]:
     """Specs that `verify` passes and a registry runs, with up to this many live states.
 
     They have limited loops, timeouts that lead on to live states, and states with no `cancel`.
+    With `clocks` they also have groups, a job's clock, heartbeats, shared budgets and takeovers.
     """
     _check_size("max_states", max_states)
-    return _safe_spec(max_states)
+    plain = _safe_spec(max_states)
+    return plain.flatmap(_with_clocks) if clocks else plain
 
 
 @st.composite
@@ -54,6 +59,34 @@ def _safe_spec(draw: st.DrawFn, max_states: int) -> Spec:
     return Spec("generated", live[0], states, edges)
 
 
+@st.composite
+def _with_clocks(draw: st.DrawFn, spec: Spec) -> Spec:
+    live, maybe = spec.table.live, st.none() | _DEADLINES
+    # Groups are runs of states, each inside the last, and each is left for what comes after it.
+    groups: list[Group] = []
+    edges, members = list(spec.edges), live
+    for name in ("outer", "inner")[: draw(st.integers(0, 2))]:
+        start = draw(st.integers(0, len(members) - 1))
+        members = members[start : draw(st.integers(start + 1, len(members)))]
+        if groups:
+            rest = [state for state in groups[0].states if state not in members]
+            groups[0] = attrs.evolve(groups[0], states=[*rest, name])
+        groups.append(Group(name, members, draw(maybe), f"{name}_over"))
+        after = st.sampled_from(["failed", *live[live.index(members[-1]) + 1 :]])
+        edges.append(Edge(name, f"{name}_over", draw(after)))
+        if draw(st.booleans()):
+            back = draw(st.sampled_from(members))
+            edges.append(Edge(name, f"{name}_again", back, draw(_LIMITS), "failed", per=name))
+    limit = draw(_LIMITS)
+    for src in draw(st.lists(st.sampled_from(live), unique=True)):
+        for why in draw(st.lists(st.sampled_from(["owner_lost", "exception"]), unique=True)):
+            edges.append(Edge(src, why, draw(st.sampled_from(live)), limit, "failed", "faults"))
+    states = [s if s.outcome else attrs.evolve(s, heartbeat=draw(maybe)) for s in spec.states]
+    timed = Spec(spec.name, spec.initial, states, edges, draw(maybe), groups)
+    # A loop that leaves a group clears its counts, and so may have no end but the job's clock.
+    return timed if is_safe(timed) else attrs.evolve(timed, deadline=draw(_DEADLINES))
+
+
 def _edge(
     src: str, event: str, anywhere: Sequence[str], ahead: Sequence[str]
 ) -> st.SearchStrategy[Edge]:
@@ -62,15 +95,5 @@ def _edge(
     return st.builds(Edge, *names, onward) | limited
 
 
-def allowed(faults: Collection[str], without: Collection[str]) -> list[str]:
-    """Return the faults that are not left out, and refuse a name that is none of them."""
-    left_out = [without] if isinstance(without, str) else list(without)
-    for name in left_out:
-        if name not in faults:
-            raise BadInput(f"{name!r} is not a fault; the faults are: {', '.join(faults)}")
-    return [name for name in faults if name not in left_out]
-
-
 def _check_size(name: str, value: object) -> None:
-    if type(value) is not int or not 1 <= value <= 1000:
-        raise BadInput(f"{name} must be a whole number from 1 to 1,000, not {value!r}")
+    check_count(name, value, least=1, most=1000)

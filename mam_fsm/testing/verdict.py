@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mam_fsm.errors import BadInput, InvalidTransition, JobFinished, MamError
 from mam_fsm.registry import Job
-from mam_fsm.testing.faults import Run, Visit, tell
+from mam_fsm.testing.faults import Reached, Run, tell
 from mam_fsm.text import describe, duration, one_line
 
 #: No loop raises these on purpose. It may raise anything else to say that its job failed.
@@ -35,7 +35,7 @@ class LoopFailed(MamError, AssertionError):
 def judge(run: Run) -> LoopFailed | None:
     """Return the first thing that the loop did wrong in a run."""
     for rule, problem in _problems(run):
-        script = tuple(visit.kind for visit in _turns(run))
+        script = tuple(met.kind for met in _turns(run))
         return LoopFailed(_story(run, problem), rule, tuple(f.kind for f in run.plan), script)
     return None
 
@@ -75,7 +75,7 @@ def _may_stay_live(run: Run, job: Job) -> bool:
     if run.error is None:
         return False
     # A loop that says that it failed may leave a job still queued, or one that it could not write.
-    sends = [v.kind for v in run.visits if v.point.where == "send" and v.job_id == job.id]
+    sends = [v.kind for v in run.reached if v.point.where == "send" and v.job_id == job.id]
     return sends[-1] != "yes" if sends else not _turns(run, job)
 
 
@@ -88,7 +88,7 @@ def _left_live(run: Run, job: Job, what: str) -> str:
     )
 
 
-def _unearned(turns: list[Visit]) -> str | None:
+def _unearned(turns: list[Reached]) -> str | None:
     """What a success lacks. Loops differ in how many must agree, so one yes is enough."""
     work = [turn.kind for turn in turns if turn.point.where == "worker"]
     if work and "yes" not in work:
@@ -101,8 +101,8 @@ def _unearned(turns: list[Visit]) -> str | None:
     return None
 
 
-def _turns(run: Run, job: Job | None = None) -> list[Visit]:
-    turns = [visit for visit in run.visits if visit.point.where != "send"]
+def _turns(run: Run, job: Job | None = None) -> list[Reached]:
+    turns = [met for met in run.reached if met.point.where != "send"]
     return [turn for turn in turns if job is None or turn.job_id == job.id]
 
 
@@ -131,9 +131,9 @@ def _timeline(run: Run) -> list[str]:
         why = f" ({step.reason})" if step.reason else ""
         text = f"{_name(run, step.job_id)}: {step.src} -{step.event}-> {step.dst}{why}"
         entries.append((step.cursor, f"  {one_line(text)}"))
-    for visit in run.visits:
-        if visit.point.where != "send" or visit.kind != "yes":
-            mark = " " if visit.kind == "yes" else "!"
-            text = f"{mark} {visit.point}: {tell(visit.kind, visit.point.where)}"
-            entries.append((visit.cursor, text))
+    for met in run.reached:
+        if met.point.where != "send" or met.kind != "yes":
+            mark = " " if met.kind == "yes" else "!"
+            text = f"{mark} {met.point}: {tell(met.kind, met.point.where)}"
+            entries.append((met.cursor, text))
     return [text for _, text in sorted(entries, key=lambda entry: entry[0])]

@@ -2,6 +2,7 @@
 
 import os
 import select
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -96,6 +97,16 @@ class Misbehaving(CodexLike):
         if self.once("dialog-in-turn"):
             self.work(0.5)
             self.dialog()
+        if self.once("limit-in-turn"):
+            self.record(prompt=typed)
+            self.transcript += ["■ You’ve hit your usage limit. Try again in 3 seconds.", ""]
+            if self.has("goes-on-by-itself"):
+                self.draw()
+                self.hang()
+                self.options.log, log = None, self.options.log
+                super().answer(typed)
+                self.options.log = log
+            return
         self.last_prompt = typed
         super().answer(typed)
         if self.has("usage-limit"):
@@ -110,6 +121,13 @@ class Misbehaving(CodexLike):
         return going
 
     def report(self, path, yes):
+        if self.options.run:
+            with subprocess.Popen([self.options.run], stdin=subprocess.DEVNULL) as program:
+                while program.poll() is None:
+                    self.tick(0)
+        while self.has("works-until-go") and self.held():
+            if not self.tick(0):
+                return
         if self.has("change-of-mind"):
             path.write_text(f"{yes}\n")
             for _ in range(4):
@@ -137,5 +155,6 @@ class Misbehaving(CodexLike):
 if __name__ == "__main__":
     parser = arguments()
     parser.add_argument("--fault", action="append", default=[])
+    parser.add_argument("--run", help="a program to run in each turn, before the report")
     parser.add_argument("--until", type=Path, default=Path("go"))
     Misbehaving(parser.parse_args()).run()

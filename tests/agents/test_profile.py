@@ -176,7 +176,7 @@ def test_any_screen_gets_a_verdict_that_fits_its_draft(profile, screen, cursor):
         ({"busy": "("}, '"busy" is not a valid regex'),
         ({"busy": ["a", "b"]}, '"busy" must be a regex'),
         ({"paste": "false"}, '"paste" must be true or false'),
-        ({"enter_gap": float("nan")}, '"enter_gap" must be 0 to 10 seconds'),
+        ({"enter_gap": float("nan")}, '"enter_gap" must be a number of seconds'),
         ({"inline_lines": 0}, '"inline_lines" must be a whole number'),
         ({"interrupt": ["-X"]}, "tmux key names"),
         ({"clear": 3}, "tmux key names"),

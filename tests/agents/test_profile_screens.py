@@ -18,7 +18,6 @@ PINNED_RELEASES = [f"{name}-{version}" for name, version in PINNED.items()]
 CANNOT_TELL = [
     ("codex-0.93.0 busy-stream.*", "ready", "ready"),
     ("codex-0.135.0 busy-stream.*", "busy", "ready"),
-    ("codex-0.169.0 busy-stream.*", "busy", "unknown"),
     ("codex-(0.169.0|0.177.3) draft-tall", "unknown", "unknown"),
     ("claude-2.1.159 busy-stream-stalled-40col", "busy", "ready"),
     ("claude-2.1.29 busy-.*40col", "busy", "unknown"),

@@ -225,7 +225,7 @@ def test_no_jobs_variables_reach_the_server_that_it_starts(tmux, monkeypatch):
 def test_a_new_pane_drops_the_job_that_someone_else_started_the_server_in(tmux):
     tmux("set-environment", "-g", "MAM_JOB_ID", "a", ";", "set-environment", "-g", "MAM_ROUND", "1")
     seen = environment_of(tmux, env={"MAM_REGISTRY_DIR": "/mine"})
-    assert {name for name in seen if name in inside.ALL} == {"MAM_REGISTRY_DIR"}
+    assert {name for name in seen if name in inside.ALL} == {"MAM_REGISTRY_DIR", "MAM_PROCESS_TAG"}
 
 
 def test_start_keeps_a_path_a_long_argument_and_its_session_and_can_unset(tmux):

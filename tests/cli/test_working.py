@@ -1,7 +1,14 @@
 import json
+import shutil
 import signal
+import subprocess
+import time
 
-from tests.cli.shell import reaches, started
+import pytest
+
+from mam_fsm import Governor, Policy, Registry
+from tests.cli.shell import MAM, reaches, started
+from tests.machine.samples import DEPLOY
 from tests.support import until
 
 #: Works until a file named for its job appears.
@@ -69,3 +76,108 @@ def test_more_jobs_at_once_than_panes_is_refused(mam, tmux):
     status, _, err = mam("work", "--worker", "one", "--socket", tmux.socket, "-c", "2")
     assert status == 2
     assert "needs 2 panes" in err
+
+
+def test_a_pane_that_cannot_take_a_job_claims_none(jobs, tmux, mam):
+    bad = [tmux.scripted("--never-stop"), tmux.misbehaving("dialog-at-start"), tmux.start(["sh"])]
+    bad.append(tmux.start(["true"]))
+    (gone := tmux.folder / "gone").mkdir()
+    bad.append(tmux.misbehaving(cwd=gone))
+    gone.rmdir()
+    words = ["work", "--until-idle", "--socket", tmux.socket, "--settle", "0.6"]
+    words += [word for pane in bad for word in ("--worker", pane.target)]
+    queue(jobs, "a", "b", "c")
+    status, _, err = mam(*words)
+    assert (status, [job.version for job in jobs.jobs()]) == (2, [0] * 3)
+    assert all(
+        why in err for why in ("in progress", "dialog", "a shell", "exited", "is gone", "untouched")
+    )
+    assert mam(*words, "--worker-cmd", "true").status == 0
+    assert [job.state for job in jobs.jobs()] == ["completed"] * 3
+
+
+def test_a_run_of_faults_slows_it_down(jobs, mam):
+    queue(jobs, *"abcde")
+    status, _, err = mam("work", "--until-idle", "--worker-cmd", "false")
+    assert (status, "3 faults in a row" in err) == (0, True)
+    ends = [job.entered_at for job in jobs.jobs()]
+    starts = [jobs.history(id)[0].at for id in "abcde"]
+    assert (starts[3] - ends[2]).total_seconds() >= 1
+    assert (starts[4] - ends[3]).total_seconds() >= 2
+
+
+def test_its_own_lack_of_descriptors_fails_no_job(jobs):
+    queue(jobs, *"abcdefghijkl")
+    argv = ["sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *MAM, "work", "--until-idle", "-c", "12"]
+    ran = subprocess.run([*argv, "--worker-cmd", "sleep 0.2"], capture_output=True, text=True)
+    assert "ulimit -n" in ran.stderr
+    assert [job.state for job in jobs.jobs()] == ["completed"] * 12
+
+
+def test_it_leaves_alone_what_is_not_its_work(jobs, mam):
+    jobs.create(DEPLOY, "deploy", {"task": "Deploy"})
+    result = {"task_id": "t", "head_sha": "1", "terminal_state": "completed"}
+    policy = Policy(max_live=5, rate_per_min=5)
+    Governor(jobs, policy).evaluate(result)
+    Governor(jobs, policy, reserve=True).evaluate(result | {"head_sha": "2", "task": "Theirs"})
+    ours = Governor(jobs, policy).evaluate(result | {"head_sha": "3", "task": "Ours"})
+    assert mam("work", "--until-idle", "--worker-cmd", "true").status == 0
+    assert [job.id for job in jobs.jobs() if job.version] == [ours.job_id]
+
+
+def test_it_claims_nothing_while_a_daily_limit_is_spent(jobs, mam):
+    queue(jobs, "a", "b")
+    assert mam("limits", "--turns-per-day", "1").status == 0
+    status, _, err = mam("work", "--until-idle", "--worker-cmd", "true")
+    assert (status, "claiming nothing: 1 turn in the last 24 hours" in err) == (0, True)
+    assert [job.state for job in jobs.jobs()] == ["completed", "pending"]
+    assert "spent until" in mam("limits").out
+
+
+def test_notify_gets_each_end_as_text_and_its_failure_affects_no_job(jobs, mam, here):
+    jobs.create(id="a", data={"task": "$(touch owned) \x1b[2J"})
+    jobs.create(id="b", data={"task": "x"}, needs=["a"])
+    status, _, err = mam(
+        "work", "--until-idle", "--worker-cmd", "false", "--notify", "sh -c 'cat >>told; exit 9'"
+    )
+    told = [json.loads(line) for line in (here / "told").read_text().splitlines()]
+    assert [(job["id"], job["reason"]) for job in told] == [
+        ("a", "agent_failed"),
+        ("b", "dependency_failed"),
+    ]
+    assert told[0]["data"]["task"] == jobs.get("a").data["task"]
+    assert (status, "status 9" in err, (here / "owned").exists()) == (0, True, False)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["work", "--worker-cmd", "true"], ["govern", "run", "--follow", "--", "true"]],
+    ids=["work", "govern"],
+)
+def test_a_running_process_stops_when_its_registry_is_replaced(jobs, here, words):
+    jobs.close()
+    with started(*words) as process:
+        until(lambda: (here / "jobs" / "registry.db-shm").exists(), 60)
+        time.sleep(0.5)  # for it to finish opening what it has found
+        shutil.rmtree(here / "jobs")
+        queue(anew := Registry(), "a")
+        assert process.wait(60) == 2
+        assert "was deleted or replaced" in process.stderr.read()
+    assert anew.get("a").version == 0
+
+
+def test_a_spawn_can_be_delegated_by_the_command_that_was_started_for_it(jobs, mam):
+    assert (
+        mam("govern", "submit", "--task-id", "t", "--head-sha", "1", "--state", "completed").status
+        == 0
+    )
+    script = 'mam-fsm delegate Go --worker-cmd true --validate true --id "$MAM_JOB_ID"'
+    with started("govern", "run", "--", "sh", "-c", script) as process:
+        assert process.wait(60) == 0, process.stderr.read()
+    [job] = jobs.jobs()
+    assert [step.event for step in jobs.history(job.id)] == [
+        "inject",
+        "delivered",
+        "review",
+        "approve",
+    ]

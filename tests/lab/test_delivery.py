@@ -1,11 +1,15 @@
 """A quick run of the soak's cases, on each real agent."""
 
+import json
+import time
+from pathlib import Path
+
 import pytest
 
-from mam_fsm import TmuxAgent
-from tests.agents.panes import failure_of, take_turn, turn_in_background
+from mam_fsm import AgentError, Profile, TmuxAgent, Turn
+from tests.agents.panes import failure_of, private_tmux, take_turn, turn_in_background
 from tests.lab.delivery import PROMPTS, arrivals, is_exactly_once, real_pane
-from tests.lab.lab import AGENTS
+from tests.lab.lab import AGENTS, Lab
 from tests.support import until
 
 pytestmark = [pytest.mark.agents, pytest.mark.timeout(400)]
@@ -42,3 +46,39 @@ def test_a_permission_dialog_is_never_answered(name):
         assert error.reason == "injection_failed"
         real.wait_until("dialog")
         assert not approved.exists()
+
+
+def test_codex_with_no_animations_is_busy_until_its_reply_has_ended(tmp_path):
+    with Lab(tmp_path) as lab, private_tmux(lab.work) as tmux:
+        agent = tmux.start([*lab.tui("codex"), "-c", "tui.animations=false"], settle=60)
+        agent.deliver(Turn("Go [[think 2]] [[stream 2]] [[stall 3]]"))
+        verdicts = []
+        while not any(entry["kind"] == "replied" for entry in lab.mock.entries()):
+            verdicts.append(Profile.named("codex").classify(tmux.screen(agent), title="demo"))
+            time.sleep(0.1)
+        assert len(verdicts) > 20
+        assert set(verdicts[:-3]) == {"busy"}
+        until(lambda: agent.obstacle() is None)
+
+
+def test_claude_code_in_vim_mode_is_really_interrupted(tmp_path):
+    with Lab(tmp_path) as lab, private_tmux(lab.work) as tmux:
+        argv = lab.tui("claude")
+        settings = Path(argv[1]).with_name(".claude.json")
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | {"editorMode": "vim"}))
+        agent = tmux.start(argv, settle=60)
+        turn = Turn(f"Go [[think 8]] [[write {lab.work}/late.txt]]")
+        agent.deliver(turn)
+        turn.stop.set()
+        with pytest.raises(AgentError, match="stopped"):
+            agent.collect(turn)
+        until(lambda: any(entry["kind"] in ("aborted", "replied") for entry in lab.mock.entries()))
+        assert take_turn(agent).verdict == "done"
+        assert not (lab.work / "late.txt").exists()
+
+
+def test_claude_code_in_a_short_pane_takes_one_job_after_another(tmp_path):
+    with Lab(tmp_path) as lab, private_tmux(lab.work) as tmux:
+        agent = tmux.start(lab.tui("claude"), size=(120, 11), settle=60)
+        assert [take_turn(agent, "Two\nlines").verdict for _ in range(2)] == ["done", "done"]
+        assert len(lab.prompts()) == 2

@@ -50,7 +50,8 @@ def test_a_revision_resumes_the_conversation_and_a_reviewer_cannot_write(reg, tm
     assert (first["before"], review["before"]) == ([], [])
     assert [text.strip() for text in second["before"]] == [first["text"].strip()]
     assert "Add a test." in second["text"]
-    assert any(note.text.startswith("The reviewer was denied") for note in reg.notes(job.id))
+    is_noted = any(note.text.startswith("The reviewer was denied") for note in reg.notes(job.id))
+    assert is_noted == (name != "codex")  # it prints no event for what its sandbox has stopped
 
 
 def test_each_resumed_turn_has_its_own_usage(reg, tmp_path, name):

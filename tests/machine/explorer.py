@@ -1,5 +1,7 @@
 """A second opinion, by brute force on a spec's plain data. It imports none of the library."""
 
+import math
+from collections import deque
 from functools import cache
 
 
@@ -8,24 +10,58 @@ class Explorer:
 
     def __init__(self, data):
         self.states = {state["name"]: state for state in data["states"]}
+        self.groups = {group["name"]: group for group in data.get("groups", ())}
+        self.deadline = data.get("deadline")
         self.live = [name for name, state in self.states.items() if "outcome" not in state]
         self.start = (data["initial"], ())
         self.edges = {name: {} for name in self.states}
+        self.pers = {}
         for name in self.live:
-            for src in ("*", name):
+            for src in ("*", *self.around(name), name):
                 self.edges[name] |= {e["event"]: e for e in data["edges"] if e["src"] == src}
+            self.pers |= {count_of(name, e): e.get("per") for e in self.edges[name].values()}
+
+    def around(self, name):
+        """The groups that hold a state or a group, outermost first."""
+        holders = [group for group in self.groups if name in self.groups[group]["states"]]
+        return [*self.around(holders[0]), holders[0]] if holders else []
+
+    def clocks_over(self, state):
+        """The job's clock and those of groups, by name."""
+        clocks = {"*": self.deadline} | {
+            g: self.groups[g].get("deadline") for g in self.around(state)
+        }
+        return {name: seconds for name, seconds in clocks.items() if seconds and state in self.live}
 
     def moves(self, at):
         state, spent = at
         moves = {}
         for event, edge in self.edges[state].items():
-            if "limit" not in edge:
-                moves[event] = (edge["dst"], spent)
-            elif spent.count((state, event)) < edge["limit"]:
-                moves[event] = (edge["dst"], tuple(sorted([*spent, (state, event)])))
-            else:
-                moves[event] = (edge["otherwise"], spent)
+            dst, after = edge["dst"], spent
+            if "limit" in edge and spent.count(count_of(state, edge)) < edge["limit"]:
+                after = sorted([*spent, count_of(state, edge)])
+            elif "limit" in edge:
+                dst = edge["otherwise"]
+            moves[event] = dst, tuple(c for c in after if self.pers[c] in (None, *self.around(dst)))
         return moves
+
+    def longest_timed_run(self):
+        """Try every whole number of seconds in every state. Return the waits and events."""
+        start = (self.start, tuple(self.clocks_over(self.start[0]).items()))
+        best, queue = {start: (0, ())}, deque([start])
+        while queue:
+            at, left = node = queue.popleft()
+            elapsed, run = best[node]
+            own = self.states[at[0]].get("deadline", math.inf if at[0] in self.live else 0)
+            for wait in range(min([own, *dict(left).values()]) + 1):
+                for event, after in self.moves(at).items():
+                    clocks = self.clocks_over(after[0])
+                    clocks |= {name: rest - wait for name, rest in left if name in clocks}
+                    later = (after, tuple(clocks.items()))
+                    if later not in best or best[later][0] < elapsed + wait:
+                        best[later] = (elapsed + wait, (*run, (wait, event)))
+                        queue.append(later)
+        return max(found for ((state, _), _), found in best.items() if state not in self.live)
 
     def runs(self, origin, avoid=()):
         """Map every position that can be reached to the events of a shortest run to it."""
@@ -46,6 +82,19 @@ class Explorer:
         while ending := {at for at in endless if endless.isdisjoint(self.moves(at).values())}:
             endless -= ending
         return bool(endless)
+
+    def can_outlast_every_clock(self):
+        """Say whether a run can go round for ever, leaving each clock now and then."""
+        reach = {at: self.runs(at) for at in self.runs(self.start)}
+        for at in reach:
+            lap = [
+                p
+                for p in reach[at]
+                if at in reach[p] and (p != at or at in self.moves(at).values())
+            ]
+            if lap and not set.intersection(*(set(self.clocks_over(p[0])) for p in (at, *lap))):
+                return True
+        return False
 
     def longest(self):
         @cache
@@ -75,12 +124,21 @@ class Explorer:
         broken = set()
         for state in self.live:
             edges = self.edges[state]
-            if "deadline" not in self.states[state] or "timeout" not in edges:
+            own = self.states[state].keys() & {"deadline", "heartbeat"}
+            is_bounded = "deadline" in own or self.clocks_over(state)
+            if not is_bounded or (own and "timeout" not in edges):
                 broken.add(("no_deadline", state))
+            silences = {"timeout", "owner_lost"}
+            for group in self.clocks_over(state).keys() - {"*"}:
+                if (event := self.groups[group].get("event", "fail")) != "fail":
+                    silences.add(event)
+                    dsts = both_branches(edges.get(event, {}))
+                    if not dsts or any(group in self.around(dst) for dst in dsts):
+                        broken.add(("no_group_exit", state))
             stops = self.outcomes(state, "fail") | self.outcomes(state, "cancel")
             if "fail" not in edges or stops - {"failure", "cancelled"}:
                 broken.add(("no_failure_exit", state))
-            if "success" in self.outcomes(state, "timeout"):
+            if any("success" in self.outcomes(state, event) for event in silences):
                 broken.add(("silent_success", state))
         initial = self.start[0]
         reached = {initial} | {b for a, b in self.closure(both_branches) if a == initial}
@@ -96,3 +154,7 @@ class Explorer:
 
 def both_branches(edge):
     return [edge[key] for key in ("dst", "otherwise") if key in edge]
+
+
+def count_of(state, edge):
+    return ("*", edge["budget"]) if "budget" in edge else (state, edge["event"])

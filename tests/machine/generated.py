@@ -1,5 +1,7 @@
 """Random specs, as plain data. About half are safe, and the rest have a fault or two."""
 
+from itertools import pairwise
+
 ENDS = {"won": "success", "lost": "failure", "dropped": "cancelled"}
 
 
@@ -64,3 +66,47 @@ def damage(rng, live, edges, everywhere):
             edge.pop("otherwise", None)
         case _:
             edge["dst"] = rng.choice(everywhere)
+
+
+def timed_spec(rng):
+    """Build one with groups, clocks and shared budgets. Its clocks are a few whole seconds."""
+    live = [f"s{n}" for n in range(rng.randint(2, 5))]
+
+    def maybe(key, chance):
+        return {key: rng.randint(1, 6)} if rng.random() < chance else {}
+
+    states = [{"name": name} | maybe("deadline", 0.85) | maybe("heartbeat", 0.2) for name in live]
+    states += [{"name": name, "outcome": outcome} for name, outcome in ENDS.items()]
+    edges = [
+        {"src": "*", "event": event, "dst": dst}
+        for event, dst in (("timeout", "lost"), ("fail", "lost"), ("cancel", "dropped"))
+    ]
+    edges += [{"src": a, "event": "next", "dst": b} for a, b in pairwise([*live, "won"])]
+    groups, members = [], live
+    for name in ("outer", "inner")[: rng.randint(1, 2)]:
+        start = rng.randrange(len(members))
+        members = members[start : rng.randint(start + 1, len(members))]
+        if groups:
+            groups[0]["states"] = [s for s in groups[0]["states"] if s not in members] + [name]
+        groups.append({"name": name, "states": members} | maybe("deadline", 0.8))
+        if rng.randint(0, 2):
+            groups[-1]["event"] = event = f"{name}_over"
+            outside = ["lost", *(s for s in live if s not in members or rng.random() < 0.1)]
+            edge = limited(rng, name, event, outside, ["lost"]) | {"limit": rng.randint(0, 1)}
+            edges += [edge | {"budget": event}] * (rng.random() < 0.95)
+        if rng.randint(0, 1):
+            again = limited(rng, rng.choice(members), f"{name}_again", members, [*live, "lost"])
+            edges.append(again | {"limit": rng.randint(1, 2), "per": name})
+    shared = {"limit": rng.randint(0, 2), "budget": "faults"}
+    for src in rng.sample(live, rng.randint(0, 2)):
+        edges.append(limited(rng, src, "owner_lost", live, ["lost"] * 9 + ["won"]) | shared)
+    if not rng.randint(0, 2):
+        edges.append({"src": rng.choice(live), "event": "jump", "dst": rng.choice(live)})
+    job = {"deadline": rng.randint(4, 20)} if not rng.randint(0, 2) else {}
+    return {
+        "name": "timed",
+        "initial": "s0",
+        "states": states,
+        "groups": groups,
+        "edges": edges,
+    } | job

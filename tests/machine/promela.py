@@ -1,29 +1,37 @@
 """A spec's plain data as a model for the SPIN model checker. It imports none of the library.
 
 The model takes any allowed event at the last moment, and waits forever where nothing stops it.
+With no time left on a clock it may still take steps, which is how a run leaves just in time. So
+to stay under a spent clock for good counts as ending, and `groups_exit` shows that it would.
 """
 
 import re
 import subprocess
+
+from tests.machine.explorer import Explorer, count_of
 
 MODEL = """\
 short state = {initial};
 int clock;              /* time so far; it stops just past the bound, to keep the model finite */
 byte sent;              /* the last event: 1 for timeout, 2 for fail or cancel */
 short used[{counters}];
+int left[{clocks}];     /* on the job's clock and each group's; -1 while it does not run */
+int stay;
+bool stuck;             /* a group's time was up, and its event did not lead out of it */
 
 #define ended ({ended})
 #define succeeded ({succeeded})
-#define wait(s) clock = (clock + s > {bound} -> {bound} + 1 : clock + s)
 
 active proctype job() {{
+    d_step {{ {start} }};
     do
 {moves}
     :: ended -> break
     od
 }}
 
-ltl ends {{ <> ended }}
+ltl ends {{ <> (ended{spent}) }}
+ltl groups_exit {{ [] !stuck }}
 ltl within_bound {{ [] (clock <= {bound}) }}
 ltl under_bound {{ [] (clock < {bound}) }}
 ltl no_silent_success {{ [] !(sent == 1 && succeeded) }}
@@ -31,49 +39,68 @@ ltl stoppable {{ [] (!({cannot_fail}) && (sent != 2 || (ended && !succeeded))) }
 ltl never_succeeds {{ [] !succeeded }}
 ltl never_there {{ [] !({there}) }}
 """
-SENT = {"timeout": 1, "fail": 2, "cancel": 2}
+SENT = {"timeout": 1, "owner_lost": 1, "fail": 2, "cancel": 2}
 
 
 def model(data, bound, there):
     """`bound` is the seconds, and `there` the states, that the claims speak of."""
-    number = {state["name"]: n for n, state in enumerate(data["states"])}
-    outcome = {state["name"]: state.get("outcome") for state in data["states"]}
-    moves, cannot_fail, counters = [], [], 0
+    spec, bound = Explorer(data), whole(bound)
+    number = {name: n for n, name in enumerate(spec.states)}
+    outcome = {name: state.get("outcome") for name, state in spec.states.items()}
+    timed = list(dict.fromkeys(name for state in spec.live for name in spec.clocks_over(state)))
+    left = {name: f"left[{n}]" for n, name in enumerate(timed)}
+    limited = [(s, e) for s in spec.live for e in spec.edges[s].values() if "limit" in e]
+    used = {key: f"used[{n}]" for n, key in enumerate({count_of(*pair): 0 for pair in limited})}
 
     def in_any(names):
         return " || ".join(f"state == {number[name]}" for name in names) or "false"
 
-    for state in data["states"]:
-        name, here = state["name"], in_any([state["name"]])
-        if outcome[name]:
-            continue
-        own = [edge for edge in data["edges"] if edge["src"] == name]
-        events = [edge["event"] for edge in own]
-        edges = own + [e for e in data["edges"] if e["src"] == "*" and e["event"] not in events]
-        events = [edge["event"] for edge in edges]
-        if "fail" not in events:
-            cannot_fail.append(name)
-        if "deadline" not in state or "timeout" not in events:
+    def enter(dst, running):
+        clocks = spec.clocks_over(dst)
+        steps = [f"{left[c]} = {whole(clocks[c])}" for c in clocks if c not in running]
+        steps += [f"{left[c]} = -1" for c in timed if c not in clocks]
+        steps += [
+            f"{used[key]} = 0" for key in used if spec.pers[key] not in (None, *spec.around(dst))
+        ]
+        return "; ".join([f"state = {number[dst]}", *steps])
+
+    moves = []
+    for name in spec.live:
+        here, edges, running = in_any([name]), spec.edges[name], spec.clocks_over(name)
+        own = spec.states[name].get("deadline")
+        if not running and (own is None or "timeout" not in edges):
             moves.append(f"{here} -> skip")
-        for edge in edges:
-            step = f"wait({whole(state.get('deadline', 0))}); sent = {SENT.get(edge['event'], 0)}"
+        wait = [f"stay = {whole(own if own is not None else 10**6 * bool(running))}"]
+        wait += [f"stay = ({left[c]} < stay -> {left[c]} : stay)" for c in running]
+        wait += [f"{left[c]} = {left[c]} - stay" for c in running]
+        wait += [f"clock = (clock + stay > {bound} -> {bound} + 1 : clock + stay); stay = 0"]
+        exits = {spec.groups[g].get("event", "fail"): g for g in running if g != "*"}
+        exits.pop("fail", None)
+        moves += [f"{here} -> stuck = true" for event in exits if event not in edges]
+        for event, edge in edges.items():
+            branches = [(here, "skip", edge["dst"])]
             if "limit" in edge:
-                used, limit = f"used[{counters}]", edge["limit"]
-                dst, otherwise = number[edge["dst"]], number[edge["otherwise"]]
-                moves.append(f"{here} && {used} < {limit} -> {step}; {used}++; state = {dst}")
-                moves.append(f"{here} && {used} == {limit} -> {step}; state = {otherwise}")
-                counters += 1
-            else:
-                moves.append(f"{here} -> {step}; state = {number[edge['dst']]}")
+                count, limit = used[count_of(name, edge)], edge["limit"]
+                branches = [(f"{here} && {count} < {limit}", f"{count}++", edge["dst"])]
+                branches += [(f"{here} && {count} == {limit}", "skip", edge["otherwise"])]
+            for guard, counting, dst in branches:
+                stays = f"stuck = {int(exits.get(event) in spec.around(dst))}"
+                sent = f"sent = {SENT.get(event, int(event in exits))}"
+                moves.append(
+                    f"{guard} -> {'; '.join([*wait, sent, stays, counting, enter(dst, running)])}"
+                )
 
     return MODEL.format(
         initial=number[data["initial"]],
-        counters=counters + 1,
+        start=enter(data["initial"], {}),
+        counters=len(used) + 1,
+        clocks=len(left) + 1,
+        spent="".join(f" || [] ({clock} == 0)" for clock in left.values()),
         ended=in_any(name for name in outcome if outcome[name]),
         succeeded=in_any(name for name in outcome if outcome[name] == "success"),
-        cannot_fail=in_any(cannot_fail),
+        cannot_fail=in_any(name for name in spec.live if "fail" not in spec.edges[name]),
         there=in_any(there),
-        bound=whole(bound),
+        bound=bound,
         moves="\n".join(f"    :: d_step {{ {move} }}" for move in moves),
     )
 

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from mam_fsm import Edge, Spec, State
+from mam_fsm import Edge, Group, Spec, State
 
 ENDS = [State("done", outcome="success"), State("failed", outcome="failure")]
 EXITS = [Edge("*", "timeout", "failed"), Edge("*", "fail", "failed")]
@@ -21,6 +21,36 @@ DEPLOY = Spec(
         Edge("rolling", "retry", "rolling", limit=2, otherwise="failed"),
         Edge("rolling", "healthy", "live"),
         *EXITS,
+    ],
+)
+
+PIPELINE = Spec(
+    "pipeline",
+    initial="planning",
+    deadline=7200,  # the whole job
+    states=[
+        State("planning", deadline=900),
+        State("approval"),  # only the job's clock bounds it
+        State("coding", deadline=1500, heartbeat=300),
+        State("checking", deadline=900),
+        State("backoff", deadline=300),
+        State("merged", outcome="success"),
+        State("failed", outcome="failure"),
+    ],
+    groups=[Group("attempt", ["coding", "checking"], deadline=1800, event="too_slow")],
+    edges=[
+        Edge("planning", "planned", "approval"),
+        Edge("approval", "approve", "coding"),
+        Edge("coding", "coded", "checking"),
+        Edge("checking", "passed", "merged"),
+        Edge("checking", "revise", "coding", limit=2, otherwise="failed", per="attempt"),
+        *[
+            Edge("attempt", why, "backoff", limit=3, otherwise="failed", budget="retries")
+            for why in ("too_slow", "timeout", "exception", "owner_lost")
+        ],
+        Edge("backoff", "timeout", "coding"),
+        Edge("*", "timeout", "failed"),
+        Edge("*", "fail", "failed"),
     ],
 )
 
@@ -52,3 +82,18 @@ def replay(spec, events, at=None):
     for event in events:
         at = spec.step(at, event)
     return at
+
+
+def nested(size):
+    """200 states times `size`, in three levels of groups, with 20 times as many limited edges."""
+    names = [f"s{n}" for n in range(200 * size)]
+    groups, level = [], names
+    for prefix, width, deadline in (("small", 5, 40), ("medium", 4, 140), ("large", 5, 600)):
+        chunks = [level[n : n + width] for n in range(0, len(level), width)]
+        level = [f"{prefix}{n}" for n in range(len(chunks))]
+        groups += [Group(name, chunk, deadline) for name, chunk in zip(level, chunks, strict=True)]
+    edges = [Edge(src, "next", dst) for src, dst in pairwise([*names, "done"])]
+    edges += [Edge(names[n + 6], "again", names[n], 2, "failed") for n in range(0, len(names), 10)]
+    return Spec(
+        "nested", "s0", [*(State(n, 10) for n in names), *ENDS], edges + EXITS, groups=groups
+    )

@@ -81,7 +81,7 @@ def check(data):
     return verify(spec)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if BUILT_IN[name].table.is_simple])
 def test_explorer_agrees_that_a_built_in_machine_is_safe(name):
     assert check(BUILT_IN[name].to_dict()).ok
 

@@ -6,12 +6,12 @@ import pytest
 
 from mam_fsm import Spec, verify
 from mam_fsm.specs import BUILT_IN
-from tests.machine.generated import random_spec
+from tests.machine.generated import random_spec, timed_spec
 from tests.machine.promela import claims_that_hold, model
 
 pytestmark = pytest.mark.prove
 
-SAFE = {"ends", "within_bound", "no_silent_success", "stoppable", "never_there"}
+SAFE = {"ends", "within_bound", "no_silent_success", "stoppable", "groups_exit", "never_there"}
 
 #: Each claim, and the rules that a spec must break for it to be false.
 RULES = {
@@ -59,6 +59,16 @@ def test_spin_agrees_on_a_random_machine(seed, tmp_path):
             assert claim in holding
         elif any(must_show_in_a_run(spec, found) for found in broken):
             assert claim not in holding
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_spin_agrees_on_a_random_machine_with_groups_and_budgets(seed, tmp_path):
+    spec = Spec.from_dict(timed_spec(random.Random(seed)))
+    proof, holding = verify(spec), ask_spin(spec, tmp_path)
+    if proof.ok:
+        assert holding - {"never_succeeds"} == SAFE
+    for claim, rules in (RULES | {"groups_exit": {"no_group_exit"}}).items():
+        assert claim in holding or any(found.rule in rules for found in proof.violations)
 
 
 def test_spin_refutes_a_bound_that_is_one_second_short(tmp_path):

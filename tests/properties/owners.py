@@ -7,4 +7,4 @@ def die(scope):
         owner.drop()
         # A lease runs out on the database's own clock, which cannot be moved.
         sql = "UPDATE jobs SET lease_until = 0 WHERE owner = ? AND lease_until IS NOT NULL"
-        scope.registry.core.store.write(lambda tx: tx.execute(sql, (owner.token,)))
+        scope.ownership.core.store.write(lambda tx: tx.execute(sql, (owner.token,)))

@@ -151,7 +151,7 @@ def test_a_mistake_beyond_the_ordered_search_is_generated_and_shrunk():
     def play(plan):
         return search.simulate(loop, plan, 1000, 60)
 
-    points = [visit.point for visit in play(()).visits]
+    points = [visit.point for visit in play(()).reached]
     plan = search._generate(play, points, ["no"], runs=200)
     assert [str(fault) for fault in plan] == ['from reviewer turn 1 on, the agent says "revise"']
 

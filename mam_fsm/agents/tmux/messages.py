@@ -124,6 +124,9 @@ def _split(text: str, profile: Profile) -> tuple[str, ...]:
 def _can_be_seen(pieces: tuple[str, ...], profile: Profile, frame: Frame) -> bool:
     """Say whether the profile will still know the input box once it holds the text."""
     text = "".join(pieces)
+    # In a short pane, Claude Code folds even a paste that is within its usual number of lines.
+    if profile.inline_lines and frame.height < profile.inline_lines + 10:
+        return False
     if len(pieces) > 1:
         if len(text) > _PIECEWISE_CHARS or len(pieces) > _PIECEWISE_PIECES:
             return False

@@ -1,0 +1,175 @@
+"""`--worktree`, `retry`, `report` and `prune`, in a real repository."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.cli.shell import started
+from tests.support import until
+
+#: Adds a line with its job's id to the file that the task names.
+WORKER = "sh -c 'file=$(grep -om1 \"[a-z]*[.]txt\") && echo $MAM_JOB_ID >>$file; true'"
+WORK = ["work", "--until-idle", "--worktree", "--worker-cmd", WORKER]
+
+
+def git(*args, cwd="."):
+    return subprocess.check_output(["git", *args], cwd=cwd, text=True).strip()
+
+
+@pytest.fixture
+def repo(here, monkeypatch):
+    (folder := here / "my project").mkdir()
+    monkeypatch.chdir(folder)
+    for name in ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"):
+        monkeypatch.setenv(name, "/dev/null")
+    git("init", "-q", "-b", "main")
+    git("config", "user.name", "Test"), git("config", "user.email", "test@example.invalid")
+    (folder / "base.txt").write_text("base\n")
+    git("add", "."), git("commit", "-qm", "Start")
+    return folder
+
+
+@pytest.fixture
+def create(mam):
+    return lambda id, task, *more: mam(
+        "create", "--spec", "unattended", "--id", id, "--task", task, *more
+    )
+
+
+def hook(repo, name, text):
+    path = repo / ".git/hooks" / name
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_work_lands_on_branches_that_build_on_what_they_need(repo, jobs, mam, create):
+    (repo / "base.txt").write_text("dirty\n")
+    git("checkout", "-q", "--detach")
+    before = git("status", "--porcelain", "--branch"), git("rev-parse", "HEAD", "main")
+    create("a", "Write a.txt\n# $(touch owned) \x1b[2J"), create("b", "Write b.txt")
+    create("both", "Write c.txt", "--needs", "a,b"), create("idle", "Think")
+    reviewer = """sh -c 'base=$(grep -o "git diff [0-9a-f]*") && $base --quiet && echo approve'"""
+    assert (
+        mam(
+            *WORK, "-c", "3", "--validate", "grep -q base base.txt", "--reviewer-cmd", reviewer
+        ).status
+        == 0
+    )
+    assert [job.state for job in jobs.jobs()] == ["completed"] * 4
+    assert git("ls-tree", "--name-only", "mam/both").split() == [
+        "a.txt",
+        "b.txt",
+        "base.txt",
+        "c.txt",
+    ]
+    assert git("diff", "--name-only", jobs.get("both").data["base"], "mam/both") == "c.txt"
+    assert git("log", "-1", "--format=%B", "mam/a").endswith("# $(touch owned) \\x1b[2J\n\nJob: a")
+    assert (git("status", "--porcelain", "--branch"), git("rev-parse", "HEAD", "main")) == before
+    report = mam("report").out
+    assert "4 completed" in report
+    assert "changed nothing" in next(line for line in report.splitlines() if "mam/idle" in line)
+
+
+def test_dependencies_that_conflict_fail_the_job_before_any_turn(repo, jobs, mam, create):
+    create("a", "Write same.txt"), create("b", "Write same.txt")
+    create("both", "Write c.txt", "--needs", "a", "--needs", "b")
+    mam(*WORK)
+    job = jobs.get("both")
+    assert (job.reason, job.detail.splitlines()[1:]) == ("merge_conflict", ["same.txt"])
+    assert "turn" not in [entry.kind for entry in jobs.log("both")]
+
+
+def test_a_hook_that_refuses_fails_the_job_and_a_retry_finds_the_work(repo, jobs, mam, create):
+    refusing = hook(repo, "pre-commit", "echo Trailing space; exit 1")
+    create("a", "Write a.txt"), create("b", "Write b.txt", "--needs", "a")
+    mam(*WORK)
+    assert (jobs.get("a").reason, "Trailing space" in jobs.get("a").detail) == (
+        "commit_failed",
+        True,
+    )
+    assert mam("report").out.splitlines()[2:] == [
+        "Needs you",
+        *mam("report").out.splitlines()[3:4],
+        "    mam-fsm show a; mam-fsm retry a",
+        "✗ 1 never started, for a failed dependency: b",
+        "    mam-fsm retry --failed",
+    ]
+    refusing.unlink()
+    assert mam("retry", "--failed").out.split() == ["a-r1", "b-r1"]
+    assert (mam("retry", "--failed").out, mam("retry", "a").status) == ("", 3)
+    mam(*WORK)
+    assert git("show", "mam/b-r1:a.txt").split() == ["a", "a-r1"]
+    assert jobs.get("a-r1").data["branch"] == "mam/a"
+    assert not any(job["needs_a_person"] for job in json.loads(mam("report", "--json").out)["jobs"])
+
+
+@pytest.mark.parametrize("name", ["post-checkout", "pre-commit", "reference-transaction"])
+def test_a_takeover_goes_on_after_a_kill_inside_git(repo, here, jobs, mam, create, name):
+    hanging = hook(repo, name, f'[ "$1" = committed ] || {{ touch "{here}/inside"; sleep 600; }}')
+    create("j", "Write a.txt")
+    with started(*WORK, "--validate", "true"):
+        until((here / "inside").exists, 60)
+        for folder in repo.glob(".git/worktrees/*"):
+            (folder / "index.lock").touch()  # as a power cut would leave it
+    hanging.unlink()
+    until(lambda: not jobs.get("j").owned)
+    mam(*WORK, "--validate", "true")
+    assert (jobs.get("j").state, git("show", "mam/j:a.txt")) == ("completed", "j"), jobs.get(
+        "j"
+    ).detail
+
+
+def test_an_existing_branch_and_an_id_that_names_none_get_clear_errors(repo, jobs, mam, create):
+    git("branch", "mam/taken")
+    create("taken", "Write a.txt"), create("x..lock", "Write a.txt")
+    mam(*WORK)
+    assert "the branch mam/taken exists already" in jobs.get("taken").detail
+    assert "give the job another id" in jobs.get("x..lock").detail
+    assert git("rev-parse", "mam/taken") == git("rev-parse", "main")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "says"),
+    [
+        ("rm -rf .git", "is not in one"),
+        ("git checkout -q --orphan empty", "no commit yet"),
+        ("git config --unset user.email; git config user.useConfigOnly true", "no identity"),
+    ],
+)
+def test_work_says_what_is_missing_before_it_claims_anything(repo, jobs, mam, create, spoil, says):
+    subprocess.run(spoil, shell=True, check=True)
+    create("j", "Write a.txt")
+    status, _, err = mam(*WORK)
+    assert (status, says in err, jobs.notes("j")) == (2, True, [])
+
+
+def test_a_pane_cannot_have_a_worktree(repo, mam, tmux):
+    status, _, err = mam(
+        "delegate", "Go", "--worktree", "--worker", tmux.scripted().target, "--socket", tmux.socket
+    )
+    assert (status, "a pane cannot move" in err) == (2, True)
+
+
+def test_prune_removes_clean_worktrees_and_keeps_branches_and_uncommitted_work(repo, jobs, mam):
+    for id, check in (("good", "true"), ("bad", "false")):
+        mam(
+            "delegate",
+            "Write a.txt",
+            "--id",
+            id,
+            "--worktree",
+            "--worker-cmd",
+            WORKER,
+            "--validate",
+            check,
+        )
+    good, bad = (Path(job.data["worktree"]) for job in jobs.jobs())
+    assert str(bad) in mam("prune", "--older-than", "0").err
+    assert (good.exists(), (bad / "a.txt").exists(), git("show", "mam/good:a.txt")) == (
+        False,
+        True,
+        "good",
+    )

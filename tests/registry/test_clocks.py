@@ -1,0 +1,123 @@
+"""Clocks in a registry: the job's, groups', heartbeats, `within`, and takeovers."""
+
+import math
+
+import attrs
+import pytest
+
+from mam_fsm import BadInput, Edge, JobFailed, JobFinished, StaleVersion, job_lifecycle
+from mam_fsm.registry import rules
+from tests.machine.samples import PIPELINE
+from tests.properties.owners import die
+
+
+def coding(reg, spec=PIPELINE):
+    reg.create(spec, "j")
+    reg.send("j", "planned")
+    return reg.send("j", "approve")
+
+
+def story(reg, id="j"):
+    start = reg.get(id).created_at
+    return [(s.event, s.dst, s.reason, (s.at - start).total_seconds()) for s in reg.history(id)[2:]]
+
+
+def due(reg):
+    return {c.kind: (c.event, c.due_at.timestamp() - reg.now()) for c in reg.clocks("j")}
+
+
+def test_steps_inside_a_group_restart_only_the_states_clocks(timed, clock):
+    coding(timed)
+    clock.advance(200)
+    timed.send("j", "coded")
+    job = timed.send("j", "revise")
+    assert due(timed) == {
+        "job": ("fail", 7000),
+        "group": ("too_slow", 1600),
+        "state": ("timeout", 1500),
+        "heartbeat": ("timeout", 300),
+    }
+    assert job.deadline_at.timestamp() == clock.now + 300
+
+
+def test_a_beat_is_no_step_and_extends_no_other_clock(timed, clock):
+    coding(timed)
+    for _ in range(5):
+        clock.advance(299)
+        assert timed.beat("j").version == 2
+    clock.advance(5)
+    assert story(timed) == [("timeout", "backoff", "timeout", 1500)]
+    timed.cancel("j")
+    assert timed.clocks("j") == []
+    with pytest.raises(JobFinished):
+        timed.beat("j")
+
+
+def test_a_late_beat_does_not_bring_the_visit_back(timed, clock):
+    coding(timed)
+    clock.advance(300)
+    job = timed.beat("j")
+    assert (job.state, job.detail) == ("backoff", "no beat for 5m while coding")
+
+
+def test_clocks_fire_in_order_each_at_its_instant_and_the_outermost_wins_a_tie(timed, clock):
+    coding(timed, attrs.evolve(PIPELINE, deadline=900))
+    clock.advance(10**6)
+    assert story(timed) == [
+        ("timeout", "backoff", "timeout", 300),
+        ("timeout", "coding", "timeout", 600),
+        ("fail", "failed", "timeout", 900),
+    ]
+
+
+def test_within_shortens_a_stay_and_never_lengthens_one(timed):
+    coding(timed)
+    assert timed.send("j", "exception", within=7).deadline_at.timestamp() == timed.now() + 7
+    timed.send("j", "timeout")
+    assert (
+        timed.send("j", "exception", within=math.inf).deadline_at.timestamp() == timed.now() + 300
+    )
+    plain = timed.send(timed.create().id, "inject", within=2)
+    assert plain.deadline_at.timestamp() == timed.now() + 2
+
+
+def test_within_does_nothing_where_there_is_no_timeout_edge(timed):
+    edges = [edge for edge in PIPELINE.edges if edge != Edge("*", "timeout", "failed")]
+    timed.create(attrs.evolve(PIPELINE, edges=[*edges, Edge("planning", "timeout", "failed")]), "j")
+    timed.send("j", "planned", within=1)
+    assert due(timed) == {"job": ("fail", 7200)}
+
+
+@pytest.mark.parametrize("bad", [0, -1, math.nan, "5", True])
+def test_a_bad_within_is_refused(timed, bad):
+    with pytest.raises(BadInput, match="within must be"):
+        timed.send(timed.create().id, "inject", within=bad)
+
+
+def test_a_crash_at_night_is_a_takeover_in_the_morning(timed, clock):
+    coding(timed)
+    with pytest.raises(JobFailed, match="has not ended"), timed.own("j") as job:
+        die(job)
+        clock.advance(400)
+        assert story(timed) == [("owner_lost", "backoff", "owner_lost", 300)]
+        assert not timed.get("j").owned
+        with pytest.raises(StaleVersion, match="no longer this owner's"):
+            job.send("fail")
+    assert timed.get("j").state == "backoff"
+
+
+def test_leaving_a_block_ends_the_job_whatever_edges_its_state_has(timed):
+    coding(timed)
+    with pytest.raises(KeyError), timed.own("j"):
+        raise KeyError
+    assert story(timed) == [("fail", "failed", "exception", 0)]
+
+
+def test_a_timed_cycle_ends_at_the_most_steps(timed, monkeypatch):
+    monkeypatch.setattr(rules, "MAX_STEPS", 20)
+    base = job_lifecycle()
+    spec = attrs.evolve(base, edges=[*base.edges, Edge("pending", "spin", "pending")], deadline=60)
+    job = timed.create(spec)
+    while job.outcome is None:
+        job = timed.send(job.id, "spin")
+    assert (job.version, job.reason) == (20, "limit")
