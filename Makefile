@@ -5,7 +5,7 @@ export PYTHON
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(VENV)/bin/python
 
-.PHONY: demo test lint spec prove test-long test-release test-agents soak chaos chaos-quick mutate bench compiled
+.PHONY: demo test lint spec prove test-long test-release test-matrix night test-agents soak chaos chaos-quick mutate bench compiled
 
 demo: compiled
 	@scripts/need tmux
@@ -35,6 +35,14 @@ test-long: $(VENV)/.dev compiled
 test-release: $(VENV)/.dev compiled
 	@scripts/need tmux postgres dot git ps
 	$(PY) -m pytest -q -n 2 -m release
+
+test-matrix: $(VENV)/.dev compiled
+	@scripts/need tmux postgres dot git ps pgbouncer
+	$(PY) -m tests.matrix $(ARGS)
+
+night: $(VENV)/.dev
+	@scripts/need npm ip git
+	tests/lab/run -m tests.lab.night $(ARGS)
 
 test-agents: $(VENV)/.dev
 	@scripts/need tmux npm ip git

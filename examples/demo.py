@@ -82,7 +82,10 @@ def runaway_spawns():
 @contextmanager
 def stage():
     """A folder to work in, which is also home to the registry and to tmux's default socket."""
-    with tempfile.TemporaryDirectory(prefix="mam-demo-") as folder, ExitStack() as tidying:
+    with (
+        tempfile.TemporaryDirectory(prefix="mam-demo-", dir="/tmp") as folder,
+        ExitStack() as tidying,
+    ):
         for name in list(os.environ):
             if name.startswith(("MAM_", "SKS_", "TMUX")):
                 del os.environ[name]

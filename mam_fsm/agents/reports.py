@@ -27,7 +27,7 @@ _OR_PRINT = "\nIf you cannot write that file, give the same report as your final
 def new_path(workdir: Path, turn: Turn) -> Path:
     """Return an absolute path that no turn has used, in a folder of `workdir` that git ignores."""
     folder = workdir.absolute() / FOLDER
-    if re.search("[\0-\x1f\x7f-\x9f\ud800-\udfff]", str(folder)):
+    if re.search("[\0-\x1f\x7f-\x9f\ufffd]", as_text(folder)):
         message = f"the name of the working folder {workdir!s:.200} cannot be written in a prompt"
         raise AgentError("injection_failed", one_line(message, 400))
     try:

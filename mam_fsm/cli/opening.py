@@ -24,15 +24,10 @@ def open_registry() -> "Registry":
 
 def find_registry() -> "Registry | None":
     """Open the registry if there is one, so that a mistyped folder is not created."""
-    where = _location()
-    if isinstance(where, Path) and not click.get_current_context().find_root().params["mirror"]:
-        try:
-            (where / "registry.db").stat()
-        except FileNotFoundError:
-            return None
-        except OSError:
-            pass  # opening it names the cause
-    return open_registry()
+    from mam_fsm.registry.location import exists
+
+    is_wanted = click.get_current_context().find_root().params["mirror"]
+    return open_registry() if is_wanted or exists(_location()) else None
 
 
 def existing_registry() -> "Registry":

@@ -22,6 +22,7 @@ from mam_fsm.running.handlers import Program
 from mam_fsm.running.run import Handlers, OneJob
 from mam_fsm.running.runner import Runner
 from mam_fsm.running.runtime import Runtime, Threads, drive
+from mam_fsm.running.turn_records import Past
 from mam_fsm.running.turns import check_request
 from mam_fsm.specs import job_lifecycle
 from mam_fsm.text import fit
@@ -165,7 +166,7 @@ def may_go_on(tx: Tx, row: Row, program: Program) -> bool:
     """Say whether the standard handlers may take a job that they did not create.
 
     On a spec that release 0.2 accepts, a job that has started is somebody else's business, unless
-    it has come out of a wait or lost its owner.
+    they let go of it themselves, for a wait or by dying.
     """
     spec = stored_specs.load(tx, row)
     if not spec.table.is_simple or (row.state == spec.initial and not row.outcome):
@@ -173,4 +174,6 @@ def may_go_on(tx: Tx, row: Row, program: Program) -> bool:
     if row.outcome or row.version == 0:
         return False
     [last, *_] = log.steps(tx, row, after_version=row.version - 1)
-    return bool(program.waits & {last.src, last.dst}) or last.event == "owner_lost"
+    was_let_go = program.waits & {last.src, last.dst} or last.event == "owner_lost"
+    is_ours = spec.initial in program.waits or Past.of(log.entries(tx, row), "worker").turn
+    return bool(was_let_go and is_ours)

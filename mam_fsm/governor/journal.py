@@ -52,7 +52,9 @@ def read(path: StrPath) -> Iterator[dict[str, Any]]:
                 except orjson.JSONDecodeError:
                     if not line.lstrip().startswith("{"):
                         raise BadInput(f"{where} is not a JSON object in UTF-8") from None
-                    log.warning("%s is torn, and was skipped", where)
+                    # Only the last line can be known for one that a crash has cut short.
+                    how = "damaged, or was torn by a crash," if line.endswith("\n") else "torn,"
+                    log.warning("%s is %s and was skipped", where, how)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
 

@@ -63,6 +63,10 @@ class QueueRunner:
         for owner in self.owners.values():
             owner.send_signal(stops[0])
         while self.owners:
+            # A command may ignore the first signal. At the second, ending its job stops it.
+            for job_id in self.owners if len(stops) > 1 else ():
+                with suppress(JobFinished, JobNotFound):
+                    self.governor.registry.cancel(job_id, "interrupted", "govern run was stopped")
             time.sleep(_POLL / 5)
             self._reap()
 

@@ -59,9 +59,9 @@ def run_script(
     """
     find_program(argv)
     caught: list[int] = []
+    status: int | None = 0
     with handling(_PASSED_ON, caught.append), suppress(JobFailed), scope, ScriptGroup() as group:
-        if not _wait_for_needs(scope, caught):
-            return ScriptResult(scope.get(), 0, _interrupt(caught, None))
+        _wait_for_needs(scope, caught)
         ours = {
             inside.JOB_ID: scope.id,
             inside.REGISTRY: scope.registry.location,
@@ -88,15 +88,16 @@ def run_script(
     return ScriptResult(scope.get(), status, _interrupt(caught, status))
 
 
-def _wait_for_needs(scope: Scope, caught: list[int]) -> bool:
-    """Wait until the jobs that this one needs have succeeded. Say whether it is still to be run."""
+def _wait_for_needs(scope: Scope, caught: list[int]) -> None:
+    """Wait until the jobs that this one needs have succeeded, or else raise `JobFailed`."""
     if not scope.ownership.row.needs:
-        return True
+        return
     while (row := scope.ownership.refresh()).unmet and not row.outcome:
         if _interrupt(caught, None):
             scope.send("cancel", "interrupted", "it was still waiting for the jobs that it needs")
         time.sleep(2 * _POLL)
-    return row.outcome is None
+    if row.outcome:
+        scope.check()
 
 
 def _supervise(

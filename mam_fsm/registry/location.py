@@ -3,13 +3,19 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mam_fsm import inside
 from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.files import StrPath
 from mam_fsm.locks import no_fork
+from mam_fsm.registry.sqlite.store import SqliteStore
 from mam_fsm.registry.store import Store
+
+if TYPE_CHECKING:
+    from mam_fsm.registry.postgres.store import PostgresStore
 
 
 def resolve(location: StrPath | None) -> Path | str:
@@ -37,11 +43,25 @@ def _refusal(what: str) -> BadInput:
     return BadInput(f"a registry is a folder or a postgresql:// URL, not {what}")
 
 
-def open_store(where: Path | str, clock: Callable[[], float] | None, lease: float) -> Store:
-    if isinstance(where, Path):
-        from mam_fsm.registry.sqlite.store import SqliteStore
+def exists(where: Path | str) -> bool:
+    """Say whether a registry is there, and create nothing."""
+    if isinstance(where, str):
+        with closing(_postgres()(where, None, 15, create=False)) as store:
+            return store.exists
+    try:
+        (where / "registry.db").stat()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)  # opening it names any other cause
+    return True
 
-        return SqliteStore(where, clock)
+
+def open_store(where: Path | str, clock: Callable[[], float] | None, lease: float) -> Store:
+    return (
+        SqliteStore(where, clock) if isinstance(where, Path) else _postgres()(where, clock, lease)
+    )
+
+
+def _postgres() -> "type[PostgresStore]":
     try:
         # A child forked in the middle of another thread's import would wait for it for ever.
         with no_fork:
@@ -50,4 +70,4 @@ def open_store(where: Path | str, clock: Callable[[], float] | None, lease: floa
         raise RegistryError(
             "a PostgreSQL registry needs psycopg: pip install 'mam-fsm[postgres]'"
         ) from error
-    return PostgresStore(where, clock, lease)
+    return PostgresStore

@@ -72,8 +72,8 @@ class PrivateTmux:
 
 @contextmanager
 def private_tmux(folder):
-    # A socket's path is limited to about 100 bytes, which pytest's folders can pass.
-    with tempfile.TemporaryDirectory(prefix="mam-") as sockets, ExitStack() as stack:
+    # A socket's path is limited to about 100 bytes, which pytest's folders and macOS's can pass.
+    with tempfile.TemporaryDirectory(prefix="mam-", dir="/tmp") as sockets, ExitStack() as stack:
         server = PrivateTmux(folder, f"{sockets}/tmux", stack)
         server.boot()
         stack.callback(

@@ -121,4 +121,4 @@ def test_doctor_says_which_programs_it_found(mam, here, monkeypatch):
     (here / "codex").chmod(0o755)
     monkeypatch.setenv("PATH", str(here))
     lines = mam("doctor").out.splitlines()
-    assert lines[:2] == [f"codex     codex-cli 9.9  ({here}/codex)", "claude    not found"]
+    assert lines[:2] == ["claude    not found", f"codex     codex-cli 9.9  ({here}/codex)"]

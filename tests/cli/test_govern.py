@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mam_fsm import Governor, Registry
+from tests.cli.shell import started
 from tests.governor.homes import LOOSE, finish, only, result
 from tests.support import cli, python, until
 
@@ -206,3 +207,21 @@ def test_pickup_on_plain_files_needs_no_registry():
     assert (len(launches()), Path(".mam-fsm").exists()) == (1, False)
     lines = cli("govern", "log", "--decisions", "spawn_decisions.jsonl").stdout.splitlines()
     assert [line.split()[1] for line in lines] == ["BLOCK", "ALLOW"]
+
+
+def test_a_second_signal_stops_a_spawn_that_ignores_the_first(mam, jobs, here):
+    mam("govern", "submit", "--task-id", "t", "--head-sha", "1", "--state", "completed")
+    with started(
+        "govern",
+        "run",
+        "--",
+        "sh",
+        "-c",
+        "trap 'touch told' TERM; touch up; while :; do sleep 0.1; done",
+    ) as process:
+        until((here / "up").exists, 60)
+        process.terminate()
+        until((here / "told").exists)
+        process.terminate()
+        process.wait(60)
+    assert [job.reason for job in jobs.jobs()] == ["interrupted"]

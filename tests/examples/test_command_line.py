@@ -20,7 +20,7 @@ def run():
 
     def run(*argv, **variables):
         # A socket's path is limited to about 100 bytes, which pytest's folders can pass.
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:
             env = os.environ | {"PATH": path_with_command(), "TMPDIR": folder} | variables
             done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout + done.stderr

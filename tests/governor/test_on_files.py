@@ -179,3 +179,17 @@ def test_a_flag_that_cannot_be_written_is_named_and_the_trip_holds(files, tmp_pa
     (tmp_path / "flag").mkdir()
     assert_fault(files.evaluate(result("b"), p0b_flag_path=tmp_path / "flag"), tmp_path / "flag")
     assert files.marker.exists()
+
+
+def test_a_line_that_is_damaged_in_the_middle_of_the_log_is_named(files, caplog):
+    for task in "abc":
+        evaluate_spawn(
+            result(task), counters_path=files.log.with_name("c.json"), decisions_path=files.log
+        )
+    first, second, third = files.log.read_bytes().splitlines()
+    files.log.write_bytes(b"\n".join([first, second.replace(b":", b";", 1), third, third[:9]]))
+    assert len(list(journal.read(files.log))) == 2
+    assert [(m[:6], "damaged" in m) for m in caplog.messages] == [
+        ("line 2", True),
+        ("line 4", False),
+    ]

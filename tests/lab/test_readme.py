@@ -20,7 +20,10 @@ VERDICTS = ["done\nFixed it.", "revise\nAdd a test.", "done\nAdded one.", "appro
 @pytest.mark.parametrize("mark", ["mam-fsm delegate .*--worker-agent", "tmux new"])
 def test_the_reviewer_asks_for_one_revision_and_the_job_completes(tmp_path, mark):
     [script] = [b for b in re.findall(r"```sh\n(.*?)```", README, re.DOTALL) if re.search(mark, b)]
-    with Lab(tmp_path, VERDICTS) as lab, tempfile.TemporaryDirectory(prefix="mam-") as sockets:
+    with (
+        Lab(tmp_path, VERDICTS) as lab,
+        tempfile.TemporaryDirectory(prefix="mam-", dir="/tmp") as sockets,
+    ):
         env = {"PATH": lab.on_path("codex", "claude"), "HOME": os.fspath(tmp_path)}
         env |= {"TMUX_TMPDIR": sockets, "LANG": "C.UTF-8", "SHELL": "/bin/sh"}
         try:

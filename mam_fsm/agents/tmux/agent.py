@@ -16,7 +16,7 @@ from mam_fsm.agents.tmux import collecting, sessions, usage_limits
 from mam_fsm.agents.tmux.injection import AT_REST, Injection, can_clear, time_limit
 from mam_fsm.agents.tmux.pane import Pane
 from mam_fsm.agents.tmux.reservations import is_reserved, reserved
-from mam_fsm.agents.tmux.server import NoAnswer, Server
+from mam_fsm.agents.tmux.server import NoAnswer, Server, as_path
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Watch
 from mam_fsm.agents.turn import BaseAgent, Report, Turn
 from mam_fsm.errors import AgentError, BadInput
@@ -191,7 +191,7 @@ class TmuxAgent(BaseAgent):
                 )
             ending.callback(_interrupt_if_stopped, sent)
             if turn.resumes and turn.saved.get("report"):
-                sent.report, sent.progress = Path(turn.saved["report"]), "entered"
+                sent.report, sent.progress = Path(as_path(turn.saved["report"])), "entered"
                 if turn.saved.get("limit") and turn.resumes != "takeover":
                     usage_limits.go_on(sent)
             else:

@@ -130,7 +130,8 @@ class Injection:
         if self.message is None:
             self.message = self._compose(sight, profile)
         # From here on the agent may have the prompt, so a later owner must not send it again.
-        self.turn.job.save({"report": str(self.report)})
+        assert self.report
+        self.turn.job.save({"report": reports.as_text(self.report)})
         event = "cancel" if self.turn.stop.is_set() else self._paste_a_piece(sight)
         if event == "changed" and not self._is_follow_up:
             self.turn.job.save({"report": None})

@@ -99,6 +99,7 @@ class Pane:
     @classmethod
     def find(cls, server: Server, target: str) -> Self:
         """Resolve a target. tmux would take `kee` for `keep`, so the names are compared here."""
+        server.check_version()
         try:
             listing = server.run(["list-panes", "-a", "-F", fields(_PLACE, ADDRESS, "")])
         except (Refused, NoAnswer) as error:
@@ -133,7 +134,7 @@ class Pane:
             screen, *values = self.server.run(capture, describe).removesuffix("\n").split(SEPARATOR)
         except Refused as error:
             raise AgentError("agent_exited", f"pane {self.name} is gone: {error}") from None
-        if values and (len(values) <= len(_FRAME) or not values.pop()):
+        if (screen or values) and (len(values) <= len(_FRAME) or not values.pop()):
             raise NoAnswer("tmux cut its answer short")
         # A server that is shutting down answers with nothing.
         if values[:1] != [self.identity]:

@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import subprocess
+from contextlib import suppress
 from typing import Self
 
 import attrs
@@ -14,6 +15,7 @@ from mam_fsm.files import StrPath
 from mam_fsm.text import duration, one_line
 
 CALL_LIMIT = 5.0
+_OLDEST = (3, 2)
 
 # Titles and paths are other programs' text, so they must not be able to guess this.
 SEPARATOR = f"|$s{secrets.token_hex(6)}|"
@@ -43,6 +45,16 @@ class Server:
         if isinstance(socket, str) and "/" not in socket:
             return cls(("-L", socket))
         return cls(("-S", os.path.abspath(socket)))  # noqa: PTH100
+
+    def check_version(self) -> None:
+        """Refuse a tmux that lacks what a safe paste needs. A build with no number passes."""
+        with suppress(Refused, NoAnswer):
+            said = self.run(["-V"]).strip()
+            if (found := re.match(r"tmux (\d+)\.(\d+)", said)) and (
+                int(found[1]),
+                int(found[2]),
+            ) < _OLDEST:
+                raise BadInput(f"{one_line(said)} is too old; install tmux 3.2 or newer")
 
     def run(self, *commands: list[str], stdin: bytes = b"") -> str:
         """Run commands back to back in one call, and return what they print."""

@@ -34,6 +34,7 @@ def start(
     name = f"mam-{secrets.token_hex(3)}" if name is None else name
     if not re.fullmatch(r"\w[\w+-]*", name):
         raise BadInput(f'a session\'s name is letters, digits, "_", "+" and "-", not {name!r}')
+    server.check_version()
     create = ["new-session", "-d", "-P", "-F", ADDRESS, "-s", name]
     create += ["-x", str(size[0]), "-y", str(size[1]), "-c", str(folder).replace("#", "##")]
     # tmux refuses a long command and replaces PATH, so a script carries the words and variables.

@@ -10,7 +10,7 @@ import re
 import select
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -18,12 +18,14 @@ import psycopg
 from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
+from mam_fsm.errors import RegistryError
 from mam_fsm.registry.postgres.address import Address
 from mam_fsm.registry.postgres.faults import Disconnected, Fault, Refused, Unreachable
 from mam_fsm.registry.store import Statement
 from mam_fsm.text import duration, one_line
 
 _MOST_PREPARED = 200
+_BACKEND = "SELECT pg_backend_pid()"
 _SYNC, _FATAL = ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR
 _IDLE, _UNKNOWN = TransactionStatus.IDLE, TransactionStatus.UNKNOWN
 
@@ -77,7 +79,7 @@ class _Driver(psycopg.Connection[Any]):
 class Connection:
     """For one thread at a time. Any fault or interruption closes it, which rolls back."""
 
-    def __init__(self, address: Address, limit: float) -> None:
+    def __init__(self, address: Address, limit: float, *, is_probe: bool = False) -> None:
         #: Its row in `sessions`, and how many commits it has tried.
         self.session, self.commits = os.urandom(12).hex(), 0
         #: How long the server may be silent, in seconds.
@@ -90,9 +92,34 @@ class Connection:
         self.fd = self._pg.socket
         _connections.add(self)
         self._pg.enter_pipeline_mode()
+        if is_probe:
+            return
+        if self._is_shared(address):
+            self.close()
+            raise RegistryError(
+                f"cannot use registry {address.name}: it is behind a pooler in transaction mode, "
+                "such as PgBouncer's, which would hand our settings to other programs; use session "
+                "mode, or connect to the server itself"
+            )
         settings = _settings(address.schema, limit).items()
         configure = [("SELECT set_config(?, ?, false)", setting) for setting in settings]
         self.run([*configure, (_COMMIT_DURABLY, ())])
+
+    def backend(self) -> int:
+        """The pid of the server's process that answers now. Asking leaves nothing in it."""
+        return int(self.query(_BACKEND)[0][0])
+
+    def _is_shared(self, address: Address) -> bool:
+        """Say whether a pooler lends our session on the server to others between transactions."""
+        ours = {self.backend()}
+        if ours == {self._pg.backend_pid}:  # a pooler makes up the pid that it tells its clients
+            return False
+        # A second client that a full pool keeps waiting shows that ours is not lent.
+        with suppress(Fault), closing(Connection(address, 0.5, is_probe=True)) as other:
+            for _ in range(3):
+                if other.backend() in ours or self.backend() not in ours:
+                    return True
+        return False
 
     @property
     def idle(self) -> bool:
@@ -125,7 +152,12 @@ class Connection:
         values = [None if value is None else _dump(value) for value in params] if params else []
         name = self._prepared.get(sql)
         # Lists of ids come in every length, and would crowd out the statements that recur.
-        if name is None and len(values) <= 30 and len(self._prepared) < _MOST_PREPARED:
+        if (
+            name is None
+            and sql != _BACKEND
+            and len(values) <= 30
+            and len(self._prepared) < _MOST_PREPARED
+        ):
             name = self._prepared[sql] = b"s%d" % len(self._prepared)
             self._pg.send_prepare(name, _numbered(sql))
         if name is None:

@@ -60,6 +60,11 @@ class Leases:
         #: Set to retire the threads; None while none run.
         self._retired: threading.Event | None = None
 
+    def connect(self) -> None:
+        """Open the connection for renewals, so that no job starts whose lease cannot be kept."""
+        if self._retired is None:
+            self._own_pool.use(lambda connection: None)
+
     def add(self, on_lost: Callable[[], None]) -> Lease:
         lease = Lease(self, on_lost, time.monotonic() + self._length)
         with self._lock:

@@ -26,7 +26,9 @@ T = TypeVar("T")
 
 
 class PostgresStore:
-    def __init__(self, url: str, clock: Callable[[], float] | None, lease: float) -> None:
+    def __init__(
+        self, url: str, clock: Callable[[], float] | None, lease: float, create: bool = True
+    ) -> None:
         where = address.parse(url)
         self.name, self._schema = where.name, where.schema
         self._clock = clock
@@ -40,7 +42,7 @@ class PostgresStore:
         self.start_afresh()
         _stores.add(self)
         try:
-            self._persist(self._open, opening=True)
+            self._persist(partial(self._open, create), opening=True)
         except BaseException:
             self.close()
             raise
@@ -50,10 +52,14 @@ class PostgresStore:
         self._leases = Leases(self.name, self._connect, self._lease)
         self._thread = threading.local()
 
-    def _open(self, connection: Connection) -> None:
+    def _open(self, create: bool, connection: Connection) -> None:
         self._format = schema.format_of(self._tx(connection), self._schema, self.name)
-        if not self._format:
+        if create and not self._format:
             self._migrate(connection)
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._format)
 
     def _migrate(self, connection: Connection) -> None:
         tx = self._tx(connection)
@@ -147,7 +153,13 @@ class PostgresStore:
                 self._thread.inside = False
 
     def new_owner(self, on_lost: Callable[[], None]) -> Lease:
-        return self._leases.add(on_lost)
+        retries = Retries(self.name, self._lease)
+        while True:
+            try:
+                self._leases.connect()
+                return self._leases.add(on_lost)
+            except Fault as fault:
+                retries.wait_or_raise(fault)
 
     def listen(self) -> ListeningBell:
         return ListeningBell(self._connect, self._schema)

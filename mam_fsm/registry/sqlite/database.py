@@ -1,7 +1,9 @@
 """Creating and opening the database file."""
 
+import os
 import sqlite3
-from contextlib import closing
+import stat
+from contextlib import closing, suppress
 from pathlib import Path
 
 from mam_fsm.errors import RegistryError
@@ -89,6 +91,21 @@ def id_of(db: sqlite3.Connection) -> str:
     return str(db.execute("SELECT max(value) FROM settings WHERE name = 'id'").fetchone()[0])
 
 
+def share_with_group(folder: Path) -> None:
+    """In a folder that its group may write, let the group write the files that we have made.
+
+    Whoever opens the database first makes its log, and the others must be able to write to that.
+    """
+    if not (info := folder.stat()).st_mode & stat.S_IWGRP:
+        return
+    for name in ("registry.db", "registry.db-wal", "registry.db-shm", "write.lock", "owners"):
+        with suppress(OSError):  # it is missing, or someone else's
+            mode = (path := folder / name).lstat().st_mode
+            if not stat.S_ISLNK(mode):
+                os.chown(path, -1, info.st_gid)
+                path.chmod(stat.S_IMODE(mode) | (mode & stat.S_IRWXU) >> 3)
+
+
 class Connection(sqlite3.Connection):
     pin: Pin
 
@@ -118,6 +135,7 @@ def connect(path: Path, timeout: float) -> Connection:
             db.execute("PRAGMA journal_mode = DELETE")
         elif db.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
             pin.hold()
+        share_with_group(path.parent)
         # EXTRA is FULL with WAL, and also syncs the folder with a rollback journal. On macOS
         # only a full fsync reaches the disk.
         db.execute("PRAGMA synchronous = EXTRA")

@@ -87,6 +87,7 @@ class SqliteStore:
             self._first_format = self.read(lambda tx: tx.format)
             if os.access(folder, os.W_OK):
                 Path(self._owners.folder).mkdir(exist_ok=True)
+                database.share_with_group(folder)
         except (OSError, sqlite3.Error) as error:
             raise self._explain(error) from error
 
