@@ -46,18 +46,18 @@ night: $(VENV)/.dev
 
 test-agents: $(VENV)/.dev
 	@scripts/need tmux npm ip git
-	tests/lab/run -m pytest -q -m agents tests/lab
+	tests/lab/run -m pytest -q -n 5 --dist worksteal -m agents tests/lab
 
 soak: $(VENV)/.dev
 	@scripts/need tmux npm ip git
 	tests/lab/run -m tests.lab.soak $(ARGS)
 
 chaos: $(VENV)/.dev
-	@scripts/need postgres ip nft bindfs ps
+	@scripts/need tmux postgres ip nft bindfs ps
 	$(PY) -m tests.chaos $(ARGS)
 
 chaos-quick: $(VENV)/.dev compiled
-	@scripts/need postgres ip nft bindfs ps
+	@scripts/need tmux postgres ip nft bindfs ps
 	$(PY) -m pytest -q -m chaos tests/chaos
 
 mutate: $(VENV)/.dev

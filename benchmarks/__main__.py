@@ -8,13 +8,27 @@ import sqlite3
 import sys
 import time
 
-from benchmarks import contention, durable, governor, memory, scale, startup, waiting
+from benchmarks import (
+    contention,
+    durable,
+    governor,
+    memory,
+    running,
+    scale,
+    sizes,
+    startup,
+    waiting,
+)
 from benchmarks.lab import Lab
 
 BENCHMARKS = {
     "memory": memory.run,
     "sqlite": durable.on_sqlite,
     "postgres": durable.on_postgres,
+    "run": running.throughput,
+    "takeover": running.takeover,
+    "crowd": running.crowd,
+    "headless": running.headless,
     "wake": waiting.after_a_commit,
     "kill": waiting.after_a_kill,
     "writers": contention.slowest_commit,
@@ -22,6 +36,10 @@ BENCHMARKS = {
     "status": startup.run,
     "governor": governor.run,
     "scale": scale.run,
+    "verify": sizes.verifying,
+    "families": sizes.families,
+    "migration": sizes.migration,
+    "commands": sizes.commands,
 }
 
 

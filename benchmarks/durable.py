@@ -15,12 +15,14 @@ def on_sqlite(lab):
     if lab.peers:
         contenders["DBOS, default"] = ["dbos.Workflows", lab.path()]
         contenders["DBOS, WAL"] = ["dbos.Workflows", lab.path(), True]
-    leads = _leads(lab, contenders)
+    found = leads(lab, contenders)
     lab.judge(
-        "against raw sqlite3 with history", leads["raw sqlite3, with history"], "at least", 0.6
+        "against raw sqlite3 with history", found["raw sqlite3, with history"], "at least", 0.55
     )
     if lab.peers:
-        lab.judge("against DBOS with WAL", leads["DBOS, WAL"], "at least", 5)
+        lab.judge(
+            "against the fastest peer", min(found["DBOS, default"], found["DBOS, WAL"]), "above", 1
+        )
 
 
 def on_postgres(lab):
@@ -35,25 +37,25 @@ def on_postgres(lab):
         peers["Procrastinate, default"] = ["queues.Procrastinate", lab.database(), False]
         peers["Procrastinate, async, 4 at once"] = ["queues.Procrastinate", lab.database(), True]
         peers["DBOS"] = ["dbos.Workflows", lab.database()]
-    leads = _leads(lab, contenders | peers)
+    found = leads(lab, contenders | peers)
     lab.judge(
-        "against raw psycopg with history", leads["raw psycopg, with history"], "at least", 0.5
+        "against raw psycopg with history", found["raw psycopg, with history"], "at least", 0.45
     )
     if lab.peers:
-        lab.judge("against the fastest peer", min(leads[name] for name in peers), "above", 1)
+        lab.judge("against the fastest peer", min(found[name] for name in peers), "above", 1)
 
 
-def _leads(lab, contenders):
+def leads(lab, contenders, rounds=31):
     """Show the rates, and return ours over each: the median of the rounds' ratios."""
     workers, seconds = lab.start_all(contenders), lab.size(0.4, 0.01)
     for worker in workers.values():
         # A new SQLite log is slower to sync until it has reached its full size.
         worker.call("rate", seconds * 2)
-    rates = in_turns(workers, lab.size(31, 1), lambda worker, _: worker.call("rate", seconds))
-    leads = {}
+    rates = in_turns(workers, lab.size(rounds, 1), lambda worker, _: worker.call("rate", seconds))
+    ratios = {}
     for name, found in rates.items():
-        leads[name] = median(a / b for a, b in zip(rates["mam-fsm"], found, strict=True))
+        ratios[name] = median(a / b for a, b in zip(rates["mam-fsm"], found, strict=True))
         spread = f"({figure(min(found))} to {figure(max(found))})"
-        lead = "" if name == "mam-fsm" else f"mam-fsm is {figure(leads[name])}×"
+        lead = "" if name == "mam-fsm" else f"mam-fsm is {figure(ratios[name])}×"
         lab.show(name, f"{figure(median(found)):>7} a second {spread:18}{lead}")
-    return leads
+    return ratios

@@ -8,7 +8,7 @@ import attrs
 from benchmarks.contenders.roles import STEPS
 from mam_fsm import Governor, Policy, Registry
 
-NOW = 1_800_000_000.0
+NOW = 1_700_000_000.0
 LOOSE = Policy(**{field.name: 10**9 for field in attrs.fields(Policy) if field.type is int})
 
 # Job n's id is n times this, in 48 bits: all over the index, as random ids are.

@@ -62,7 +62,8 @@ class Lab(ExitStack):
 
     def start(self, contender, *args):
         """Start a class of `benchmarks.contenders`, such as "ours.Jobs", in its own process."""
-        python = sys.executable if contender.startswith(("ours.", "raw.")) else self._peer_python
+        is_ours = contender.startswith(("ours.", "runners.", "raw.", "programs."))
+        python = sys.executable if is_ours else self._peer_python
         worker = self.workers.enter_context(Worker(python, contender, args))
         worker.answer()
         return worker

@@ -7,15 +7,20 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.filling import candidate, filled_governor, job_id
+from benchmarks.filling import NOW, candidate, filled_governor, job_id
 from benchmarks.lab import figure, in_turns, timed
+from mam_fsm import Limits
+from mam_fsm.registry import changes, limits
 
 
 def run(lab):
-    """one call with 1,000,000 stored jobs, against 10,000"""
+    """one call with 1,000,000 stored jobs, and 10,000 that wait on a dependency, against 10,000"""
     sizes = lab.size((10_000, 1_000_000), (2, 20))
     for store, new_place in (("SQLite", lab.path), ("PostgreSQL", lab.cluster.new_registry)):
         governors = {size: (filled_governor(new_place(), size), size) for size in sizes}
+        for gov, size in governors.values():
+            _add_turns(gov.registry, size)
+        _add_dependents(governors[sizes[1]][0].registry, sizes[0])
         few, many = _from_the_cache(lab, governors)
         ratios = []
         for call in few[0]:
@@ -26,6 +31,31 @@ def run(lab):
         lab.judge(f"{store}, the call that slows most", max(ratios), "at most", 1.5)
         for gov, _ in governors.values():
             gov.registry.close()
+
+
+def _add_turns(registry, count):
+    """Daily limits, and this many earlier turns within the day."""
+    registry.set_limits(Limits(turns_per_day=10**9, tokens_per_day=10**12, usd_per_day=10**6))
+    sql = f"""WITH RECURSIVE numbers (n) AS (
+        SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count}
+    ) INSERT INTO spending (seq, at, turns, tokens, usd) SELECT n, {NOW}, n, n, 0 FROM numbers"""
+    registry.core.write(lambda tx: tx.execute(sql))
+    registry.core.write(lambda tx: "://" in registry.location and tx.execute("ANALYZE spending"))
+
+
+def _add_dependents(registry, count):
+    needed = registry.create().id
+    registry.send(needed, "inject")  # so that it cannot be claimed itself
+    for _ in range(count):
+        registry.create(needs=[needed])
+
+
+def _admit(registry, id):
+    def admit(tx):
+        limits.lock(tx)
+        limits.admit(tx, changes.settled(tx, id))
+
+    registry.core.write(admit)
 
 
 def _from_the_cache(lab, governors):
@@ -68,6 +98,7 @@ def _time_calls(filled, turn, first):
         scope = registry.claim(timeout=0)
         times["claim"] = timed(stack.enter_context, scope)
         times["send"] = timed(scope.send, "inject")
+        times["admission"] = timed(_admit, registry, scope.id)
         scope.send("delivered")
         scope.send("complete")
     return times

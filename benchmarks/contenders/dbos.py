@@ -1,5 +1,6 @@
 """DBOS. A workflow of two empty steps makes four commits, as a lifecycle does."""
 
+import queue
 import sqlite3
 import threading
 import time
@@ -10,6 +11,7 @@ from dbos import DBOS
 from benchmarks.contenders.roles import Runner, Waitable
 
 _running, _may_end = threading.Semaphore(0), threading.Semaphore(0)
+_resumed = queue.Queue()
 
 
 @DBOS.step()
@@ -25,6 +27,7 @@ def _two_steps():
 
 @DBOS.workflow()
 def _until_told(announce):
+    _resumed.put(time.monotonic())
     _running.release()
     _may_end.acquire()
     ending = time.monotonic()
@@ -71,3 +74,13 @@ class Events(Workflows):
 
     def wait(self, id):
         assert DBOS.get_event(id, "ended", timeout_seconds=300)
+
+
+class Recovery(Workflows):
+    """At its launch DBOS recovers the workflows that an earlier process left."""
+
+    def stand_by(self):
+        pass
+
+    def resumed(self):
+        return _resumed.get()

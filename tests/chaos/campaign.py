@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
-from tests.chaos import endurance, hosts, planted, scenarios
+from tests.chaos import endurance, hosts, nights, planted, scenarios
 from tests.chaos.scenarios import Stage
 from tests.postgres import Cluster
 
@@ -45,7 +45,10 @@ def many_owners(stage, count):
 
 SCENARIOS = {
     "planted": Scenario("SQLite", planted_bugs, 1, 1),
-    "kills": Scenario("SQLite", scenarios.kills, 1000, 100),
+    "kills": Scenario("SQLite", scenarios.kills, 4000, 100),
+    "runners": Scenario("SQLite", nights.runner_kills, 4000, 100),
+    "panes": Scenario("SQLite", nights.pane_kills, 200, 20),
+    "migrations": Scenario("SQLite", nights.migrations, 1000, 50),
     "stops": Scenario("SQLite", scenarios.stops, 100, 10),
     "clock": Scenario("SQLite", scenarios.clock_jumps, 100, 30),
     "full-disk": Scenario("SQLite", scenarios.full_disk, 20, 5, needs_root=True),
@@ -55,6 +58,9 @@ SCENARIOS = {
     "many-owners": Scenario("SQLite", many_owners, 2000, 2000),
     "many-jobs": Scenario("SQLite", many_jobs, 100_000, 3000),
     "pg-kills": Scenario("PostgreSQL", scenarios.kills, 300, 30),
+    "pg-runners": Scenario("PostgreSQL", nights.runner_kills, 300, 30),
+    "pg-panes": Scenario("PostgreSQL", nights.pane_kills, 50, 8),
+    "pg-migrations": Scenario("PostgreSQL", nights.migrations, 100, 10),
     "pg-stops": Scenario("PostgreSQL", scenarios.stops, 25, 4),
     "pg-clock": Scenario("PostgreSQL", scenarios.clock_jumps, 50, 10),
     "pg-crashes": Scenario("PostgreSQL", scenarios.database_crashes, 10, 2),

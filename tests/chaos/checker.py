@@ -6,15 +6,18 @@ the library's own counters, nor on how it finds an owner dead.
 
 import re
 from collections import Counter, defaultdict
+from datetime import timedelta
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
 import attrs
 
-from mam_fsm import Job, Policy, Spec, Transition, verify
+from mam_fsm import Job, Limits, Policy, Spec, Transition, verify
+from tests.properties.families import broken_family_rules
 
 #: Stored times are floats, and are read back to the microsecond.
 ROUNDING = 1e-5
+_AT_ONCE = timedelta(seconds=ROUNDING)
 
 
 @attrs.frozen
@@ -31,6 +34,7 @@ class Evidence:
     #: Every job, read after all the deadlines have passed.
     stored: dict[str, Stored]
     policy: Policy
+    limits: Limits = attrs.Factory(Limits)
     #: None where owners hold kernel locks.
     lease: float | None = None
     #: False if the registry's clock jumped, so that its times do not measure a rate.
@@ -49,10 +53,13 @@ class Evidence:
         return _grouped([e for e in self.entries if e["what"] in ("owns", "releases")], "id")
 
     @cached_property
+    def steps(self):
+        return [step for stored in self.stored.values() for step in stored.history]
+
+    @cached_property
     def marks(self):
         """How often each message is in the history."""
-        steps = (step for stored in self.stored.values() for step in stored.history)
-        return Counter(mark for step in steps for mark in _marks(step))
+        return Counter(mark for step in self.steps for mark in _marks(step))
 
 
 def live_past_its_bound(evidence):
@@ -75,10 +82,16 @@ def live_past_its_bound(evidence):
             yield f"job {id} never ended: it is {job.state}"
         times = [job.created_at, *(step.at for step in stored.history)]
         for step, (start, end) in zip(stored.history, pairwise(times), strict=True):
-            if (end - start).total_seconds() > (spec.state(step.src).deadline or 0) + ROUNDING:
+            deadline = spec.state(step.src).deadline
+            if deadline and (end - start).total_seconds() > deadline + ROUNDING:
                 yield f"job {id} was {step.src} for {end - start}, past that state's deadline"
-        if (job.entered_at - job.created_at).total_seconds() > _worst_case(spec) + ROUNDING:
-            yield f"job {id} lived for {job.entered_at - job.created_at}, past its worst case"
+
+
+def outlasted_its_worst_case(evidence):
+    for id, stored in evidence.stored.items():
+        lived = stored.job.entered_at - stored.job.created_at
+        if lived.total_seconds() > _worst_case(stored.spec) + ROUNDING:
+            yield f"job {id} lived for {lived}, past its worst case"
 
 
 def transition_lost(evidence):
@@ -94,6 +107,10 @@ def transition_lost(evidence):
     for entry in evidence.all("owns") + evidence.all("allowed"):
         if entry["id"] not in evidence.stored:
             yield f"{entry['who']} was given job {entry['id']}, which the registry does not have"
+    for entry in evidence.all("inherited"):
+        stored = evidence.stored.get(entry["id"])
+        if stored is None or len(stored.history) < entry["steps"]:
+            yield f"job {entry['id']} of an older release has lost steps, or is gone"
     for entry in evidence.all("refused"):
         if evidence.marks[entry["mark"]]:
             yield f"message {entry['mark']} was refused, and is in the history"
@@ -117,13 +134,53 @@ def terminal_state_changed(evidence):
 
 
 def two_owners(evidence):
-    """An owner that is lost takes its job with it, so only a release leads to another owner."""
+    """A lost scope takes its job with it, and a takeover is a step, so it begins a new visit."""
     for id, entries in evidence.owners.items():
         holder = None
         for entry in entries:
             if entry["what"] == "owns" and holder:
                 yield f"{entry['who']} got job {id}, which {holder} had not released"
             holder = entry["who"] if entry["what"] == "owns" else None
+    for (id, version), count in Counter(
+        (entry["id"], entry["version"]) for entry in evidence.all("handles")
+    ).items():
+        if count > 1:
+            yield f"{count} handlers were started for job {id} at version {version}"
+
+
+def step_outside_its_visit(evidence):
+    for step in evidence.steps:
+        decided = re.fullmatch(r"decided at version (\d+)", step.detail or "")
+        if decided and int(decided[1]) != step.version - 1:
+            yield f"a step that was {step.detail} made version {step.version} of {step.job_id}"
+
+
+def wait_had_an_owner(evidence):
+    """A job in a `WAIT` is nobody's, so a death cannot harm it."""
+    for step in evidence.steps:
+        if (step.src, step.reason) == ("backoff", "owner_lost"):
+            yield f"job {step.job_id} lost an owner while it was waiting"
+
+
+def prompt_sent_twice(evidence):
+    """These jobs have one round, so their task reaches a pane once."""
+    for id, count in Counter(entry["id"] for entry in evidence.all("prompted")).items():
+        if count > 1:
+            yield f"the prompt of job {id} reached its pane {count} times"
+
+
+def family_broken(evidence):
+    jobs = {id: stored.job for id, stored in evidence.stored.items()}
+    yield from broken_family_rules(jobs, {id: s.history for id, s in evidence.stored.items()})
+    for job in jobs.values():
+        if (parent := jobs.get(job.parent)) and job.entered_at - parent.entered_at > _AT_ONCE:
+            yield f"job {job.id} ended {job.entered_at - parent.entered_at} after its parent"
+
+
+def limit_overspent(evidence):
+    limit, turns = evidence.limits.turns_per_day, len(evidence.all("turn"))
+    if limit is not None and turns > limit:
+        yield f"agents had {turns} turns, and turns_per_day is {limit}"
 
 
 def budget_overspent(evidence):
@@ -169,6 +226,12 @@ CHECKS = (
     two_owners,
     budget_overspent,
     living_owner_lost,
+    outlasted_its_worst_case,
+    step_outside_its_visit,
+    wait_had_an_owner,
+    prompt_sent_twice,
+    family_broken,
+    limit_overspent,
 )
 
 

@@ -15,6 +15,7 @@ from mam_fsm import (
     InvalidTransition,
     JobFailed,
     JobOwned,
+    Limits,
     Policy,
     Registry,
     RegistryError,
@@ -66,6 +67,7 @@ class Setup:
 
     location: str
     policy: Policy
+    limits: Limits = attrs.Factory(Limits)
     #: Where the governor's plain files go, if they are in play.
     files: Path | None = None
     mirror: bool = False
@@ -89,9 +91,9 @@ class Client:
         self._marks = (f"<{diary.who}.{number}>" for number in itertools.count())
         self._known = []
 
-    def run(self):
-        """Go on until killed. An error that the contract does not name ends the process."""
-        weights = {
+    def actions(self):
+        """What it does, and how often."""
+        return {
             self.run_a_new_job: 4,
             self.claim_a_job: 3,
             self.own_a_job: 3,
@@ -104,6 +106,10 @@ class Client:
             self.spawn_by_queue: 1,
             self.spawn_on_files: 2 if self.setup.files else 0,
         }
+
+    def run(self):
+        """Go on until killed. An error that the contract does not name ends the process."""
+        weights = self.actions()
         while True:
             [action] = self.dice.choices(list(weights), list(weights.values()))
             try:

@@ -3,13 +3,19 @@
 Each is put in place before the clients are forked, so they run a library that really has it.
 """
 
+import time
 from unittest.mock import patch
 
 from mam_fsm.governor.tables import GovernorState
-from mam_fsm.registry import changes, rules
-from mam_fsm.registry.sqlite import owners
+from mam_fsm.registry import changes, clocks, families, limits, rules
+from mam_fsm.registry.ownership import Ownership
+from mam_fsm.registry.sqlite import database, owners
+from mam_fsm.running.turn_records import Past
+from tests.chaos import nights, scenarios
 
 _send, _is_overdue = changes.send, rules.is_overdue
+_owners_send, _release = Ownership.send, Ownership.release
+_on_entering, _tell = clocks.on_entering, families._tell
 
 
 def _late_overdue(row, now, lost_at):
@@ -35,7 +41,28 @@ def _own_without_asking(tx, row, owner):
     return changes.set_owner(tx, row, owner)
 
 
-#: Each bug, the check that must catch it, and how to plant it.
+def _send_whatever_the_visit(ownership, message):
+    return _owners_send(ownership, message._replace(version=None))
+
+
+def _send_and_keep(ownership, message):
+    return _owners_send(ownership, message._replace(unowned_in=()))
+
+
+def _release_slowly(ownership, version=None):
+    time.sleep(0.02)
+    return _release(ownership, version)
+
+
+def _restart_the_jobs_clock(spec, name, now, before=(), within=None):
+    return _on_entering(spec, name, now, (), within)
+
+
+def _tell_no_child(tx, row, kind, source):
+    return row if kind == "parent" else _tell(tx, row, kind, source)
+
+
+#: Each bug, the check that must catch it, how to plant it, and the scenario if it is not `kills`.
 BUGS = {
     "deadlines are applied a second late": (
         "live_past_its_bound",
@@ -65,17 +92,52 @@ BUGS = {
         "living_owner_lost",
         patch.object(owners, "is_alive", lambda *_: False),
     ),
+    "a step restarts the job's own clock": (
+        "outlasted_its_worst_case",
+        patch.object(clocks, "on_entering", _restart_the_jobs_clock),
+        nights.runner_kills,
+    ),
+    "a handler's answer is taken in any visit": (
+        "step_outside_its_visit",
+        patch.object(Ownership, "send", _send_whatever_the_visit),
+        nights.runner_kills,
+    ),
+    "a job is let go only after its step into a wait": (
+        "wait_had_an_owner",
+        patch.multiple(Ownership, send=_send_and_keep, release=_release_slowly),
+        nights.runner_kills,
+    ),
+    "a takeover forgets the turn in the pane": (
+        "prompt_sent_twice",
+        patch.object(Past, "left_by", lambda *_: None),
+        nights.pane_kills,
+    ),
+    "a parent's end does not reach its children": (
+        "family_broken",
+        patch.object(families, "_tell", _tell_no_child),
+        nights.runner_kills,
+    ),
+    "a turn is not counted": (
+        "limit_overspent",
+        patch.object(limits, "_add_to_totals", lambda *_: None),
+        nights.runner_kills,
+    ),
+    "the migration drops first steps": (
+        "transition_lost",
+        patch.object(
+            database, "MIGRATION", (*database.MIGRATION, "DELETE FROM history WHERE version = 1")
+        ),
+        nights.migrations,
+    ),
 }
 
 
 def is_caught(stage, bug, most_rounds=40):
     """Run rounds of kills with a bug in place, until its check fires."""
-    check, planting = BUGS[bug]
+    check, planting, scenario = (*BUGS[bug], scenarios.kills)[:3]
     with planting:
         for _ in range(most_rounds):
-            with stage.round() as round:
-                for _ in range(8):
-                    round.kill_one()
+            scenario(stage, 20 if scenario is nights.pane_kills else 8)
             if any(name == check for name, _ in stage.findings.violations):
                 return True
     return False

@@ -15,9 +15,10 @@ from pathlib import Path
 import attrs
 import orjson
 
-from mam_fsm import Governor, Policy, Registry, RegistryError, Report, delegate
+from mam_fsm import WAIT, Governor, Policy, Registry, RegistryError, Report, delegate, serve
 from tests.chaos import checker, diary
 from tests.chaos.clients import SPECS, Client
+from tests.chaos.runners import BRIEF, LASTING
 
 CLIENTS = 4
 #: Tells "slow" from "hung" on a loaded machine.
@@ -42,7 +43,8 @@ def some_policy(dice):
 def warm_up(location):
     """Load and compile everything once, so that a forked client is at work within a millisecond."""
     with Registry(location) as reg:
-        for spec in SPECS:
+        serve(reg, LASTING, {"working": WAIT, "checking": WAIT, "backoff": WAIT}, until_idle=True)
+        for spec in (*SPECS, LASTING, BRIEF):
             reg.create(spec)
         delegate(reg, "task", worker=lambda turn: Report("done"))
         Governor(reg).evaluate({"task_id": "a", "head_sha": "b", "terminal_state": "completed"})
@@ -61,20 +63,24 @@ class Findings:
 class Round:
     """`with Round(...) as round:` starts the clients; leaving kills them and audits.
 
-    Each client is forked within `place(slot)`, and then calls `prepare(slot)`. `faults` says
-    whether the scenario gives the store a reason to fail.
+    Each client is forked within `place(slot)`, calls `prepare(slot)`, and is made by
+    `client(slot, setup, diary, seed)`. `faults` says whether the scenario gives the store a reason
+    to fail.
     """
 
-    def __init__(self, setup, folder, dice, findings, *, faults=False, place=None, prepare=None):
+    def __init__(
+        self, setup, folder, dice, findings, *, faults=False, place=None, prepare=None, client=None
+    ):
         self.setup, self.dice, self.findings = setup, dice, findings
         self._faults = faults
         self._place = place or (lambda slot: nullcontext())
         self._prepare = prepare or (lambda slot: None)
+        self._client = client or (lambda slot, *args: Client(*args))
         self._diaries = folder / "diaries"
         self._diaries.mkdir()
         self._crashed = folder / "crashed"
-        self._diary = diary.Diary(self._diaries, "campaign")
-        self._coroner = Client(setup, self._diary, 0)
+        self.diary = diary.Diary(self._diaries, "campaign")
+        self._coroner = Client(setup, self.diary, 0)
         self._names = (f"client-{number}" for number in itertools.count())
         #: The name and pid of the client in each slot.
         self.clients = {}
@@ -91,7 +97,7 @@ class Round:
             if kind is None:
                 self._audit()
         finally:
-            self._diary.close()
+            self.diary.close()
             if self._coroner.reg:
                 self._coroner.reg.close()
 
@@ -102,7 +108,7 @@ class Round:
                 try:
                     logging.disable()
                     self._prepare(slot)
-                    Client(self.setup, its_diary, seed).run()
+                    self._client(slot, self.setup, its_diary, seed).run()
                 except BaseException:
                     its_diary.write("crash", error=traceback.format_exc())
                     self._crashed.touch()
@@ -133,11 +139,15 @@ class Round:
         os.kill(self.clients[slot][1], number)
 
     def kill_one(self):
-        """Kill a client at a random point, look at once at the job that it had, and replace it."""
+        """Replace a client at a random point of its work."""
         slot = self.dice.randrange(CLIENTS)
         self.let_work(slot, most=2000)
         if self.dice.random() < 0.5:
             slot = self._writer(otherwise=slot)
+        self.replace(slot)
+
+    def replace(self, slot):
+        """Kill a client now, look at once at the job that it had, and start another."""
         entries = self._end(slot)
         self.findings.counts["SIGKILLs"] += 1
         owned = [entry for entry in entries if entry["what"] in ("owns", "leaves")][-1:]
@@ -166,7 +176,7 @@ class Round:
         name, pid = self.clients.pop(slot)
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
-        self._diary.write("killed", victim=name)
+        self.diary.write("killed", victim=name)
         return diary.read(self._diaries / name)
 
     def _audit(self):
@@ -184,6 +194,7 @@ class Round:
             entries=diary.read_all(self._diaries),
             stored=stored,
             policy=setup.policy,
+            limits=setup.limits,
             lease=setup.lease,
             steady_clock=setup.clock is None,
         )
@@ -207,6 +218,10 @@ def _counts(evidence):
             "stored, never acknowledged": len(evidence.marks.keys() - acknowledged),
             "spawns": len(evidence.all("allowed") + evidence.all("allowed on files")),
             "owners lost": reasons["owner_lost"],
+            "takeovers": sum(step.event == "owner_lost" for step in evidence.steps),
+            "waits": sum(step.src == "backoff" for step in evidence.steps),
+            "ended by family": reasons["parent_ended"] + reasons["dependency_failed"],
+            "turns": len(evidence.all("turn") + evidence.all("prompted")),
             "store errors": len(evidence.all("fault")),
         }
     )

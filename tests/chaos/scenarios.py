@@ -46,9 +46,9 @@ class Stage:
             return self.cluster.new_registry()
         return str(self.new_folder(within) / "registry")
 
-    def round(self, within=None, clock=None, **options):
-        """A round on a new registry. One in four on SQLite keeps a mirror."""
-        location = self.location(within)
+    def round(self, within=None, clock=None, location=None, **options):
+        """A round, by default on a new registry. One in four on SQLite keeps a mirror."""
+        location = location or self.location(within)
         setup = Setup(
             location=location,
             policy=some_policy(self.dice),

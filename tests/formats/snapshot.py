@@ -1,5 +1,7 @@
 """Everything that a registry holds, read through the public API, as plain data."""
 
+import shutil
+
 import attrs
 import orjson
 
@@ -12,6 +14,16 @@ POLICY = Policy(max_live=2, rate_per_min=3, circuit_max_spawn=3, circuit_min_sam
 
 def candidate(task_id, state="completed"):
     return {"task_id": task_id, "head_sha": "cafe", "terminal_state": state}
+
+
+def restore(fixture, folder, cluster=None):
+    """Return the location of a copy of a fixture's registry: in the cluster, or else the folder."""
+    if cluster is None:
+        return str(shutil.copytree(fixture / "sqlite", folder / "registry"))
+    location = cluster.new_registry()
+    schema = location.rpartition("=")[2]
+    cluster.sql((fixture / "postgres.sql").read_text("utf-8").replace("mam_fsm", schema))
+    return location
 
 
 def snapshot(reg):

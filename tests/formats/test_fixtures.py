@@ -11,7 +11,7 @@ import pytest
 from mam_fsm import Governor, Registry, evaluate_spawn
 from mam_fsm.governor import journal
 from mam_fsm.testing import FakeClock
-from tests.formats.snapshot import NOW, POLICY, as_known_to, candidate, snapshot
+from tests.formats.snapshot import NOW, POLICY, as_known_to, candidate, restore, snapshot
 
 FIXTURES = sorted(Path(__file__).parent.glob("v*/"), key=lambda folder: int(folder.name[1:]))
 
@@ -29,12 +29,8 @@ def store(request):
 @pytest.fixture
 def old(request, stored, store):
     """The registry in a fixture, at the time at which it was left."""
-    location = stored / "sqlite"
-    if store == "postgres":
-        cluster = request.getfixturevalue("cluster")
-        location = cluster.new_registry()
-        schema = location.rpartition("=")[2]
-        cluster.sql((stored / "postgres.sql").read_text("utf-8").replace("mam_fsm", schema))
+    cluster = request.getfixturevalue("cluster") if store == "postgres" else None
+    location = restore(stored, stored.parent, cluster)
     with Registry(location, clock=FakeClock(NOW)) as reg:
         yield reg
 

@@ -1,0 +1,105 @@
+"""mam-fsm's `run` and `serve`."""
+
+import asyncio
+import os
+import queue
+import threading
+import time
+from pathlib import Path
+
+import attrs
+
+from benchmarks.contenders.roles import STEPS, Runner
+from mam_fsm import WAIT, Edge, Registry, Report, Spec, State, aio, job_lifecycle, run, serve
+
+ONE_STEP = Spec(
+    "one step",
+    initial="working",
+    deadline=3600,
+    states=[
+        State("working"),
+        State("done", outcome="success"),
+        State("failed", outcome="failure"),
+    ],
+    edges=[
+        Edge("working", "worked", "done"),
+        Edge("working", "owner_lost", "working", limit=1, otherwise="failed"),
+        Edge("*", "fail", "failed"),
+    ],
+)
+
+
+class EmptyHandlers(Runner):
+    def __init__(self, location):
+        self.registry, self.spec = Registry(location), job_lifecycle()
+        self.handlers = {src: lambda visit, event=event: event for event, src, _ in STEPS}
+        self.handlers["reviewing"] = WAIT
+
+    def lifecycle(self):
+        assert run(self.registry, self.spec, self.handlers).state == "completed"
+
+
+class Takeover:
+    """One process calls `begin()` and is killed. Another's `resumed()` returns an instant."""
+
+    def __init__(self, location, has_pidfd=True):
+        if not has_pidfd:
+            vars(os).pop("pidfd_open", None)
+        self.registry, self.started = Registry(location), queue.Queue()
+
+    def begin(self):
+        self._start(run, lambda visit: self.started.put(None) or time.sleep(600))
+        self.started.get()
+
+    def stand_by(self):
+        self._start(serve, lambda visit: self.started.put(time.monotonic()) or "worked")
+
+    def resumed(self):
+        return self.started.get()
+
+    def _start(self, runner, handler):
+        args = (self.registry, ONE_STEP, {"working": handler})
+        threading.Thread(target=runner, args=args, daemon=True).start()
+
+
+class Crowd:
+    def __init__(self, location):
+        self.location = location
+
+    def threads_at_once(self, count):
+        """The most threads while this many jobs are all in a turn of an async agent."""
+        return asyncio.run(self._threads_at_once(count))
+
+    async def _threads_at_once(self, count):
+        everyone, most = asyncio.Barrier(count), 0
+
+        async def agent(turn):
+            nonlocal most
+            await everyone.wait()
+            await asyncio.sleep(0.1)
+            most = max(most, threading.active_count())
+            return Report("done")
+
+        async with aio.Registry(self.location) as reg:
+            jobs = [aio.delegate(reg, "task", worker=agent) for _ in range(count)]
+            assert {job.state for job in await asyncio.gather(*jobs)} == {"completed"}
+        return most
+
+    def idle_with_waiting(self, count, seconds):
+        """The share of a core, threads and descriptors of a `serve` whose jobs all wait."""
+        spec = attrs.evolve(
+            ONE_STEP,
+            initial="approval",
+            states=[State("approval"), *ONE_STEP.states],
+            edges=[Edge("approval", "approve", "working"), *ONE_STEP.edges],
+        )
+        reg = Registry(self.location)
+        for _ in range(count):
+            reg.create(spec)
+        args = (reg, spec, {"approval": WAIT, "working": lambda visit: "worked"})
+        threading.Thread(target=serve, args=args, daemon=True).start()
+        time.sleep(seconds / 10)
+        cpu = time.process_time()
+        time.sleep(seconds)
+        share = (time.process_time() - cpu) / seconds
+        return share * 100, threading.active_count(), len(list(Path("/dev/fd").iterdir()))

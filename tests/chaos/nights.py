@@ -1,0 +1,62 @@
+"""Kills of runners, of the owners of panes, and of processes that are migrating a registry."""
+
+import re
+import time
+from pathlib import Path
+
+import attrs
+import orjson
+
+from mam_fsm import Limits
+from tests.agents.panes import private_tmux
+from tests.chaos.rounds import CLIENTS
+from tests.chaos.runners import PaneClient, RunnerClient
+from tests.formats.snapshot import restore
+
+OLD = Path(__file__).parents[1] / "formats" / "v2"
+
+
+def runner_kills(stage, count):
+    """SIGKILL at random points of `run` and `serve`, under a daily limit that may be reached."""
+    for round, share in stage.turns(count, 50, client=lambda slot, *args: RunnerClient(*args)):
+        limits = Limits(turns_per_day=stage.dice.choice([3, 30, 1000]))
+        round.setup = attrs.evolve(round.setup, limits=limits)
+        with round.setup.open() as reg:
+            reg.set_limits(limits)
+        with round:
+            for _ in range(share):
+                round.kill_one()
+
+
+def pane_kills(stage, count):
+    """SIGKILL of `delegate` at random moments of its turns in real tmux panes."""
+    with private_tmux(stage.new_folder()) as tmux:
+        panes = [tmux.scripted("--work", 0.6) for _ in range(CLIENTS)]
+
+        def client(slot, *args):
+            return PaneClient(*args, tmux.socket, panes[slot].pane.pane_id)
+
+        with stage.round(client=client) as round:
+            for _ in range(count):
+                time.sleep(stage.dice.uniform(0, 0.6 + (round.setup.lease or 0) / 2))
+                round.replace(stage.dice.randrange(CLIENTS))
+            for prompt in (prompt for pane in panes for prompt in tmux.prompts(pane)):
+                for id in re.findall(r"\[task (\S+)\]", prompt):
+                    round.diary.write("prompted", id=id)
+
+
+def migrations(stage, count):
+    """Clients race to migrate a registry of release 0.2, and are killed as they start."""
+    for done in range(0, count, 10):
+        location = restore(OLD, stage.new_folder(), stage.cluster)
+        old = orjson.loads(
+            (OLD / ("postgres.json" if stage.cluster else "sqlite.json")).read_bytes()
+        )
+        with stage.round(location=location) as round:
+            for job in old["jobs"]:
+                round.diary.write("inherited", id=job["id"], steps=len(job["history"]))
+            for _ in range(min(10, count - done)):
+                time.sleep(stage.dice.uniform(0, 0.005))
+                round.replace(stage.dice.randrange(CLIENTS))
+            round.let_work(0)
+        stage.count("migrations")
