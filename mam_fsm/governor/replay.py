@@ -10,6 +10,7 @@ from mam_fsm.governor.decisions import Decision
 from mam_fsm.governor.gates import CLOSED_TREE, decide, has_cooled
 from mam_fsm.governor.policy import Policy, circuit_window
 from mam_fsm.governor.tally import Tally
+from mam_fsm.governor.temporary_map import TemporaryMap
 from mam_fsm.machine.gates import Use
 
 
@@ -39,10 +40,13 @@ class _World:
     """What would have been spawned so far."""
 
     policy: Policy
-    tally: Tally = attrs.Factory(Tally)
-    #: The results that were really allowed, and those of them with a job, by its id.
-    allowed: set[str] = attrs.Factory(set)
-    jobs: dict[str, str] = attrs.Factory(dict)
+    tally: Tally = attrs.Factory(
+        lambda: Tally(results=TemporaryMap(), tasks=TemporaryMap(), families=TemporaryMap())
+    )
+    #: The results that were really allowed, as keys, and those of them with a job, by its id.
+    allowed: TemporaryMap[int] = attrs.Factory(TemporaryMap)
+    jobs: TemporaryMap[str] = attrs.Factory(TemporaryMap)
+    has_jobs: bool = False
     #: A job is live here only if both policies started it: no other's length is known.
     live: set[str] = attrs.Factory(set)
     #: The number and the end of each spawn that outlasted the circuit's window.
@@ -90,14 +94,14 @@ class _World:
         # What the record does not explain came from outside: a ledger, or the caller's lock.
         if was.reason == "DEDUP_HIT" and candidate.identity not in self.allowed:
             usage = attrs.evolve(usage, seen="was in the ledger")
-        if was.reason == "SINGLEFLIGHT_LIVE" and not self.jobs:
+        if was.reason == "SINGLEFLIGHT_LIVE" and not self.has_jobs:
             usage = attrs.evolve(usage, live=Use(policy.max_live))
 
         would = decide(policy, candidate, usage)
         if was.decision == "ALLOW":
-            self.allowed.add(candidate.identity)
+            self.allowed[candidate.identity] = 1
         if was.job_id:
-            self.jobs[was.job_id] = candidate.identity
+            self.jobs[was.job_id], self.has_jobs = candidate.identity, True
         if would.decision == "ALLOW":
             tally.spend(candidate, was.family, now)
             if was.job_id:

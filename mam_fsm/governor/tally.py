@@ -1,6 +1,7 @@
 """Spawns counted in memory: what a counters file holds, and what a replay builds up."""
 
 from bisect import bisect_left, bisect_right, insort
+from collections.abc import MutableMapping
 from functools import partial
 
 import attrs
@@ -20,9 +21,9 @@ class Tally:
     #: The numbers of the spawns that failed, in order.
     failed: list[int] = attrs.Factory(list)
     #: The spawn's number, by the identity of each result that was allowed.
-    results: dict[str, int] = attrs.Factory(dict)
-    tasks: dict[str, int] = attrs.Factory(dict)
-    families: dict[str, int] = attrs.Factory(dict)
+    results: MutableMapping[str, int] = attrs.Factory(dict)
+    tasks: MutableMapping[str, int] = attrs.Factory(dict)
+    families: MutableMapping[str, int] = attrs.Factory(dict)
     #: The number of the first spawn that the circuit may count.
     first_sample: int = 0
     tripped_at: float | None = None

@@ -4,6 +4,7 @@ Each check is a function of the `Evidence`, and yields a sentence for each viola
 the library's own counters, nor on how it finds an owner dead.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from datetime import timedelta
@@ -172,7 +173,13 @@ def prompt_sent_twice(evidence):
 def family_broken(evidence):
     jobs = {id: stored.job for id, stored in evidence.stored.items()}
     yield from broken_family_rules(jobs, {id: s.history for id, s in evidence.stored.items()})
-    for job in jobs.values():
+    ended = {told["id"]: told["t"] for told in reversed(evidence.all("told")) if told["outcome"]}
+    for told in evidence.all("told"):
+        parent = getattr(jobs.get(told["id"]), "parent", None)
+        if not told["outcome"] and told["asked"] > ended.get(parent, math.inf):
+            yield f"{_said(told)}, after its parent had been seen to end"
+    # On PostgreSQL a child can take a step while its parent's end is still being committed.
+    for job in jobs.values() if evidence.lease is None else ():
         if (parent := jobs.get(job.parent)) and job.entered_at - parent.entered_at > _AT_ONCE:
             yield f"job {job.id} ended {job.entered_at - parent.entered_at} after its parent"
 

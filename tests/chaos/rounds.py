@@ -242,5 +242,6 @@ def _inspect_folder(setup, stored):
                 yield f"the mirror of job {id} is not {each.job.state}"
         logged = map(orjson.loads, (folder / "events.log").read_bytes().splitlines())
         cursors = sorted(step.cursor for each in stored.values() for step in each.history)
-        if [line["cursor"] for line in logged] != cursors:
+        # The registry of an older release comes with the line of a job that it has pruned.
+        if [line["cursor"] for line in logged if line["job_id"] != "pruned"] != cursors:
             yield "events.log does not have each transition once, in order"

@@ -209,7 +209,7 @@ def test_pickup_on_plain_files_needs_no_registry():
     assert [line.split()[1] for line in lines] == ["BLOCK", "ALLOW"]
 
 
-def test_a_second_signal_stops_a_spawn_that_ignores_the_first(mam, jobs, here):
+def test_a_second_signal_stops_a_spawn_that_ignores_the_first(mam, jobs, tmp_path):
     mam("govern", "submit", "--task-id", "t", "--head-sha", "1", "--state", "completed")
     with started(
         "govern",
@@ -219,9 +219,9 @@ def test_a_second_signal_stops_a_spawn_that_ignores_the_first(mam, jobs, here):
         "-c",
         "trap 'touch told' TERM; touch up; while :; do sleep 0.1; done",
     ) as process:
-        until((here / "up").exists, 60)
+        until((tmp_path / "up").exists, 60)
         process.terminate()
-        until((here / "told").exists)
+        until((tmp_path / "told").exists)
         process.terminate()
         process.wait(60)
     assert [job.reason for job in jobs.jobs()] == ["interrupted"]

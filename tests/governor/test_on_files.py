@@ -189,7 +189,7 @@ def test_a_line_that_is_damaged_in_the_middle_of_the_log_is_named(files, caplog)
     first, second, third = files.log.read_bytes().splitlines()
     files.log.write_bytes(b"\n".join([first, second.replace(b":", b";", 1), third, third[:9]]))
     assert len(list(journal.read(files.log))) == 2
-    assert [(m[:6], "damaged" in m) for m in caplog.messages] == [
+    assert [(m[:6], " is damaged" in m) for m in caplog.messages] == [
         ("line 2", True),
         ("line 4", False),
     ]

@@ -15,7 +15,7 @@ short state = {initial};
 int clock;              /* time so far; it stops just past the bound, to keep the model finite */
 byte sent;              /* the last event: 1 for timeout, 2 for fail or cancel */
 short used[{counters}];
-int left[{clocks}];     /* on the job's clock and each group's; -1 while it does not run */
+int remains[{clocks}];  /* on the job's clock and each group's; -1 while it does not run */
 int stay;
 bool stuck;             /* a group's time was up, and its event did not lead out of it */
 
@@ -48,7 +48,7 @@ def model(data, bound, there):
     number = {name: n for n, name in enumerate(spec.states)}
     outcome = {name: state.get("outcome") for name, state in spec.states.items()}
     timed = list(dict.fromkeys(name for state in spec.live for name in spec.clocks_over(state)))
-    left = {name: f"left[{n}]" for n, name in enumerate(timed)}
+    left = {name: f"remains[{n}]" for n, name in enumerate(timed)}
     limited = [(s, e) for s in spec.live for e in spec.edges[s].values() if "limit" in e]
     used = {key: f"used[{n}]" for n, key in enumerate({count_of(*pair): 0 for pair in limited})}
 

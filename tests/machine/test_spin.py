@@ -67,7 +67,9 @@ def test_spin_agrees_on_a_random_machine_with_groups_and_budgets(seed, tmp_path)
     proof, holding = verify(spec), ask_spin(spec, tmp_path)
     if proof.ok:
         assert holding - {"never_succeeds"} == SAFE
-    for claim, rules in (RULES | {"groups_exit": {"no_group_exit"}}).items():
+    # A run that cannot leave a group when its time is up does not end either.
+    of_groups = {"groups_exit": {"no_group_exit"}, "ends": RULES["ends"] | {"no_group_exit"}}
+    for claim, rules in (RULES | of_groups).items():
         assert claim in holding or any(found.rule in rules for found in proof.violations)
 
 

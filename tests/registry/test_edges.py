@@ -252,7 +252,8 @@ def test_waiting_claim_takes_the_write_lock_only_when_there_is_a_job(timed, monk
     assert [attempt() for _ in range(3)] == [None] * 3
     assert len(writes) == 1
     timed.create(id="j")
-    assert attempt().send("cancel").id == "j"
+    assert attempt()
+    assert scope.send("cancel").id == "j"
     scope.__exit__(None, None, None)
 
 

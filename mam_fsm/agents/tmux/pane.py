@@ -158,7 +158,14 @@ class Pane:
 
     def press(self, seen: Frame, key: str) -> bool:
         """Press one key, in this pane alone. False means that it was not sent."""
-        press, option = ["send-keys", "-t", self.id, "--", key], "synchronize-panes"
+        # From 3.7, keys are refused if the client last used is read-only, on any session. Naming a
+        # client that does not exist leaves none to ask, but before 3.4 there is no `-c`.
+        keys, option = ["-t", self.id, "--", key], "synchronize-panes"
+        press = self._when(
+            "#{m:3.[23]*,#{version}}",
+            script(["send-keys", *keys]),
+            script(["send-keys", "-c", "mam-fsm-no-client", *keys]),
+        )
         alone = script(
             self._set(option, "off"),
             press,
