@@ -35,6 +35,8 @@ class Runner:
         self.ownership, self.program, self._keeps = ownership, program, keeps
         self._visits = Counter([program.spec.initial])
         self._last_step: Transition | None = None
+        #: Whether the job has only just been written by us, and so need not be read again.
+        self._is_current = not keeps
         #: What ended the job, and is to be raised to the caller.
         self._error: BaseException | None = None
 
@@ -76,7 +78,8 @@ class Runner:
 
     def _catch_up(self) -> Row:
         """Read the job, and the steps that it has taken since we last did."""
-        row, seen = self.ownership.refresh(), self._last_step.version if self._last_step else 0
+        row = self.ownership.row if self._is_current else self.ownership.refresh()
+        self._is_current, seen = False, self._last_step.version if self._last_step else 0
         if row.outcome is None and row.version > seen:
             for step in self.ownership.core.read(lambda tx: log.steps(tx, row, seen)):
                 if step.version <= row.version:
@@ -155,6 +158,7 @@ class Runner:
                 self.ownership.send(
                     message._replace(version=stay.row.version, unowned_in=unowned_in)
                 )
+                self._is_current = not stay.turns  # stopping those takes time
                 return
         except (StaleVersion, JobFinished):
             pass

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, Protocol, TypeVar
 
 from mam_fsm.errors import BadInput
+from mam_fsm.running import threads
 
 T = TypeVar("T")
 
@@ -105,8 +106,7 @@ class Threads:
 def in_thread(work: Work[T], runtime: Runtime) -> Task[T]:
     task: Task[T] = Task()
     enter = contextvars.copy_context().run
-    args = (lambda: drive(task.run(work, runtime)),)
-    threading.Thread(target=enter, args=args, name="mam-fsm task", daemon=True).start()
+    threads.start(lambda: enter(lambda: drive(task.run(work, runtime))))
     return task
 
 
