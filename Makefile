@@ -8,7 +8,7 @@ PY := $(VENV)/bin/python
 .PHONY: demo test lint spec prove test-long test-release test-matrix night test-agents soak chaos chaos-quick mutate bench compiled
 
 demo: compiled
-	@scripts/need tmux
+	@scripts/need tmux git
 	@$(PY) examples/demo.py
 
 test: $(VENV)/.dev compiled

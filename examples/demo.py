@@ -79,6 +79,25 @@ def runaway_spawns():
     runaway.main()
 
 
+def small_night():
+    scene("5. A night's work. `work` is killed on the way, and one task can never pass.")
+    Path("shop").mkdir()
+    os.chdir("shop")
+    for words in ("init -q", "commit -q --allow-empty -m Start"):
+        subprocess.run(["git", *words.split()], check=True)
+    Path("../coder").write_text('sleep 1; echo "round $MAM_ROUND" >> "$MAM_JOB_ID.txt"')
+    run('create --task "Add the parser" --spec unattended --id parser', expect=0)
+    run('create --task "Use the parser" --spec unattended --id use-parser --needs parser', expect=0)
+    run('create --task "Square the circle" --spec unattended --id circle', expect=0)
+    work = "work --worktree --worker-cmd 'sh ../../coder' --validate 'test ! -e circle.txt'"
+    with Registry() as reg, started(work) as first:
+        next(step for step in reg.follow(job="parser") if step.dst == "running" or step.outcome)
+        first.kill()
+    click.secho(f"$ kill -9 {first.pid}", fg="blue")
+    run(f"{work} -c 2 --until-idle", expect=0)
+    run("report", expect=0)
+
+
 @contextmanager
 def stage():
     """A folder to work in, which is also home to the registry and to tmux's default socket."""
@@ -87,9 +106,12 @@ def stage():
         ExitStack() as tidying,
     ):
         for name in list(os.environ):
-            if name.startswith(("MAM_", "SKS_", "TMUX")):
+            if name.startswith(("MAM_", "SKS_", "TMUX", "GIT_")):
                 del os.environ[name]
         os.environ["TMUX_TMPDIR"] = folder
+        # The user's own git settings could ask for a signature, or name no author.
+        os.environ["GIT_CONFIG_GLOBAL"] = f"{folder}/gitconfig"
+        Path(folder, "gitconfig").write_text("[user]\nname = demo\nemail = demo@example.invalid\n")
         os.chdir(folder)
         # The user's own tmux.conf could restore sessions, or close ours.
         boot = ["tmux", "-f", os.devnull, "start-server", ";", "set", "-s", "exit-empty", "off"]
@@ -114,6 +136,7 @@ def main():
         run("list", expect=0)
         run("show --job login", expect=0)
         runaway_spawns()
+        small_night()
 
 
 if __name__ == "__main__":

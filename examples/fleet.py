@@ -12,7 +12,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 
-from mam_fsm import Registry
+from mam_fsm import Registry, unattended_lifecycle
 
 TASKS = [f"Upgrade the {name} service" for name in ("auth", "billing", "mail", "search", "web")]
 
@@ -34,17 +34,15 @@ def host(reg, folder, agent, concurrency):
 
 
 def main(reg, folder):
+    queued = [reg.create(unattended_lifecycle(), data={"task": task}).id for task in TASKS]
     with host(reg, folder, "sleep 600", concurrency=1) as doomed:
-        first = reg.create(data={"task": TASKS[0]})
-        next(step for step in reg.follow(job=first.id) if step.dst == "running" or step.outcome)
+        next(step for step in reg.follow(job=queued[0]) if step.dst == "running" or step.outcome)
         doomed.kill()
-    lost = reg.wait(first.id)
-    print(f"{lost.data['task']}: {lost.state} ({lost.reason}), so it is queued again", flush=True)
+    print(f"{TASKS[0]}: its host was killed, so another takes it over", flush=True)
 
     with ExitStack() as fleet:
         for name in ("host-a", "host-b"):
             fleet.enter_context(host(reg, folder, f"sleep 1; echo done on {name}", concurrency=2))
-        queued = [reg.create(data={"task": task}).id for task in TASKS]
         for job in reg.wait_all(queued):
             print(f"{job.data['task']}: {job.check().state}, {job.data['result']}")
 

@@ -29,7 +29,7 @@ def test_snippets_run(page, tmp_path, request):
         env["DATABASE_URL"] = request.getfixturevalue("cluster").new_registry()
     with private_tmux(tmp_path) as tmux:
         env["TMUX"] = f"{tmux.socket},0,0"  # which makes it the default server
-        if '"work' in code:
+        if '"work:' in code:
             agent = [sys.executable, str(ROOT / "examples" / "scripted_agent.py")]
             tmux(
                 "new-session", "-d", "-s", "work", "-x", "120", "-y", "80", "-c", str(work), *agent
@@ -52,9 +52,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_readme_draws_the_real_lifecycle_and_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert mam_fsm.diagram(mam_fsm.job_lifecycle()).strip() in readme
+def test_readme_draws_its_own_table_and_lists_every_page(tmp_path, monkeypatch):
+    readme, names = PAGES[0].read_text(), {}
+    monkeypatch.chdir(tmp_path)
+    exec(snippets(PAGES[0])[0], names)
+    assert mam_fsm.diagram(names["FIX"]).strip() in readme
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
@@ -66,3 +68,16 @@ def test_reference_has_every_public_name_and_method():
         members = vars(getattr(mam_fsm, kind)).items()
         names |= {name for name, member in members if callable(member) and name[0] != "_"}
     assert names - set(re.findall(r"\w+", code)) == set()
+
+
+@pytest.mark.parametrize(
+    "checker",
+    [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]],
+    ids=lambda c: c[0],
+)
+def test_strict_type_checkers_accept_the_pipeline(checker, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(snippets(ROOT / "docs" / "pipeline.md")))
+    (tmp_path / "pyrightconfig.json").write_text('{"typeCheckingMode": "strict"}')
+    argv = [sys.executable, "-m", *checker, "page.py"]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

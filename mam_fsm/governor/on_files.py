@@ -22,6 +22,7 @@ from mam_fsm.governor.policy import MINUTE, Policy
 from mam_fsm.governor.tally import Tally
 from mam_fsm.locks import lock
 from mam_fsm.machine.gates import Use
+from mam_fsm.numbers import check_number
 
 LOCK_TIMEOUT = 30
 YEAR_9000 = 221_845_392_000
@@ -220,8 +221,4 @@ def _epoch(now: object) -> float:
     if now is None:
         return time.time()
     seconds = now.timestamp() if isinstance(now, datetime) else now
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-        raise BadInput(f"now must be a datetime or epoch seconds, not {now!r}")
-    if not 0 <= seconds < YEAR_9000:
-        raise BadInput(f"now must be epoch seconds between the years 1970 and 9000, not {now!r}")
-    return float(seconds)
+    return float(check_number("now", seconds, "a datetime or epoch seconds", most=YEAR_9000))

@@ -8,6 +8,7 @@ import attrs
 
 from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath, check_keys, read_document
+from mam_fsm.numbers import check_count, check_number
 from mam_fsm.text import MIB, duration
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
@@ -15,16 +16,12 @@ TEN_YEARS = 3650 * DAY
 
 
 def _count(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if type(value) is not int or not 1 <= value < 2**63:
-        raise BadInput(f"{field.name} must be a whole number of at least 1, not {value!r}")
+    check_count(field.name, value, least=1)
 
 
 def _positive(unit: str, most: int) -> Any:
     def check(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= most:
-            raise BadInput(
-                f"{field.name} must be {unit} above 0 and at most {most:,}, not {value!r}"
-            )
+        check_number(field.name, value, unit, above_zero=True, most=most)
 
     return check
 

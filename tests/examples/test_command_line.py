@@ -41,6 +41,8 @@ def test_the_demo_shows_its_scenes(run):
     assert "job changelog error (injection_failed)" in out
     assert "error (owner_lost)" in out
     assert "LOOP_EXCEEDED" in out
+    assert "mam/use-parser" in out
+    assert "mam-fsm retry" in out
 
 
 def test_the_loop_alone_leaves_its_job_pending(run):
@@ -63,6 +65,5 @@ def test_the_loop_under_exec_completes_when_its_agent_is_ready(run):
 
 def test_the_fleet_does_every_task_though_a_host_is_killed(run, reg, location):
     run(sys.executable, EXAMPLES / "fleet.py", MAM_REGISTRY_DIR=location)
-    lost, *rest = reg.jobs()
-    assert lost.reason == "owner_lost"
-    assert [job.state for job in rest] == ["completed"] * 5
+    assert [job.state for job in reg.jobs()] == ["completed"] * 5
+    assert "owner_lost" in [step.event for step in reg.history(reg.jobs()[0].id)]

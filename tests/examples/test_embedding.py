@@ -35,6 +35,10 @@ def test_plan_that_is_never_approved_ends_at_the_limit(run):
     assert "ended as error (limit)" in done.stderr
 
 
+def test_a_loop_of_ones_own_goes_round_until_it_is_approved(run):
+    assert run("own_loop.py").stdout == "completed in round 2: Wait for the cookie. Tested.\n"
+
+
 def test_fan_out_runs_each_result_once(run):
     lines = run("fan_out.py").stdout.splitlines()
     assert sorted(line for line in lines if "ALLOW" not in line) == [

@@ -19,13 +19,16 @@ from mam_fsm import (
     Edge,
     Governor,
     JobFailed,
+    Limits,
     Registry,
     Report,
     Spec,
     State,
+    Usage,
     delegate,
     evaluate_spawn,
     job_lifecycle,
+    unattended_lifecycle,
 )
 from mam_fsm.testing import FakeClock
 from tests.formats.snapshot import NOW, POLICY, candidate, snapshot
@@ -85,6 +88,26 @@ def add_jobs(reg, clock):
         job.release()
 
 
+def add_families(reg):
+    """A finished tree with usage, a retry and its dependent, and live jobs under several clocks."""
+    reg.set_limits(Limits(turns_per_day=50, usd_per_job=2.5))
+
+    def helper(turn):
+        return Report("done", usage=Usage(900, 400, 100, 0.25))
+
+    def work(turn):
+        delegate(reg, "Help", worker=helper, id="spawned")
+        reg.create(id="child", parent=turn.job_id)
+        return Report("done", usage=Usage(10, 0, 5))
+
+    delegate(reg, "Fix it", worker=work, id="root", spec=unattended_lifecycle())
+    reg.create(unattended_lifecycle(), "failed-once", {"task": "Fix it"})
+    reg.send("failed-once", "fail")
+    reg.create(unattended_lifecycle(), "dependent", needs=[reg.retry("failed-once").id])
+    reg.send("failed-once-r1", "inject")
+    reg.send("failed-once-r1", "usage_limit", within=3600)
+
+
 def add_spawns(reg):
     """Three spawns, of which one is live; every refusal; a tripped circuit; a queue of one."""
     governor = Governor(reg, POLICY)
@@ -103,6 +126,7 @@ def fill(location, **options):
         reg.cancel(reg.create(id="pruned").id)
         reg.prune(older_than=0)
         add_jobs(reg, clock)
+        add_families(reg)
         add_spawns(reg)
         clock.advance(100)
         assert Governor(reg, POLICY).evaluate(candidate("task-3")).decision == "TRIP"

@@ -33,11 +33,14 @@ def snapshot(reg):
             "spec": reg.spec(job.id).to_dict(),
             "history": [attrs.asdict(step) for step in reg.history(job.id)],
             "notes": [attrs.asdict(note) for note in reg.notes(job.id)],
+            "log": [attrs.asdict(entry) for entry in reg.log(job.id)],
+            "clocks": [attrs.asdict(clock) for clock in reg.clocks(job.id)],
         }
         for job in reg.jobs()
     ]
     decisions = [decision.to_dict() for decision in Governor(reg).decisions()]
-    return orjson.loads(orjson.dumps({"jobs": jobs, "decisions": decisions}))
+    limits = attrs.asdict(reg.limits())
+    return orjson.loads(orjson.dumps({"jobs": jobs, "decisions": decisions, "limits": limits}))
 
 
 def as_known_to(old, new):

@@ -8,7 +8,7 @@ from pathlib import Path
 import orjson
 import pytest
 
-from mam_fsm import Governor, Registry, evaluate_spawn
+from mam_fsm import Governor, Limits, Registry, Report, delegate, evaluate_spawn
 from mam_fsm.governor import journal
 from mam_fsm.testing import FakeClock
 from tests.formats.snapshot import NOW, POLICY, as_known_to, candidate, restore, snapshot
@@ -51,6 +51,14 @@ def test_live_jobs_carry_on_with_what_their_limits_have_left(old):
     assert old.send("released", "retry").reason == "limit"
     assert [step.dst for step in old.follow(cursor, job="released")] == ["rolling", "failed"]
     assert old.get(old.create().id).state == "pending"
+
+
+@pytest.mark.parametrize("stored", FIXTURES[2:], indirect=True, ids=lambda folder: folder.name)
+def test_families_and_spending_carry_on(old):
+    old.cancel("failed-once-r1")
+    assert old.get("dependent").reason == "dependency_failed"
+    old.set_limits(Limits(usd_per_day=0.25))
+    assert delegate(old, "Go", worker=lambda turn: Report("done")).reason == "daily_limit"
 
 
 def test_governor_remembers_its_spawns_its_trip_and_its_queue(old):

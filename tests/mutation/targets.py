@@ -20,11 +20,19 @@ TARGETS = {
         tests=["tests/machine", "-k", "not test_scale and not generated_specs and not spec_page"],
     ),
     "registry": Target(
-        sources=[f"mam_fsm/registry/{name}.py" for name in ("rules", "scope", "table")],
+        sources=[f"mam_fsm/registry/{name}.py" for name in ("rules", "steps", "changes")],
         tests=[
             *(f"tests/registry/test_{name}.py" for name in ("edges", "jobs", "scope", "settling")),
-            *(f"tests/registry/test_{name}.py" for name in ("shortcut", "sqlite_owners")),
+            *(f"tests/registry/test_{name}.py" for name in ("clocks", "families", "owners_steps")),
             *("-k", f"not ({SLOW})"),
         ],
+    ),
+    "clocks": Target(
+        sources=["mam_fsm/registry/clocks.py"],
+        tests=["tests/registry/test_clocks.py", "-k", f"not ({SLOW})"],
+    ),
+    "runner": Target(
+        sources=["mam_fsm/running/runner.py"],
+        tests=["tests/running/test_run.py", "-k", f"not ({SLOW})"],
     ),
 }
