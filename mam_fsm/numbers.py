@@ -6,6 +6,8 @@ from mam_fsm.errors import BadInput
 
 #: The largest whole number that both databases store.
 LARGEST = 2**63 - 1
+#: Ten years of 365.25 days. Any clock's time plus this is still a `datetime`.
+MAX_DEADLINE = 315_576_000
 
 
 def check_number(

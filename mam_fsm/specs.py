@@ -4,7 +4,13 @@ from enum import StrEnum
 
 from mam_fsm.errors import SpecError
 from mam_fsm.machine import Edge, Group, Spec, State
+from mam_fsm.machine.checks import MAX_LIMIT
 from mam_fsm.numbers import check_count
+
+#: How many tries a worker has by default.
+ROUNDS = 3
+#: The faults that end by themselves, at a reset.
+PAUSES = ("usage_limit", "daily_limit")
 
 
 class JobState(StrEnum):
@@ -34,14 +40,14 @@ class JobEvent(StrEnum):
 
 
 def job_lifecycle(
-    max_rounds: int = 3,
+    max_rounds: int = ROUNDS,
     pending: float = 300,
     injecting: float = 60,
     running: float = 3600,
     reviewing: float = 1800,
 ) -> Spec:
     """The life of a delegated job. The arguments after `max_rounds` are deadlines, in seconds."""
-    check_count("max_rounds", max_rounds, least=1, most=10_001, error=SpecError)
+    check_count("max_rounds", max_rounds, least=1, most=MAX_LIMIT + 1, error=SpecError)
     return Spec(
         "lifecycle",
         initial="pending",
@@ -69,7 +75,7 @@ def job_lifecycle(
 
 
 def unattended_lifecycle(
-    max_rounds: int = 3,
+    max_rounds: int = ROUNDS,
     deadline: float = 43200,
     running: float = 3600,
     reviewing: float = 1800,
@@ -79,8 +85,8 @@ def unattended_lifecycle(
 
     `deadline` is the whole job's, and the only clock that runs while the job waits.
     """
-    check_count("max_rounds", max_rounds, least=1, most=10_001, error=SpecError)
-    check_count("takeovers", takeovers, most=10_000, error=SpecError)
+    check_count("max_rounds", max_rounds, least=1, most=MAX_LIMIT + 1, error=SpecError)
+    check_count("takeovers", takeovers, most=MAX_LIMIT, error=SpecError)
     after_a_death = {
         "pending": "pending",
         "running": "interrupted",
@@ -115,9 +121,9 @@ def unattended_lifecycle(
             Edge("running", "review", "reviewing"),
             Edge("reviewing", "approve", "completed"),
             Edge("reviewing", "revise", "injecting", limit=max_rounds - 1, otherwise="error"),
-            *(Edge("turn", why, "paused") for why in ("usage_limit", "daily_limit")),
+            *(Edge("turn", why, "paused") for why in PAUSES),
             Edge("paused", "timeout", "pending"),
-            *(Edge("reviewing", why, "review_paused") for why in ("usage_limit", "daily_limit")),
+            *(Edge("reviewing", why, "review_paused") for why in PAUSES),
             Edge("review_paused", "timeout", "review_pending"),
             Edge("turn", "agent_blocked", "blocked"),
             Edge("blocked", "continue", "running"),

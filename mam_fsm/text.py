@@ -66,7 +66,7 @@ def traced(error: BaseException, limit: int = 32 * 1024) -> str:
 
 def duration(seconds: float) -> str:
     """Write a span of time for people: `0.25s`, `12s`, `5m`, `1h 5m`, `3d 2h`."""
-    if round(seconds, 1) < 60:
+    if seconds < 59.95:  # more would round to 60s
         return f"{round(max(seconds, 0), 2 if seconds < 10 else 1):g}s"
     rest, parts = round(seconds), []
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):

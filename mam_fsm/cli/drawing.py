@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import click
 from rich.cells import cell_len, set_cell_size
@@ -113,43 +113,58 @@ def table(
     """
     console = console_on(sys.stdout)
     is_styled = console.is_terminal and console.color_system is not None and not console.no_color
-    clean = ([(_cell_text(text), style) for text, style in row] for row in rows)
-    sizes = [0] * len(names)
+    rows, sizes = iter(rows), [0] * len(names)
     shown: dict[int, int] = {}
-    while page := list(islice(clean, _PAGE)):
+    while page := list(islice(rows, _PAGE)):
+        columns = [_Column.of(cells) for cells in zip(*page, strict=True)]
         for n, name in enumerate(names):
-            longest = max(_cells(row[n][0]) for row in page)
+            longest = max(columns[n].widths)
             sizes[n] = max(sizes[n], longest and max(longest, len(name)))
         before, shown = shown, {n: size for n, size in enumerate(sizes) if size}
         for name in spare:
             *fixed, last = shown.values()
             if width is not None and sum(fixed) + len(_GAP) * len(fixed) + min(last, 10) > width:
                 shown.pop(names.index(name), None)
-        heading = [[(name, "bold") for name in names]] * (shown.keys() != before.keys())
-        for row in (*heading, *page):
-            yield _table_line(row, shown, width, is_styled)
+        if shown.keys() != before.keys():
+            yield from _lines([_Column.of([(n, "bold")]) for n in names], shown, width, is_styled)
+        yield from _lines(columns, shown, width, is_styled)
 
 
-def _cell_text(text: str) -> str:
-    return text if len(text) <= 200 and text.isprintable() else one_line(text)
+class _Column(NamedTuple):
+    """One column of a page, made safe to print."""
+
+    texts: list[str]
+    styles: list[str]
+    #: In a terminal's cells.
+    widths: list[int]
+
+    @classmethod
+    def of(cls, cells: Sequence[Cell]) -> "_Column":
+        texts = [t if len(t) <= 200 and t.isprintable() else one_line(t) for t, _ in cells]
+        widths = [len(text) if text.isascii() else cell_len(text) for text in texts]
+        return cls(texts, [style for _, style in cells], widths)
+
+    def fitted(self, size: int, room: int, is_styled: bool) -> list[str]:
+        """Return the cells padded to `size`, and cut where the line has less room than that."""
+        parts = []
+        for text, style, used in zip(*self, strict=True):
+            if used > room:
+                text, used = set_cell_size(text, room - 1) + "…", room
+            parts.append(
+                (_styled(text, style) if is_styled and style else text) + " " * (size - used)
+            )
+        return parts
 
 
-def _cells(text: str) -> int:
-    return len(text) if text.isascii() else cell_len(text)
-
-
-def _table_line(
-    row: Sequence[Cell], sizes: dict[int, int], width: int | None, is_styled: bool
-) -> str:
-    parts, room = [], sys.maxsize if width is None else width
+def _lines(
+    columns: Sequence[_Column], sizes: dict[int, int], width: int | None, is_styled: bool
+) -> list[str]:
+    fitted, room = [], sys.maxsize if width is None else width
     for n, size in sizes.items():
-        text, style = row[n]
-        if (used := _cells(text)) > room:
-            text, used = set_cell_size(text, room - 1) + "…", room
-        parts.append((_styled(text, style) if is_styled and style else text) + " " * (size - used))
+        fitted.append(columns[n].fitted(size, room, is_styled))
         if (room := room - size - len(_GAP)) <= 0:
             break
-    return _GAP.join(parts).rstrip()
+    return [_GAP.join(row).rstrip() for row in zip(*fitted, strict=True)]
 
 
 def _styled(text: str, style: str) -> str:

@@ -24,7 +24,7 @@ from mam_fsm.running.runner import Runner
 from mam_fsm.running.runtime import Runtime, Threads, drive
 from mam_fsm.running.turn_records import Past
 from mam_fsm.running.turns import check_request
-from mam_fsm.specs import job_lifecycle
+from mam_fsm.specs import ROUNDS, job_lifecycle
 from mam_fsm.text import fit
 
 #: How much of the task is kept in the data of a job that no other owner can take over.
@@ -98,22 +98,25 @@ class Order:
         return InScope(target, program_for(target.spec, None if row.outcome else row.state))
 
     def for_registry(self, reg: Registry, team: Team) -> "DelegatedJob":
-        check_request(self.task, what="the task")
         if self.spec is not None and self.max_rounds is not None:
             raise BadInput(
                 "give spec or max_rounds, not both: job_lifecycle(max_rounds=…) is a spec"
             )
         spec, data = self.spec, self.data
         if spec is None:
-            spec = team.stretched(job_lifecycle(3 if self.max_rounds is None else self.max_rounds))
-        if data is None or isinstance(data, Mapping):
-            # Whoever takes a job over has only its data to tell it the task.
-            is_whole = isinstance(spec, Spec) and not spec.table.is_simple
-            data = {"task": self.task if is_whole else fit(self.task, _TASK_KEPT), **(data or {})}
+            spec = team.stretched(
+                job_lifecycle(ROUNDS if self.max_rounds is None else self.max_rounds)
+            )
         if not isinstance(spec, Spec):
             raise SpecError(f"spec must be a Spec, not {type(spec).__name__}")
+        if data is None or isinstance(data, Mapping):
+            if spec.table.is_simple:
+                data = {"task": fit(self.task, _TASK_KEPT), **(data or {})}
+            else:  # whoever takes the job over has only its data to tell it the task
+                data = {**(data or {}), "task": self.task}
         program_for = self._programs(team, spec)
-        program_for(spec)  # that it lacks our events says more than any other fault of the spec
+        # Called only to raise: a missing event explains more than the verifier's faults would.
+        program_for(spec)
         new = NewJob.of(spec, self.id, data, self.parent, self.needs).made_here(reg.location)
         return DelegatedJob(reg, new, program_for, team)
 

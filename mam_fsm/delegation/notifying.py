@@ -11,6 +11,7 @@ from mam_fsm import inside
 from mam_fsm.agents import process
 from mam_fsm.errors import MamError, RegistryReplaced
 from mam_fsm.registry import Job, Registry, Transition
+from mam_fsm.specs import PAUSES
 from mam_fsm.text import describe, one_line
 
 log = logging.getLogger("mam_fsm")
@@ -19,7 +20,7 @@ log = logging.getLogger("mam_fsm")
 TIME_LIMIT = 30
 #: How long the last notifications may hold up the end of the block.
 _LAST_CALL = 10
-_WAITS = ("usage_limit", "daily_limit", "agent_blocked")
+_WAITS = (*PAUSES, "agent_blocked")
 
 
 @contextmanager

@@ -47,7 +47,7 @@ class Delegation(Program):
         start: str | None = None,
     ) -> None:
         self._team, self._task = team, task
-        self._known = known = known_states(spec, bool(team.stages), own, start)
+        self._known = known = known_states(spec, bool(team.panels), own, start)
         #: Set by whatever gives the job a folder of its own, with the commit that it starts from.
         self.folder: Path | None = None
         self.base: str | None = None
@@ -56,11 +56,12 @@ class Delegation(Program):
         standard = {
             **dict.fromkeys(known.taken_over, Action(self._go_on)),
             **dict.fromkeys(known.blocked, Action(self._watch_dialog, blocks=True)),
-            **dict.fromkeys(known.working | known.reviewing, Action(self._attend, raises=True)),
+            **dict.fromkeys(
+                known.working | known.reviewing, Action(self._work_or_review, raises=True)
+            ),
         }
         self._standard = standard.keys() - own.keys()
-        actions = {**standard, **own}
-        super().__init__(spec, {s: a for s in spec.table.live if (a := actions.get(s)) is not None})
+        super().__init__(spec, {**standard, **own})
 
     async def moved(self, runtime: Runtime, row: Row, step: Transition | None) -> None:
         is_next_part = step is not None and step.event in ("inject", "delivered", "revise")
@@ -78,7 +79,7 @@ class Delegation(Program):
         extras(self._team.worker).wait_until_unblocked(Turn("", job_id=stay.row.id, stop=stay.stop))
         return None if stay.stop.is_set() else "continue"
 
-    async def _attend(self, runtime: Runtime, stay: Stay) -> object:
+    async def _work_or_review(self, runtime: Runtime, stay: Stay) -> object:
         state, came_by = stay.row.state, stay.entered_by.event if stay.entered_by else None
         is_review = came_by == "review" or state not in self._known.working
         try:
@@ -152,7 +153,7 @@ class Delegation(Program):
         brief = attrs.evolve(brief, folder=folder)
         prompt = await runtime.call(lambda: self._team.reviewer_prompt(brief))
         got: dict[str, Report] = {}
-        for stage in self._team.stages:
+        for panel in self._team.panels:
             turns = [
                 AgentTurn(
                     runtime,
@@ -170,7 +171,7 @@ class Delegation(Program):
                     ),
                     past,
                 )
-                for seat, agent in stage.items()
+                for seat, agent in panel.items()
             ]
             if not await self._hear(runtime, stay, turns, got):
                 return None
@@ -209,7 +210,7 @@ class Delegation(Program):
     ) -> None:
         # The worker's pane may be reviewing another job. That is waited for here, since the next
         # state allows only as long as a delivery takes.
-        if stay.outcome_of("revise")[0] in self._known.working & self._standard:
+        if stay.state_after("revise") in self._known.working & self._standard:
             await self._start_worker(runtime, stay, past, brief)
             assert self._turn is not None
             with suppress(AgentError):  # the next visit meets it again

@@ -17,8 +17,8 @@ from mam_fsm.running.adapters import as_agent, extras
 @attrs.frozen
 class Team:
     worker: Agent
-    #: Each stage's agents, by seat. A stage is asked only if all of the one before approve.
-    stages: tuple[Mapping[str, Agent], ...]
+    #: Each panel's agents, by seat. A panel is asked only if all of the one before approve.
+    panels: tuple[Mapping[str, Agent], ...]
     worker_prompt: Callable[[Brief], str] = prompts.for_worker
     reviewer_prompt: Callable[[Brief], str] = prompts.for_reviewer
 
@@ -41,10 +41,10 @@ class Team:
             if not callable(wording):
                 raise BadInput(f"{role}_prompt must be a function of a Brief, not {wording!r:.80}")
         first, *others = (as_agent(a, allow_async=allow_async) for a in (worker, *reviewers))
-        stages: list[Mapping[str, Agent]] = [{f"reviewer {n}": a for n, a in enumerate(others, 1)}]
+        panels: list[Mapping[str, Agent]] = [{f"reviewer {n}": a for n, a in enumerate(others, 1)}]
         if validate is not None:
-            stages.insert(0, {"validate": Validator(validate, validate_cwd)})
-        team = cls(first, tuple(filter(None, stages)), worker_prompt, reviewer_prompt)
+            panels.insert(0, {"validate": Validator(validate, validate_cwd)})
+        team = cls(first, tuple(filter(None, panels)), worker_prompt, reviewer_prompt)
         for agent in (team.worker, *team.judges):
             extras(agent).check()
         return team
@@ -52,11 +52,11 @@ class Team:
     @property
     def judges(self) -> list[Agent]:
         """The validator and the reviewers."""
-        return [agent for stage in self.stages for agent in stage.values()]
+        return [agent for panel in self.panels for agent in panel.values()]
 
     def has_panes_of(self, open_turns: Mapping[str, str]) -> bool:
         """Say whether each of a job's uncollected turns is in the pane that has that seat here."""
-        seats = {seat: agent for stage in self.stages for seat, agent in stage.items()}
+        seats = {seat: agent for panel in self.panels for seat, agent in panel.items()}
         seats["worker"] = self.worker
         return all(
             seat in seats and extras(seats[seat]).address() == address
@@ -66,8 +66,9 @@ class Team:
     def stretched(self, spec: Spec) -> Spec:
         """Give a built-in spec the time to tell of a failed delivery before that times out."""
         slowest = max((extras(agent).delivery_limit for agent in self.judges), default=0)
+        injecting = spec.state("injecting").deadline or 0
         more = {
-            "injecting": max(0, extras(self.worker).delivery_limit + 5 - 60),
+            "injecting": max(0, extras(self.worker).delivery_limit + 5 - injecting),
             "reviewing": max(0, slowest - 60),
         }
         states = [

@@ -84,7 +84,7 @@ class Work(Server):
         """Return how many jobs this process has descriptors for. No job must fail for want."""
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # Starting a program takes about a dozen for a moment, and the registry takes as many.
-        each = 4 + 12 * max([1, *map(len, self._any_team.stages)])
+        each = 4 + 12 * max([1, *map(len, self._any_team.panels)])
         room = concurrency if most == resource.RLIM_INFINITY else (most - 24) // each
         if room < 1:
             raise BadInput(f"{most} open files are too few to run a job; raise it with `ulimit -n`")
@@ -137,7 +137,9 @@ class Work(Server):
         is_anothers_spawn = "task" not in data and {"task_id", "terminal_state"} <= data.keys()
         if not program or row.state not in program.actions or not may_go_on(tx, row, program):
             return []
-        if is_anothers_spawn or ("base" in data and "worktree" in data and not self._repository):
+        if is_anothers_spawn or (
+            worktrees.has_worktree(data) and "base" in data and not self._repository
+        ):
             return []
         open_turns = turn_records.open_turns(tx, row)
         able = [worker for worker in self._workers if worker.team.has_panes_of(open_turns)]

@@ -5,7 +5,7 @@ Nothing here changes the user's checkout or branches, and nothing removes uncomm
 
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -104,6 +104,13 @@ class Repository:
             yield
 
 
+def has_worktree(data: Mapping[str, object]) -> bool:
+    """Say whether a job's data names a worktree of ours. The same keys may be a user's own."""
+    path = Path(str(data.get("worktree")))
+    is_in_our_folder = path.parent.name.endswith(_FOLDER.format(name=""))
+    return is_in_our_folder and data.get("branch") == f"mam/{path.name}"
+
+
 def in_worktree(program: Delegation, repository: Repository) -> Delegation:
     """Have each handler run in the job's worktree, and commit the work before the job succeeds."""
     worktree = _Worktree(program, repository)
@@ -127,7 +134,7 @@ class _Worktree:
         answer = await action.attend(runtime, stay)
         event = event_of(answer.event if isinstance(answer, Step | Message) else answer)
         if isinstance(event, str) and event in stay.events and not stay.stop.is_set():
-            dst = stay.outcome_of(event)[0]
+            dst = stay.state_after(event)
             # Whoever ends a waiting job will run no handler, so that is our last chance too.
             if stay.spec.state(dst).outcome == "success" or (
                 dst in self.program.waits and event in ("review", "approve", "complete")
@@ -139,7 +146,7 @@ class _Worktree:
         """Make the worktree, or find it as it was left. Each part can be done again."""
         repository, job = self.repository, stay.job
         with repository.locked(stay.stop):
-            if "worktree" not in job.data:
+            if not has_worktree(job.data):
                 self._choose(stay)
             data = stay.job.data
             path, branch = Path(data["worktree"]), data["branch"]
@@ -156,6 +163,10 @@ class _Worktree:
     def _choose(self, stay: Stay) -> None:
         """Store the names before they are used, so that what has them later is known as ours."""
         top, id = self.repository.top, stay.row.id
+        if used := sorted({"worktree", "base"} & stay.job.data.keys()):
+            raise GitFailed(
+                f'the key "{used[0]}" in its data is needed for its worktree; rename it'
+            )
         branch, path = f"mam/{id}", self.repository.place_for(id)
         if _answer(top, "check-ref-format", f"refs/heads/{branch}") is None:
             raise GitFailed(f"git cannot have a branch named {branch}; give the job another id")
@@ -231,7 +242,7 @@ def _branches_needed(stay: Stay) -> Iterator[tuple[str, str]]:
     for id in stay.job.needs:
         with suppress(JobNotFound):
             data = read_data(stay.ownership.core.current(id))
-            if "worktree" in data:
+            if has_worktree(data):
                 yield id, data["branch"]
 
 
@@ -265,7 +276,7 @@ def tidy_up(pruned: Row) -> Path | None:
     with suppress(DamagedJob):
         data = read_data(pruned)
         # A retry has taken the worktree over.
-        if {"worktree", "branch", "base"} <= data.keys() and not pruned.retried_as:
+        if has_worktree(data) and "base" in data and not pruned.retried_as:
             path = Path(str(data["worktree"]))
             return None if _remove_if_clean(path, data["branch"]) else path
     return None

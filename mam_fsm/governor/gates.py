@@ -15,7 +15,7 @@ CLOSED_TREE = "the tree of its parent job was cancelled; waiting will not help"
 
 
 @attrs.frozen(kw_only=True)
-class Usage:
+class Counts:
     """All that the gates know about earlier spawns, for one task at one instant."""
 
     now: float
@@ -40,21 +40,21 @@ class Usage:
     is_closed: bool = False
 
 
-def live_budgets(policy: Policy, usage: Usage) -> list[Budget]:
+def live_budgets(policy: Policy, usage: Counts) -> list[Budget]:
     budgets = [_sliding("max_live", usage.live, policy.max_live, "still live")]
     if usage.probes is not None:
         budgets.append(_sliding("circuit_probe", usage.probes, 1, "on trial after a cool-down"))
     return budgets
 
 
-def rate_budgets(policy: Policy, usage: Usage) -> list[Budget]:
+def rate_budgets(policy: Policy, usage: Counts) -> list[Budget]:
     return [
         _sliding("rate_per_min", usage.last_minute, policy.rate_per_min, "in the last minute"),
         _sliding("rate_per_hour", usage.last_hour, policy.rate_per_hour, "in the last hour"),
     ]
 
 
-def loop_budgets(policy: Policy, usage: Usage) -> list[Budget]:
+def loop_budgets(policy: Policy, usage: Counts) -> list[Budget]:
     task, family = f"for task {usage.task_id}", f"for family {usage.family}"
     return [
         _counted("loop_per_task", usage.task_spawns, policy.loop_per_task, task),
@@ -62,7 +62,7 @@ def loop_budgets(policy: Policy, usage: Usage) -> list[Budget]:
     ]
 
 
-def circuit_budgets(policy: Policy, usage: Usage) -> list[Budget]:
+def circuit_budgets(policy: Policy, usage: Counts) -> list[Budget]:
     window = f"in the last {duration(circuit_window(policy))}"
     rate = usage.failures / usage.samples if usage.samples else 0
     return [
@@ -92,7 +92,7 @@ def _spawns(count: int) -> str:
     return "1 spawn" if count == 1 else f"{count} spawns"
 
 
-def terminal(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
+def terminal(policy: Policy, candidate: Candidate, usage: Counts) -> Stop | None:
     if candidate.terminal_state in TERMINAL_STATES:
         return None
     return Stop(
@@ -101,27 +101,27 @@ def terminal(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
     )
 
 
-def dedup(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
+def dedup(policy: Policy, candidate: Candidate, usage: Counts) -> Stop | None:
     if usage.seen is None:
         return None
     return Stop(f"{candidate.key} {usage.seen}, and a result gets 1 spawn; waiting will not help")
 
 
-def single_flight(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
+def single_flight(policy: Policy, candidate: Candidate, usage: Counts) -> Stop | None:
     return stop_if_spent(live_budgets(policy, usage), "; there is room as soon as one ends")
 
 
-def rate(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
+def rate(policy: Policy, candidate: Candidate, usage: Counts) -> Stop | None:
     return stop_if_spent(rate_budgets(policy, usage))
 
 
-def loop(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
+def loop(policy: Policy, candidate: Candidate, usage: Counts) -> Stop | None:
     if usage.is_closed:
         return Stop(CLOSED_TREE)
     return stop_if_spent(loop_budgets(policy, usage), "; waiting will not help")
 
 
-def circuit(policy: Policy, candidate: Candidate, usage: Usage) -> Stop | None:
+def circuit(policy: Policy, candidate: Candidate, usage: Counts) -> Stop | None:
     advice = "" if policy.circuit_cooldown else "; nothing spawns until a reset"
     if usage.tripped_at is not None:
         detail = f"tripped since {stamp(usage.tripped_at)}"
@@ -143,7 +143,7 @@ def has_cooled(policy: Policy, tripped_at: float | None, now: float) -> bool:
 
 
 #: What each live state of `GATES` asks. Their order is the machine's business.
-CHECKS: dict[str, Callable[[Policy, Candidate, Usage], Stop | None]] = {
+CHECKS: dict[str, Callable[[Policy, Candidate, Counts], Stop | None]] = {
     check.__name__: check for check in (terminal, dedup, single_flight, rate, loop, circuit)
 }
 
@@ -158,7 +158,7 @@ DECISIONS: dict[str, Verdict] = {
 }
 
 
-def decide(policy: Policy, candidate: Candidate, usage: Usage) -> Decision:
+def decide(policy: Policy, candidate: Candidate, usage: Counts) -> Decision:
     """Walk the gates' machine to its end."""
     path, stop = walk(GATES, lambda gate: CHECKS[gate](policy, candidate, usage))
     return Decision(

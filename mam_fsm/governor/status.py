@@ -8,7 +8,7 @@ import orjson
 
 from mam_fsm.governor import gates
 from mam_fsm.governor.decisions import Decision
-from mam_fsm.governor.gates import Usage
+from mam_fsm.governor.gates import Counts
 from mam_fsm.governor.policy import Policy
 from mam_fsm.machine.gates import Budget, not_before
 
@@ -37,7 +37,7 @@ class Status:
 
 
 def status_of(
-    policy: Policy, usage: Usage, spawns: int, queued: int, next: Decision | None
+    policy: Policy, usage: Counts, spawns: int, queued: int, next: Decision | None
 ) -> Status:
     budgets = (
         *gates.live_budgets(policy, usage),

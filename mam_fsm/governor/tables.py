@@ -14,7 +14,7 @@ import orjson
 from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.governor import journal
 from mam_fsm.governor.candidates import DECIDING_FIELDS, Candidate, family_of
-from mam_fsm.governor.gates import Usage, has_cooled
+from mam_fsm.governor.gates import Counts, has_cooled
 from mam_fsm.governor.policy import HOUR, MINUTE, Policy, circuit_window
 from mam_fsm.machine.gates import Use
 from mam_fsm.registry import changes, creating, queries, receipts
@@ -124,7 +124,7 @@ class GovernorState:
         """Say whether a job's tree has been cancelled."""
         return bool(parent and self._value("SELECT closed FROM jobs WHERE id = ?", parent))
 
-    def usage(self, policy: Policy, task_id: str, family: str, result: str | None = None) -> Usage:
+    def usage(self, policy: Policy, task_id: str, family: str, result: str | None = None) -> Counts:
         now, window = self.tx.now, circuit_window(policy)
         first = max(self._first_after(now - window), self.first_sample)
         failures = self._value(
@@ -142,7 +142,7 @@ class GovernorState:
         streak_start = max(0 if last_good is None else last_good + 1, self.first_sample)
         seen = result and self._value("SELECT 1 FROM governor_spawns WHERE result = ?", result)
         is_cool = has_cooled(policy, self.tripped_at, now)
-        return Usage(
+        return Counts(
             now=now,
             task_id=task_id,
             family=family,

@@ -7,7 +7,7 @@ from functools import partial
 import attrs
 
 from mam_fsm.governor.candidates import Candidate
-from mam_fsm.governor.gates import Usage, has_cooled
+from mam_fsm.governor.gates import Counts, has_cooled
 from mam_fsm.governor.policy import HOUR, MINUTE, Policy, circuit_window
 from mam_fsm.machine.gates import Use, sliding_window
 
@@ -39,10 +39,10 @@ class Tally:
             self.tripped_at = None
         return before != (self.times[-1:], self.tripped_at)
 
-    def usage(self, policy: Policy, candidate: Candidate, family: str, now: float) -> Usage:
+    def usage(self, policy: Policy, candidate: Candidate, family: str, now: float) -> Counts:
         """Take a snapshot. The caller adds what it knows of live jobs and ledgers."""
         first = max(bisect_right(self.times, now - circuit_window(policy)), self.first_sample)
-        return Usage(
+        return Counts(
             now=now,
             task_id=candidate.task_id,
             family=family,

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from mam_fsm.errors import SpecError
 from mam_fsm.machine.parts import ANY, OUTCOMES, Edge, Group, State
 from mam_fsm.machine.wording import abridged, quoted, suggestion
-from mam_fsm.numbers import check_count, check_seconds
+from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 from mam_fsm.text import is_storable
 
 MAX_STATES = 10_000
 MAX_NESTING = 32
 MAX_LIMIT = 10_000
-MAX_DEADLINE = 315_576_000  # ten years of 365.25 days
 
 #: The groups around each state and each group, outermost first.
 Enclosing = Mapping[str, tuple[Group, ...]]

@@ -77,7 +77,7 @@ class Core:
     def change(self, id: str, change: Callable[[Tx, Row], T]) -> T:
         """Lock a job, settle it, and change it, in one transaction."""
         inputs.check_id(id)
-        stored_specs.prepare()
+        stored_specs.prepare()  # slow the first time, so not under the lock
         return self.attempt(lambda tx: change(tx, changes.settled(tx, id)))
 
     def step(self, id: str, message: Message) -> Row:

@@ -16,8 +16,6 @@ DETAIL_LIMIT = MIB // 2
 REASON_LIMIT = 200
 #: JSON is written to a depth of 254, and a list of jobs wraps their data a few times more.
 DEPTH_LIMIT = 200
-#: Ten years. Any clock's time plus this is still a `datetime`.
-LONGEST_WAIT = 315_576_000
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,127}")
 # Left to itself, orjson stores these as something that does not read back as they were.

@@ -18,6 +18,7 @@ from mam_fsm.text import describe, fit, traced
 log = logging.getLogger("mam_fsm")
 
 #: Inside a transaction, gives a job to the owner with this token. None means that there is none.
+#: It may also return a job that it has left as it was, which the caller sees from `row.owner`.
 Take = Callable[[Tx, str], Row | None]
 
 
@@ -52,6 +53,10 @@ class Ownership:
         if self.last_seen is None:
             raise BadInput("a scope has no job until it is entered: use `with reg.job() as job`")
         return self.last_seen
+
+    @property
+    def has_job(self) -> bool:
+        return self.last_seen is not None
 
     @property
     def is_shared(self) -> bool:

@@ -9,7 +9,7 @@ import orjson
 from mam_fsm.errors import BadInput, InvalidTransition, JobFinished, SpecError, StaleVersion
 from mam_fsm.machine import Spec, cycles
 from mam_fsm.machine.parts import Outcome, targets
-from mam_fsm.numbers import check_count, check_seconds
+from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 from mam_fsm.registry import clocks, inputs
 from mam_fsm.registry.rows import Row, damaged, read_data
 from mam_fsm.text import duration
@@ -49,7 +49,7 @@ class Message(NamedTuple):
         if not isinstance(event, str):
             raise BadInput(f"an event must be a string, not {event!r:.80}")
         if within is not None:
-            within = min(check_seconds("within", within, above_zero=True), inputs.LONGEST_WAIT)
+            within = min(check_seconds("within", within, above_zero=True), MAX_DEADLINE)
         message = cls(
             str.__str__(event),
             inputs.as_text(reason, inputs.REASON_LIMIT),

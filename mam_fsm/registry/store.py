@@ -7,6 +7,9 @@ from mam_fsm.errors import RegistryReplaced
 from mam_fsm.registry.schema import check_format
 
 T = TypeVar("T")
+
+#: How long a writer waits for one that was stopped in the middle of a commit.
+BUSY_TIMEOUT = 30.0
 Statement = tuple[str, Sequence[object]]
 
 

@@ -12,6 +12,7 @@ from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import Job
 from mam_fsm.registry.rows import DamagedJob, Row, as_job
 from mam_fsm.registry.store import Tx
+from mam_fsm.specs import PAUSES
 from mam_fsm.usage import Usage
 
 log = logging.getLogger("mam_fsm")
@@ -43,7 +44,7 @@ def waiting(tx: Tx, row: Row) -> Waiting | None:
     spec = stored_specs.load(tx, row)
     edges, clock = spec.table.edges[row.state], clocks.first_due(clocks.of(row))
     events = tuple(event for event in edges if event not in _NOT_A_WAY_ON)
-    if row.reason in ("usage_limit", "daily_limit"):
+    if row.reason in PAUSES:
         return Waiting(f"the {row.reason.replace('_', ' ')} to reset")
     if not events:
         return Waiting(f"the clock of {clock.name}")

@@ -55,7 +55,7 @@ class Stream:
         self._job = None if job is None else inputs.check_id(job)
         self._settled = False
         self.wait = Wait(self._next, None, timeout, "no transition")
-        self.wait.end()
+        self.wait.end()  # refuses a bad timeout now
 
     def _next(self) -> list[Transition] | None:
         core, id = self._core, self._job

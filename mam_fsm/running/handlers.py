@@ -39,9 +39,10 @@ class Action:
 class Program:
     """What runs one job of a spec. A live state that has no action is a `WAIT`."""
 
-    def __init__(self, spec: Spec, actions: Mapping[str, Action]) -> None:
-        self.spec, self.actions = spec, actions
-        self.waits = frozenset(spec.table.live) - actions.keys()
+    def __init__(self, spec: Spec, actions: Mapping[str, Action | None]) -> None:
+        self.spec = spec
+        self.actions = {s: a for s in spec.table.live if (a := actions.get(s)) is not None}
+        self.waits = frozenset(spec.table.live) - self.actions.keys()
 
     async def moved(self, runtime: Runtime, row: Row, step: Transition | None) -> None:
         """Called between visits. Stop whatever the last one left running that is not wanted."""
@@ -81,7 +82,7 @@ def program(spec: Spec, actions: Mapping[str, Action | None], *, whole: bool) ->
             f"spec {quoted(spec.name)}: no handler for {abridged([*map(quoted, missing)])}; "
             "give each live state a function, or WAIT"
         )
-    return Program(spec, {s: a for s in spec.table.live if (a := actions.get(s)) is not None})
+    return Program(spec, actions)
 
 
 def event_of(answer: object) -> object:

@@ -83,7 +83,7 @@ class OneJob:
         try:
             await runtime.call(lambda: self._start(ownership))
             while True:
-                if ownership.last_seen is not None:
+                if ownership.has_job:
                     runner = Runner(ownership, self.program, keeps=ownership.is_shared)
                     await runner.run_and_leave(runtime)
                     row = ownership.row
@@ -91,7 +91,7 @@ class OneJob:
                     return as_job(row)
                 ownership = Ownership(self.core)
                 row = await runtime.call(lambda: self._take_again(ownership))  # noqa: B023
-                if ownership.last_seen is None and not row.outcome:
+                if not ownership.has_job and not row.outcome:
                     await until_moved(runtime, self.core, row)
         except BaseException as error:
             cause = error

@@ -7,7 +7,8 @@ import orjson
 
 from mam_fsm import inside
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition, JobFinished, StaleVersion
-from mam_fsm.registry import Transition, inputs, log, rules
+from mam_fsm.numbers import MAX_DEADLINE
+from mam_fsm.registry import Transition, log, rules
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.ownership import Ownership, Phase, interrupted_by, is_interruption
 from mam_fsm.registry.queries import Progress
@@ -147,8 +148,8 @@ class Runner:
         if not isinstance(error, AgentError):
             return fault(stay, "exception", traced(error))
         message = fault(stay, error.reason, error.detail)
-        if error.retry_in is not None and stay.outcome_of(message.event)[0] in self.program.waits:
-            return message._replace(within=min(max(error.retry_in, 0.001), inputs.LONGEST_WAIT))
+        if error.retry_in is not None and stay.state_after(message.event) in self.program.waits:
+            return message._replace(within=min(max(error.retry_in, 0.001), MAX_DEADLINE))
         return message
 
     def _land(self, stay: Stay, message: Message) -> None:

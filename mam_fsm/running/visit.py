@@ -58,7 +58,7 @@ class Stay:
 
     ownership: Ownership
     spec: Spec
-    #: The job as it entered the state.
+    #: The job as it entered the state. A worktree adds to its data.
     row: Row
     number: int
     entered_by: Transition | None
@@ -74,10 +74,9 @@ class Stay:
     def events(self) -> Mapping[str, object]:
         return self.spec.table.edges[self.row.state]
 
-    def outcome_of(self, event: str) -> tuple[str, bool]:
-        """Return the state that an event would lead to, and whether its limit is used up."""
+    def state_after(self, event: str) -> str:
         at = self.spec.position(self.row.state, orjson.loads(self.row.used))
-        return self.spec.step(at, event).state, self.spec.exhausted(at, event)
+        return self.spec.step(at, event).state
 
     async def entries(self, runtime: Runtime) -> list[Entry]:
         core = self.ownership.core

@@ -173,3 +173,18 @@ def test_prune_removes_clean_worktrees_and_keeps_branches_and_uncommitted_work(r
         True,
         "good",
     )
+
+
+@pytest.mark.parametrize("keys", [["worktree", "branch"], ["base"], ["worktree", "branch", "base"]])
+def test_a_users_own_data_is_never_taken_for_a_worktree(repo, jobs, mam, create, keys):
+    git("worktree", "add", "-q", "-b", "mine", "../mine")
+    theirs = {"worktree": str(repo.with_name("mine")), "branch": "mine", "base": "main"}
+    data = json.dumps({key: theirs[key] for key in keys})
+    create("j", "Write a.txt", "--data", data)
+    mam(*WORK)
+    assert (jobs.get("j").reason, "rename it" in jobs.get("j").detail) == ("worktree_failed", True)
+    create("plain", "Go", "--data", data)
+    mam("work", "--until-idle", "--worker-cmd", "true")
+    assert jobs.get("plain").state == "completed"
+    mam("prune", "--older-than", "0")
+    assert (repo.with_name("mine") / "base.txt").exists()

@@ -20,7 +20,7 @@ from mam_fsm.registry.rows import Row
 from mam_fsm.running.runtime import Threads, drive
 from mam_fsm.running.turns import check_request
 from mam_fsm.signals import Interrupted, fatal, interruptible
-from mam_fsm.specs import job_lifecycle, unattended_lifecycle
+from mam_fsm.specs import ROUNDS, job_lifecycle, unattended_lifecycle
 
 _SHOWN_LINES = 12
 
@@ -67,13 +67,14 @@ def command(
         raise click.UsageError(
             "Give one worker: --worker PANE, --worker-agent NAME or --worker-cmd CMD."
         )
-    if spec not in (None, "unattended") and max_rounds is not None:
+    is_built_in = spec in (None, "lifecycle", "unattended")
+    if not is_built_in and max_rounds is not None:
         raise click.UsageError("Give --spec or --max-rounds, not both: a spec has its own limit.")
     text, [team] = options.read_task(task), agents.teams()
     check_request(text, what="the task")
     built_in = unattended_lifecycle if spec == "unattended" else job_lifecycle
-    default = team.stretched(built_in(max_rounds or 3))
-    chosen = options.choose_spec(None if spec == "unattended" else spec, deadlines, default)
+    default = team.stretched(built_in(max_rounds or ROUNDS))
+    chosen = options.choose_spec(None if is_built_in else spec, deadlines, default)
     reg = open_registry()
     order = Order(text, chosen, id, data, parent=parent, needs=needs, worktree=agents.worktree)
     plan = order.for_registry(reg, team)

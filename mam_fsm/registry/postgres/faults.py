@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from psycopg.pq.abc import PGresult
 
 from mam_fsm.errors import RegistryBusy, RegistryError
+from mam_fsm.registry.store import BUSY_TIMEOUT
 from mam_fsm.text import duration
-
-#: How long a writer waits for a lock that something other than a registry holds.
-BUSY_TIMEOUT = 30.0
 
 #: A lock that was not won in time (a race can report it as a cancel), a serialization failure,
 #: and a deadlock.

@@ -16,13 +16,10 @@ from mam_fsm.errors import MamError, RegistryBusy, RegistryError
 from mam_fsm.files import private_folder
 from mam_fsm.registry.schema import as_if_migrated
 from mam_fsm.registry.sqlite import bell, database, owners
-from mam_fsm.registry.store import replaced
+from mam_fsm.registry.store import BUSY_TIMEOUT, replaced
 from mam_fsm.text import duration
 
 T = TypeVar("T")
-
-#: How long a writer waits for one that was stopped in the middle of a commit.
-BUSY_TIMEOUT = 30.0
 
 
 class SqliteTx:
