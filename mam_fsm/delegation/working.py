@@ -193,7 +193,8 @@ class Work(Server):
             return None
         row = ownership.row
         if task := _task_of(row) or "":
-            logger.info("job %s: %s", row.id, one_line(task, 80))
+            taken_over = " (taken over)" * (row.reason == "owner_lost")
+            logger.info("job %s%s: %s", row.id, taken_over, one_line(task, 80))
         program = Delegation(self.core.spec(row), worker.team, task, {})
         if self._repository:
             program = worktrees.in_worktree(program, self._repository)

@@ -1,13 +1,14 @@
 """What people ask of a registry: what a job waits for, and how a night's work went."""
 
 import logging
+import math
 from itertools import chain
 from typing import NamedTuple
 
 import attrs
 
 from mam_fsm.machine.wording import abridged
-from mam_fsm.registry import clocks, families, listing, queries, stored_specs
+from mam_fsm.registry import clocks, families, limits, listing, queries, stored_specs
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import Job
 from mam_fsm.registry.rows import DamagedJob, Row, as_job
@@ -26,6 +27,8 @@ class Waiting(NamedTuple):
     for_a_person: bool = False
     #: The events that a person could send.
     events: tuple[str, ...] = ()
+    #: The daily limit that holds it back.
+    limit: str | None = None
 
 
 def waiting(tx: Tx, row: Row) -> Waiting | None:
@@ -44,17 +47,30 @@ def waiting(tx: Tx, row: Row) -> Waiting | None:
     spec = stored_specs.load(tx, row)
     edges, clock = spec.table.edges[row.state], clocks.first_due(clocks.of(row))
     events = tuple(event for event in edges if event not in _NOT_A_WAY_ON)
+    needs_a_turn = bool({"continue", "inject"} & {*events})
+    if (needs_a_turn or row.reason == "daily_limit") and (held := _held_by_a_limit(tx, row)):
+        return held
     if row.reason in PAUSES:
         return Waiting(f"the {row.reason.replace('_', ' ')} to reset")
     if not events:
         return Waiting(f"the clock of {clock.name}")
-    if (
-        row.state == spec.initial
-        or row.reason == "owner_lost"
-        or {"continue", "inject"} & {*events}
-    ):
+    if row.state == spec.initial or row.reason == "owner_lost" or needs_a_turn:
         return Waiting(f"an owner that has {abridged(panes)}" if panes else "an owner")
     return Waiting(f"someone to send {abridged(list(events), ' or ')}", True, events)
+
+
+def _held_by_a_limit(tx: Tx, row: Row) -> Waiting | None:
+    """A daily limit that frees only after the job's own clock has run out needs a person."""
+    spent = [budget for budget in limits.daily_budgets(tx) if budget.spent and budget.frees_at]
+    if not spent:
+        return None
+    frees_at, budget = max((b.frees_at.timestamp(), n) for n, b in enumerate(spent) if b.frees_at)
+    name, limit = spent[budget].name, spent[budget].limit
+    # A pause ends by its own clock, which does not end the job.
+    ends_at = [c.due for c in clocks.of(row) if c.kind == "job" or row.reason not in PAUSES]
+    is_too_late = frees_at >= min(ends_at, default=math.inf)
+    words = f"room under {name}={limit:g}{', which comes after its deadline' * is_too_late}"
+    return Waiting(words, is_too_late, limit=name)
 
 
 def _was_blocked(tx: Tx, row: Row) -> bool:

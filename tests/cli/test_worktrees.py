@@ -188,3 +188,25 @@ def test_a_users_own_data_is_never_taken_for_a_worktree(repo, jobs, mam, create,
     assert jobs.get("plain").state == "completed"
     mam("prune", "--older-than", "0")
     assert (repo.with_name("mine") / "base.txt").exists()
+
+
+def test_the_report_names_a_daily_limit_that_outlasts_the_waiting_jobs(repo, jobs, mam, create):
+    create("a", "Write a.txt"), create("b", "Write b.txt")
+    create("patient", "Write c.txt", "--deadline", "job=2d")
+    mam("limits", "--turns-per-day", "1")
+    mam("delegate", "Write a.txt", "--id", "a", "--worktree", "--worker-cmd", WORKER)
+    report = mam("report").out.splitlines()
+    assert (
+        report[3][2:] == "b: waiting for room under turns_per_day=1, which comes after its deadline"
+    )
+    assert report[4] == "    mam-fsm limits --turns-per-day N"
+    assert report[7].endswith("pending, waits for room under turns_per_day=1")
+    assert report[-1] == "To take a job's work: git merge BRANCH"
+
+
+def test_the_report_gives_the_last_objection_of_a_job_that_never_passed(repo, mam, create):
+    create("a", "Write a.txt")
+    mam(*WORK, "--validate", "false")
+    line = mam("report").out.splitlines()[3]
+    assert line.startswith("✗ a ran out of tries (3 rounds")
+    assert "`false` exited" in line

@@ -46,11 +46,15 @@ def command(since: float, full: bool, as_json: bool) -> None:
     width = drawing.terminal_width()
     top = [_headline(lines, since), *_needing_a_person([n for n in lines if n.needs_a_person])]
     rest = [line for line in lines if not line.needs_a_person]
+    has_work = any(n.job.data.get("changed", "nothing") != "nothing" and _branch(n) for n in rest)
+    end = [Text("To take a job's work: git merge BRANCH", "dim")] * has_work
     # The shell's prompt, the table's heading, a blank line and the count of what is left out.
     room = (
-        len(rest) if full or not width else max(shutil.get_terminal_size().lines - len(top) - 4, 5)
+        len(rest)
+        if full or not width
+        else max(shutil.get_terminal_size().lines - len(top + end) - 4, 5)
     )
-    drawing.draw(drawing.cut(text, width) for text in (*top, *_others(rest, room, width)))
+    drawing.draw(drawing.cut(text, width) for text in (*top, *_others(rest, room, width), *end))
 
 
 def _record(line: Line) -> dict[str, Any]:
@@ -80,6 +84,8 @@ def _headline(lines: list[Line], since: float) -> Text:
     words = {"success": "completed", "failure": "failed", "cancelled": "cancelled", "live": "live"}
     counts = ", ".join(f"{totals[key]:,} {word}" for key, word in words.items() if totals[key])
     text = Text(f"Last {duration(since)}: {counts or 'no jobs'}", "bold")
+    if retried := sum(line.job.retried_as is not None for line in lines):
+        text.append(f" ({retried:,} retried)", "not bold")
     spent = [f"{totals['rounds']:,} rounds"] * bool(totals["rounds"]) + [
         usage_words(totals["usage"])
     ]
@@ -92,21 +98,25 @@ def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
     yield from (Text(), Text("Needs you", "bold"))
     mam = command_prefix()
     knocked_on = [line.job.id for line in lines if line.job.reason == "dependency_failed"]
+    held = [(line.job.id, line.waiting) for line in lines if line.waiting and line.waiting.limit]
+    if held:
+        ids, first = [id for id, _ in held], held[0][1]
+        yield Text.assemble(
+            drawing.mark(None), " ", cell(f"{abridged(ids)}: waiting for {first.words}")
+        )
+        option = str(first.limit).replace("_", "-")
+        yield Text.assemble("    ", cell(f"{mam} limits --{option} N", "dim"))
     for line in sorted(lines, key=lambda line: line.waiting is None):
         job, waiting = line.job, line.waiting
+        if job.id in knocked_on or (waiting and waiting.limit):
+            continue
         if waiting:
             what = f"waits for {waiting.words}"
             next_step = (
                 f"send -j {job.id} {waiting.events[0]}" if waiting.events else f"show {job.id}"
             )
-        elif job.id not in knocked_on:
-            facts = filter(
-                None, (_rounds(line), _took(line), usage_words(job.usage), _branch(line))
-            )
-            what = f"{job.reason} ({', '.join(facts)}): {job.detail or ''}".replace(" ()", "")
-            next_step = f"show {job.id}; {mam} retry {job.id}"
         else:
-            continue
+            what, next_step = _failure(line), f"show {job.id}; {mam} retry {job.id}"
         yield Text.assemble(drawing.mark(job.outcome), " ", cell(job.id, "bold"), " ", cell(what))
         yield Text.assemble("    ", cell(f"{mam} {next_step}", "dim"))
     if knocked_on:
@@ -115,6 +125,15 @@ def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
         )
         yield Text.assemble(drawing.mark("failure"), " ", cell(words))
         yield Text.assemble("    ", cell(f"{mam} retry --failed", "dim"))
+
+
+def _failure(line: Line) -> str:
+    job = line.job
+    facts = filter(None, (_rounds(line), _took(line), usage_words(job.usage), _branch(line)))
+    why, detail = job.reason, job.detail or ""
+    if job.reason == "limit" and line.rounds and (objection := detail.partition("\n")[2]):
+        why, detail = "ran out of tries", objection
+    return f"{why} ({', '.join(facts)}): {detail}".replace(" ()", "")
 
 
 def _others(lines: Sequence[Line], room: int, width: int | None) -> Iterator[Text]:

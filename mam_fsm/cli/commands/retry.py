@@ -57,6 +57,8 @@ def command(ids: tuple[str, ...], failed: bool, since: float | None, as_json: bo
                 say(made[-1].id)
     if as_json:
         say_json([record(job) for job in made])
+    if made and sys.stderr.isatty():
+        say("queued for `mam-fsm work`; start it if it is not running", err=True)
     if not chosen:
         say("no failed job is waiting for a retry", err=True)
     sys.exit(REFUSED if len(made) < len(chosen) else 0)
