@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -30,6 +31,7 @@ STOP_LIMIT = 2.0
 OUTPUT_LIMIT = MIB // 4
 
 _GRACE = 0.5
+_LONG_PROMPT = 16 * 1024
 _POLL = 0.05
 
 # A SIGKILLed owner cannot tidy up, so a guard inside the group waits for the end of a pipe that
@@ -222,6 +224,11 @@ class Process:
                 )
         finally:
             os.close(guard_end)
+        # Gemini CLI echoes its prompt, and at its exit drops what a full pipe has not yet taken.
+        # Only long prompts get a large pipe, since a user's pipes share one allowance.
+        if len(stdin) > _LONG_PROMPT and self._child.stdout and sys.platform == "linux":
+            with suppress(OSError):
+                fcntl.fcntl(self._child.stdout, fcntl.F_SETPIPE_SZ, MIB)
 
     def wait(
         self,

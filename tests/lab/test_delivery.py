@@ -52,6 +52,8 @@ def test_codex_with_no_animations_is_busy_until_its_reply_has_ended(tmp_path):
     with Lab(tmp_path) as lab, private_tmux(lab.work) as tmux:
         agent = tmux.start([*lab.tui("codex"), "-c", "tui.animations=false"], settle=60)
         agent.deliver(Turn("Go [[think 2]] [[stream 2]] [[stall 3]]"))
+        # Codex draws the prompt a moment before it starts on it.
+        until(lambda: lab.prompts() and "esc to interrupt" in tmux.screen(agent))
         verdicts = []
         while not any(entry["kind"] == "replied" for entry in lab.mock.entries()):
             verdicts.append(Profile.named("codex").classify(tmux.screen(agent), title="demo"))

@@ -7,6 +7,7 @@ import pytest
 
 from mam_fsm import AgentError, CommandAgent, Report, Turn
 from tests.lab.lab import AGENTS, HEADLESS, NO_COMMANDS, REPORT_ONLY, UNATTENDED, Lab
+from tests.lab.mock_model import DENIED
 
 pytestmark = pytest.mark.agents
 
@@ -26,6 +27,10 @@ def review(lab, argv, prompt="Review it"):
     return agent.collect(turn)
 
 
+def was_denied(lab):
+    return any(DENIED.search(str(entry.get("results"))) for entry in lab.mock.entries())
+
+
 @pytest.mark.parametrize("name", AGENTS)
 def test_a_headless_agent_gets_the_prompt_once_and_writes_its_report(lab, name):
     assert review(lab, lab.headless(name), f"Task:\n{PROMPT}") == Report("approve")
@@ -36,9 +41,9 @@ def test_a_headless_agent_gets_the_prompt_once_and_writes_its_report(lab, name):
 def test_claude_can_be_allowed_its_report_and_no_other_file(lab):
     argv = lab.argv("claude", "-p", *REPORT_ONLY)
     assert review(lab, argv) == Report("approve")
-    with pytest.raises(AgentError, match="bad_report"):
-        review(lab, argv, f"[[write {lab.work}/other.md]]")
-    assert "denied" in str(lab.mock.entries()[-2]["results"])
+    assert not was_denied(lab)
+    review(lab, argv, f"[[reviewer write {lab.work}/other.md]] [[reviewer and report]]")
+    assert was_denied(lab)
     assert not (lab.work / "other.md").exists()
 
 
@@ -56,15 +61,15 @@ def test_opencode_can_write_its_report_with_no_shell(lab):
     ],
     ids=lambda argv: argv[0],
 )
-def test_the_next_stricter_mode_cannot_write_a_report(lab, argv):
-    with pytest.raises(AgentError, match="bad_report"):
-        review(lab, lab.argv(*argv))
+def test_the_next_stricter_mode_cannot_write_a_report_and_so_prints_it(lab, argv):
+    assert review(lab, lab.argv(*argv)) == Report("approve")
+    assert was_denied(lab)
     assert len(lab.prompts()) == 1
 
 
 def test_an_error_from_the_model_fails_the_turn_with_its_message(lab):
     with pytest.raises(AgentError, match=r"(?s)agent_failed: .*status 1.*mock failure"):
-        review(lab, lab.headless("codex"), "[[fail 400]]")
+        review(lab, lab.headless("codex"), "[[reviewer fail 400]]")
 
 
 def test_the_docs_give_the_modes_that_are_tested():

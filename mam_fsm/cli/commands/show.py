@@ -106,7 +106,7 @@ class Story:
         for start, span, row in zip(entered, spans, history, strict=False):
             line = Text.assemble(clock(start), "  ", padded(cell(row.src), state_width))
             line.append(f"  {span:>{span_width}}  ", "dim").append(cell(row.event, "bold"))
-            if row.outcome is None and row.reason:
+            if row.outcome is None and row.reason and row.reason != row.event:
                 line.append(f" ({cell(row.reason).plain})")
             yield line
             if row.outcome in (None, "success"):
