@@ -4,15 +4,30 @@ import fcntl
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from mam_fsm.files import StrPath
+
+T = TypeVar("T")
 
 _open: "weakref.WeakSet[PrivateFile]" = weakref.WeakSet()
 #: A `fork` waits until nobody holds this.
 no_fork = threading.RLock()
+
+
+def holding(lock: "threading.RLock", work: Callable[[], T]) -> T:
+    """Do work under a thread's lock. From Python 3.14, Ctrl-C can leave a `with lock:` held."""
+    try:
+        lock.acquire()
+        return work()
+    finally:
+        try:  # noqa: SIM105
+            lock.release()
+        except RuntimeError:
+            pass  # we never got it
 
 
 class PrivateFile:
@@ -21,15 +36,19 @@ class PrivateFile:
     fd = -1
 
     def __init__(self, path: StrPath, flags: int) -> None:
-        with no_fork:
+        def open_it() -> None:
             self.fd = os.open(path, flags, 0o666)
             _open.add(self)
 
+        holding(no_fork, open_it)
+
     def close(self) -> None:
-        with no_fork:
+        def close_it() -> None:
             fd, self.fd = self.fd, -1
             if fd >= 0:
                 os.close(fd)
+
+        holding(no_fork, close_it)
 
     def __enter__(self) -> Self:
         return self

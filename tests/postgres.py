@@ -52,7 +52,7 @@ class Cluster:
             "port": self.port,
             "unix_socket_directories": self.folder,
             "fsync": "on" if fsync else "off",
-            "max_connections": 300,
+            "max_connections": 600,  # a hundred nested commands hold four each
             # These live in the folder, so a killed server leaves nothing in /dev/shm.
             "dynamic_shared_memory_type": "mmap",
         } | settings

@@ -29,7 +29,7 @@ def test_snippets_run(page, tmp_path, request):
         env["DATABASE_URL"] = request.getfixturevalue("cluster").new_registry()
     with private_tmux(tmp_path) as tmux:
         env["TMUX"] = f"{tmux.socket},0,0"  # which makes it the default server
-        if '"work:' in code:
+        if '"work' in code:
             agent = [sys.executable, str(ROOT / "examples" / "scripted_agent.py")]
             tmux(
                 "new-session", "-d", "-s", "work", "-x", "120", "-y", "80", "-c", str(work), *agent

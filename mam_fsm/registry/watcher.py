@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 import attrs
 
 from mam_fsm.errors import WaitTimeout
+from mam_fsm.locks import holding
 from mam_fsm.numbers import check_seconds
 from mam_fsm.registry import queries
 from mam_fsm.registry.queries import Progress
@@ -67,7 +68,7 @@ class Watcher:
         _watchers.add(self)
 
     def forget_thread(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._subscribers: set[_Subscriber] = set()
         # The write end of a pipe that interrupts the thread's sleep; None while no thread runs.
         self._poke: int | None = None
@@ -98,17 +99,18 @@ class Watcher:
         """
         subscriber = _Subscriber(None if jobs is None else set(jobs), wake, since)
         try:
-            with self._lock:
-                self._subscribers.add(subscriber)
-                if self._poke is None:
-                    self._start()
-                else:
-                    with suppress(BlockingIOError):
-                        os.write(self._poke, b".")
+            holding(self._lock, lambda: self._subscribe(subscriber))
             yield
         finally:
-            with self._lock:
-                self._subscribers.discard(subscriber)
+            holding(self._lock, lambda: self._subscribers.discard(subscriber))
+
+    def _subscribe(self, subscriber: _Subscriber) -> None:
+        self._subscribers.add(subscriber)
+        if self._poke is None:
+            self._start()
+        else:
+            with suppress(BlockingIOError):
+                os.write(self._poke, b".")
 
     def _start(self) -> None:
         poked, poke = os.pipe()

@@ -73,5 +73,7 @@ def test_its_manuals_snippets_run(release, tmp_path_factory, request):
 def test_its_examples_pass_their_own_tests(release, tmp_path):
     for part in ("examples", "tests", "pyproject.toml"):
         subprocess.run(["cp", "-R", release / part, tmp_path], check=True)
+    # That release's helper imports a private module of the command. The examples do not.
+    subprocess.run(["cp", ROOT / "tests/cli/shell.py", tmp_path / "tests/cli"], check=True)
     argv = [sys.executable, "-m", "pytest", "-q", "tests/examples"]
     subprocess.run(argv, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)

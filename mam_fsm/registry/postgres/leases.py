@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
+from mam_fsm.locks import holding
 from mam_fsm.registry.postgres.connection import Connection, rows
 from mam_fsm.registry.postgres.pool import Pool
 from mam_fsm.registry.postgres.schema import CLOCK, EVICT
@@ -67,16 +68,18 @@ class Leases:
 
     def add(self, on_lost: Callable[[], None]) -> Lease:
         lease = Lease(self, on_lost, time.monotonic() + self._length)
-        with self._lock:
+
+        def hold() -> None:
             if self._retired is None:
                 self._start()
             self._held[lease.token] = lease
+
+        holding(self._lock, hold)
         return lease
 
     def remove(self, lease: Lease) -> None:
         if self._pid == os.getpid():  # a child may have inherited the lock while it was taken
-            with self._lock:
-                self._held.pop(lease.token, None)
+            holding(self._lock, lambda: self._held.pop(lease.token, None))
 
     def _start(self) -> None:
         retired = threading.Event()

@@ -8,8 +8,11 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
+from mam_fsm.errors import RegistryBusy
+from mam_fsm.locks import holding
 from mam_fsm.registry.postgres.connection import Connection
 from mam_fsm.registry.postgres.faults import Unreachable
 
@@ -20,8 +23,9 @@ SIZE = 4
 
 class _Slot:
     def __init__(self) -> None:
-        # A plain lock in a `with`, unlike a semaphore or a queue, cannot be leaked by Ctrl-C.
-        self.lock = threading.Lock()
+        # Unlike a semaphore or a queue, a lock that knows its holder cannot be leaked by Ctrl-C.
+        self.lock = threading.RLock()
+        self.in_use = False
         self.connection: Connection | None = None
 
 
@@ -35,19 +39,25 @@ class Pool:
     def use(self, work: Callable[[Connection], T]) -> T:
         asked_at = time.monotonic()
         for slot in self._slots:
-            if not slot.lock.locked():
+            if not slot.in_use:
                 break
         else:
             slot = next(self._turns)
-        with slot.lock:
+        return holding(slot.lock, lambda: self._use(slot, work, asked_at))
+
+    def _use(self, slot: _Slot, work: Callable[[Connection], T], asked_at: float) -> T:
+        if slot.in_use:  # by this same thread, which a signal handler has interrupted
+            raise RegistryBusy("the registry was used in the middle of its own transaction")
+        try:
+            slot.in_use = True
             if slot.connection is None or not slot.connection.idle:
                 _empty(slot)
                 slot.connection = self._open(asked_at)
-            try:
-                return work(slot.connection)
-            finally:
-                if not slot.connection.idle:
-                    _empty(slot)
+            return work(slot.connection)
+        finally:
+            slot.in_use = False
+            if slot.connection and not slot.connection.idle:
+                _empty(slot)
 
     def _open(self, asked_at: float) -> Connection:
         # Threads that queued behind a failed attempt share it, or the last would wait for hours.
@@ -61,8 +71,7 @@ class Pool:
 
     def close(self) -> None:
         for slot in self._slots:
-            with slot.lock:
-                _empty(slot)
+            holding(slot.lock, partial(_empty, slot))
 
 
 def _empty(slot: _Slot) -> None:

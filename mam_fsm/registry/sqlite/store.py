@@ -129,7 +129,7 @@ class SqliteStore:
         return lock
 
     def _transact(self, begin: str, work: Callable[[SqliteTx], T]) -> tuple[T, bool]:
-        with self._using:
+        def transact() -> tuple[T, bool]:
             if self._inside is not None:
                 self._refuse_reentry()
             try:
@@ -145,6 +145,8 @@ class SqliteStore:
                 raise
             except (OSError, sqlite3.Error) as error:
                 raise self._explain(error) from error
+
+        return locks.holding(self._using, transact)
 
     def _run(self, begin: str, work: Callable[[SqliteTx], T]) -> tuple[T, bool]:
         tx = self._connected()
