@@ -77,7 +77,7 @@ def test_it_keeps_to_its_concurrency_and_finishes_what_it_has_when_stopped(reg):
 @pytest.mark.parametrize("has_pidfd", [True, False])
 def test_it_takes_over_from_an_owner_that_is_killed(reg, location, monkeypatch, has_pidfd):
     if not has_pidfd:
-        monkeypatch.delattr(os, "pidfd_open")
+        monkeypatch.delattr(os, "pidfd_open", raising=False)
     stop = threading.Event()
     with ThreadPoolExecutor(1) as pool, python(SCRIPT, location) as script:
         script.stdout.readline()

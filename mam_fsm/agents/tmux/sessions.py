@@ -43,8 +43,11 @@ def start(
     # A crashed agent's last screen says why it crashed.
     keep_pane = ["set-option", "-p", "-t", f"={name}:", "remain-on-exit", "on"]
     keep_session = ["set-option", "-t", f"={name}:", "destroy-unattached", "off"]
+    # tmux 3.2 ignores a new session's size. Resizing would fix it for good, even for a viewer.
+    resize = ["resize-window", "-t", f"={name}:", "-x", str(size[0]), "-y", str(size[1])]
+    unfix = ["set-option", "-w", "-u", "-t", f"={name}:", "window-size"]
     try:
-        return Pane.from_address(name, server.run(create, keep_session, keep_pane))
+        return Pane.from_address(name, server.run(create, keep_session, keep_pane, resize, unfix))
     except (Refused, NoAnswer, ValueError, BadInput) as error:
         Path(script).unlink(missing_ok=True)
         raise BadInput(f'cannot start the tmux session "{name}": {error}') from None

@@ -68,7 +68,7 @@ def command(
             "Give one worker: --worker PANE, --worker-agent NAME or --worker-cmd CMD."
         )
     is_built_in = spec in (None, "lifecycle", "unattended")
-    if not is_built_in and max_rounds is not None:
+    if spec not in (None, "unattended") and max_rounds is not None:
         raise click.UsageError("Give --spec or --max-rounds, not both: a spec has its own limit.")
     text, [team] = options.read_task(task), agents.teams()
     check_request(text, what="the task")
