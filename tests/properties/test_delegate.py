@@ -230,12 +230,16 @@ def test_a_fault_at_any_call_ends_the_job_at_once_and_is_not_hidden(location, to
             for when in ("before", "before the commit", "after")
             if when != "before the commit" or kind == "store.write"
         ]
-        assert len(cases) >= 36
         failures = []
         for number, saboteur in enumerate(cases):
             team, got = play(reg, f"job{number}", saboteur)
+            # A slow visit is watched, which takes reads that a quick one never makes.
+            if saboteur.point[0] == "store.read" and not saboteur.struck:
+                assert got.outcome == "success"
+                continue
             try:
                 check_ending(reg, f"job{number}", saboteur, team, got)
             except AssertionError as failure:
                 failures.append(f"{saboteur.when} {saboteur.point}: {got!r:.200}\n{failure}")
         assert not failures, "\n\n".join(failures)
+        assert sum(saboteur.struck for saboteur in cases) >= 36
