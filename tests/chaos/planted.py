@@ -3,7 +3,6 @@
 Each is put in place before the clients are forked, so they run a library that really has it.
 """
 
-import time
 from unittest.mock import patch
 
 from mam_fsm.governor.tables import GovernorState
@@ -14,7 +13,7 @@ from mam_fsm.running.turn_records import Past
 from tests.chaos import nights, scenarios
 
 _send, _is_overdue = changes.send, rules.is_overdue
-_owners_send, _release = Ownership.send, Ownership.release
+_owners_send = Ownership.send
 _on_entering, _tell = clocks.on_entering, families._tell
 
 
@@ -49,9 +48,9 @@ def _send_and_keep(ownership, message):
     return _owners_send(ownership, message._replace(unowned_in=()))
 
 
-def _release_slowly(ownership, version=None):
-    time.sleep(0.02)
-    return _release(ownership, version)
+def _leave_without_releasing(ownership, version=None):
+    """To the registry, this is a death just after the step."""
+    ownership.walk_away()
 
 
 def _restart_the_jobs_clock(spec, name, now, before=(), within=None):
@@ -102,9 +101,9 @@ BUGS = {
         patch.object(Ownership, "send", _send_whatever_the_visit),
         nights.runner_kills,
     ),
-    "a job is let go only after its step into a wait": (
+    "a step into a wait keeps its owner": (
         "wait_had_an_owner",
-        patch.multiple(Ownership, send=_send_and_keep, release=_release_slowly),
+        patch.multiple(Ownership, send=_send_and_keep, release=_leave_without_releasing),
         nights.runner_kills,
     ),
     "a takeover forgets the turn in the pane": (

@@ -240,7 +240,8 @@ def _inspect_folder(setup, stored):
             path = folder / f"{id}.json"
             if not path.exists() or orjson.loads(path.read_bytes())["status"] != each.job.state:
                 yield f"the mirror of job {id} is not {each.job.state}"
-        logged = map(orjson.loads, (folder / "events.log").read_bytes().splitlines())
+        log = folder / "events.log"  # it is made at the first step
+        logged = map(orjson.loads, log.read_bytes().splitlines() if log.exists() else [])
         cursors = sorted(step.cursor for each in stored.values() for step in each.history)
         # The registry of an older release comes with the line of a job that it has pruned.
         if [line["cursor"] for line in logged if line["job_id"] != "pruned"] != cursors:

@@ -15,6 +15,7 @@ def stage():
 
 
 @pytest.mark.chaos
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("bug", planted.BUGS)
 def test_bug_planted_in_the_running_library_is_caught(stage, bug):
     assert planted.is_caught(stage, bug)
