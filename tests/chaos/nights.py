@@ -38,8 +38,13 @@ def pane_kills(stage, count):
 
         with stage.round(client=client) as round:
             for _ in range(count):
+                slot = stage.dice.randrange(CLIENTS)
+                # On a busy machine, kills that went by time alone would all come before a prompt.
+                before, patience = len(tmux.prompts(panes[slot])), stage.dice.choice([0, 0, 50])
+                for _ in range(patience):
+                    time.sleep(0.1 * (len(tmux.prompts(panes[slot])) == before))
                 time.sleep(stage.dice.uniform(0, 0.6 + (round.setup.lease or 0) / 2))
-                round.replace(stage.dice.randrange(CLIENTS))
+                round.replace(slot)
             for prompt in (prompt for pane in panes for prompt in tmux.prompts(pane)):
                 for id in re.findall(r"\[task (\S+)\]", prompt):
                     round.diary.write("prompted", id=id)
