@@ -6,16 +6,18 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial, wraps
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import ParamSpec, Self, TypeVar
 
 from mam_fsm.files import StrPath
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _open: "weakref.WeakSet[PrivateFile]" = weakref.WeakSet()
 #: A `fork` waits until nobody holds this.
-no_fork = threading.RLock()
+_no_fork = threading.RLock()
 
 
 def holding(lock: "threading.RLock", work: Callable[[], T]) -> T:
@@ -30,25 +32,31 @@ def holding(lock: "threading.RLock", work: Callable[[], T]) -> T:
             pass  # we never got it
 
 
+def without_forks(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a `fork` in another thread wait until this function has returned."""
+
+    @wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        return holding(_no_fork, partial(function, *args, **kwargs))
+
+    return guarded
+
+
 class PrivateFile:
     """An open file that is closed in a forked child, and when nothing refers to it."""
 
     fd = -1
 
+    @without_forks
     def __init__(self, path: StrPath, flags: int) -> None:
-        def open_it() -> None:
-            self.fd = os.open(path, flags, 0o666)
-            _open.add(self)
+        self.fd = os.open(path, flags, 0o666)
+        _open.add(self)
 
-        holding(no_fork, open_it)
-
+    @without_forks
     def close(self) -> None:
-        def close_it() -> None:
-            fd, self.fd = self.fd, -1
-            if fd >= 0:
-                os.close(fd)
-
-        holding(no_fork, close_it)
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +65,7 @@ class PrivateFile:
         self.close()
 
     def __del__(self) -> None:
-        # No `no_fork` here, since the collector runs anywhere. A child must not close it again.
+        # No `_no_fork` here, since the collector runs anywhere. A child must not close it again.
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
@@ -68,11 +76,11 @@ def _close_inherited() -> None:
     for file in list(_open):
         with suppress(OSError):
             file.close()
-    no_fork.release()
+    _no_fork.release()
 
 
 os.register_at_fork(
-    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_close_inherited
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_close_inherited
 )
 
 

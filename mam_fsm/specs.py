@@ -39,6 +39,19 @@ class JobEvent(StrEnum):
     CANCEL = "cancel"
 
 
+def _work_and_review(max_rounds: int) -> list[Edge]:
+    """The edges that both lifecycles have."""
+    check_count("max_rounds", max_rounds, least=1, most=MAX_LIMIT + 1, error=SpecError)
+    return [
+        Edge("pending", "inject", "injecting"),
+        Edge("injecting", "delivered", "running"),
+        Edge("running", "complete", "completed"),
+        Edge("running", "review", "reviewing"),
+        Edge("reviewing", "approve", "completed"),
+        Edge("reviewing", "revise", "injecting", limit=max_rounds - 1, otherwise="error"),
+    ]
+
+
 def job_lifecycle(
     max_rounds: int = ROUNDS,
     pending: float = 300,
@@ -47,7 +60,6 @@ def job_lifecycle(
     reviewing: float = 1800,
 ) -> Spec:
     """The life of a delegated job. The arguments after `max_rounds` are deadlines, in seconds."""
-    check_count("max_rounds", max_rounds, least=1, most=MAX_LIMIT + 1, error=SpecError)
     return Spec(
         "lifecycle",
         initial="pending",
@@ -61,12 +73,7 @@ def job_lifecycle(
             State("cancelled", outcome="cancelled", doc="Stopped on request."),
         ],
         edges=[
-            Edge("pending", "inject", "injecting"),
-            Edge("injecting", "delivered", "running"),
-            Edge("running", "complete", "completed"),
-            Edge("running", "review", "reviewing"),
-            Edge("reviewing", "approve", "completed"),
-            Edge("reviewing", "revise", "injecting", limit=max_rounds - 1, otherwise="error"),
+            *_work_and_review(max_rounds),
             Edge("*", "timeout", "error"),
             Edge("*", "fail", "error"),
             Edge("*", "cancel", "cancelled"),
@@ -85,7 +92,6 @@ def unattended_lifecycle(
 
     `deadline` is the whole job's, and the only clock that runs while the job waits.
     """
-    check_count("max_rounds", max_rounds, least=1, most=MAX_LIMIT + 1, error=SpecError)
     check_count("takeovers", takeovers, most=MAX_LIMIT, error=SpecError)
     after_a_death = {
         "pending": "pending",
@@ -115,12 +121,7 @@ def unattended_lifecycle(
         ],
         groups=[Group("turn", ["injecting", "running"], doc="The worker's turn.")],
         edges=[
-            Edge("pending", "inject", "injecting"),
-            Edge("injecting", "delivered", "running"),
-            Edge("running", "complete", "completed"),
-            Edge("running", "review", "reviewing"),
-            Edge("reviewing", "approve", "completed"),
-            Edge("reviewing", "revise", "injecting", limit=max_rounds - 1, otherwise="error"),
+            *_work_and_review(max_rounds),
             *(Edge("turn", why, "paused") for why in PAUSES),
             Edge("paused", "timeout", "pending"),
             *(Edge("reviewing", why, "review_paused") for why in PAUSES),

@@ -46,7 +46,6 @@ class _World:
     #: The results that were really allowed, as keys, and those of them with a job, by its id.
     allowed: TemporaryMap[int] = attrs.Factory(TemporaryMap)
     jobs: TemporaryMap[str] = attrs.Factory(TemporaryMap)
-    has_jobs: bool = False
     #: A job is live here only if both policies started it: no other's length is known.
     live: set[str] = attrs.Factory(set)
     #: The number and the end of each spawn that outlasted the circuit's window.
@@ -94,14 +93,14 @@ class _World:
         # What the record does not explain came from outside: a ledger, or the caller's lock.
         if was.reason == "DEDUP_HIT" and candidate.identity not in self.allowed:
             usage = attrs.evolve(usage, seen="was in the ledger")
-        if was.reason == "SINGLEFLIGHT_LIVE" and not self.has_jobs:
+        if was.reason == "SINGLEFLIGHT_LIVE" and not self.jobs:
             usage = attrs.evolve(usage, live=Use(policy.max_live))
 
         would = decide(policy, candidate, usage)
         if was.decision == "ALLOW":
             self.allowed[candidate.identity] = 1
         if was.job_id:
-            self.jobs[was.job_id], self.has_jobs = candidate.identity, True
+            self.jobs[was.job_id] = candidate.identity
         if would.decision == "ALLOW":
             tally.spend(candidate, was.family, now)
             if was.job_id:

@@ -36,3 +36,7 @@ class TemporaryMap(MutableMapping[str, V]):
 
     def __len__(self) -> int:
         return int(self._db.execute("SELECT count(*) FROM map").fetchone()[0])
+
+    def __bool__(self) -> bool:
+        # Without this, Python would count every row.
+        return bool(self._db.execute("SELECT 1 FROM map LIMIT 1").fetchall())

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from mam_fsm import inside
 from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.files import StrPath
-from mam_fsm.locks import no_fork
+from mam_fsm.locks import without_forks
 from mam_fsm.registry.sqlite.store import SqliteStore
 from mam_fsm.registry.store import Store
 
@@ -61,11 +61,10 @@ def open_store(where: Path | str, clock: Callable[[], float] | None, lease: floa
     )
 
 
+@without_forks  # a child forked in the middle of an import would wait for it for ever
 def _postgres() -> "type[PostgresStore]":
     try:
-        # A child forked in the middle of another thread's import would wait for it for ever.
-        with no_fork:
-            from mam_fsm.registry.postgres.store import PostgresStore
+        from mam_fsm.registry.postgres.store import PostgresStore
     except ImportError as error:
         raise RegistryError(
             "a PostgreSQL registry needs psycopg: pip install 'mam-fsm[postgres]'"

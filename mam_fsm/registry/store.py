@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
 
-from mam_fsm.errors import RegistryReplaced
+from mam_fsm.errors import RegistryBusy, RegistryReplaced
 from mam_fsm.registry.schema import check_format
 
 T = TypeVar("T")
@@ -127,3 +127,10 @@ def install(tx: Tx, part: str, version: int, schema: Sequence[str]) -> None:
         for statement in schema:
             tx.execute(statement)
         tx.execute("INSERT INTO formats VALUES (?, ?)", (part, version))
+
+
+def used_inside_itself() -> RegistryBusy:
+    return RegistryBusy(
+        "the registry was used in the middle of its own transaction, as a signal handler can; "
+        "let the handler raise or set a flag instead"
+    )

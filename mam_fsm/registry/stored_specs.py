@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 import orjson
 
 from mam_fsm.errors import SpecError
-from mam_fsm.locks import no_fork
+from mam_fsm.locks import without_forks
 from mam_fsm.machine import Spec
 from mam_fsm.registry.rows import DamagedJob, Row, damaged
 from mam_fsm.registry.store import Tx
@@ -24,20 +24,19 @@ def admit(spec: Spec | None) -> Spec:
 
 
 @cache
+@without_forks  # a child forked in the middle of an import would wait for it for ever
 def prepare() -> Spec:
     """Import all that stepping needs, which a process that only reads jobs never does.
 
     It is slow, so call it before taking a lock. It returns the default spec.
     """
-    # A child forked in the middle of another thread's import would wait for it for ever.
-    with no_fork:
-        from mam_fsm.machine.verifier import verify
-        from mam_fsm.specs import job_lifecycle
+    from mam_fsm.machine.verifier import verify
+    from mam_fsm.specs import job_lifecycle
 
-        spec = job_lifecycle()
-        verify(spec)
-        _remember(_hash(orjson.dumps(spec.to_dict()).decode()), spec)
-        return spec
+    spec = job_lifecycle()
+    verify(spec)
+    _remember(_hash(orjson.dumps(spec.to_dict()).decode()), spec)
+    return spec
 
 
 @lru_cache(maxsize=128)

@@ -23,6 +23,7 @@ from mam_fsm.signals import Interrupted, fatal, interruptible
 from mam_fsm.specs import ROUNDS, job_lifecycle, unattended_lifecycle
 
 _SHOWN_LINES = 12
+_LIFECYCLES = {None: job_lifecycle, "lifecycle": job_lifecycle, "unattended": unattended_lifecycle}
 
 
 @click.command("delegate")
@@ -67,14 +68,16 @@ def command(
         raise click.UsageError(
             "Give one worker: --worker PANE, --worker-agent NAME or --worker-cmd CMD."
         )
-    is_built_in = spec in (None, "lifecycle", "unattended")
     if spec not in (None, "unattended") and max_rounds is not None:
         raise click.UsageError("Give --spec or --max-rounds, not both: a spec has its own limit.")
     text, [team] = options.read_task(task), agents.teams()
-    check_request(text, what="the task")
-    built_in = unattended_lifecycle if spec == "unattended" else job_lifecycle
-    default = team.stretched(built_in(max_rounds or ROUNDS))
-    chosen = options.choose_spec(None if is_built_in else spec, deadlines, default)
+    check_request(text, what="the task")  # before a registry is made for it
+    if lifecycle := _LIFECYCLES.get(spec):
+        # Stretched here, and not by `Order`, so that --deadline has the last word.
+        stretched = team.stretched(lifecycle(max_rounds or ROUNDS))
+        chosen = options.choose_spec(None, deadlines, stretched)
+    else:
+        chosen = options.choose_spec(spec, deadlines)
     reg = open_registry()
     order = Order(text, chosen, id, data, parent=parent, needs=needs, worktree=agents.worktree)
     plan = order.for_registry(reg, team)

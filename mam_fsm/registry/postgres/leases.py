@@ -92,10 +92,12 @@ class Leases:
         self._retired = retired
 
     def retire_if_idle(self) -> None:
-        with self._lock:
+        def retire() -> None:
             if self._retired and not self._held:
                 retired, self._retired = self._retired, None
                 retired.set()
+
+        holding(self._lock, retire)
 
     def _current(self) -> list[Lease]:
         with self._lock:

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from mam_fsm.errors import RegistryBusy
 from mam_fsm.locks import holding
 from mam_fsm.registry.postgres.connection import Connection
 from mam_fsm.registry.postgres.faults import Unreachable
+from mam_fsm.registry.store import used_inside_itself
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Pool:
 
     def _use(self, slot: _Slot, work: Callable[[Connection], T], asked_at: float) -> T:
         if slot.in_use:  # by this same thread, which a signal handler has interrupted
-            raise RegistryBusy("the registry was used in the middle of its own transaction")
+            raise used_inside_itself()
         try:
             slot.in_use = True
             if slot.connection is None or not slot.connection.idle:

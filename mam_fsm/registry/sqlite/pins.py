@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mam_fsm.files import StrPath
-from mam_fsm.locks import PrivateFile, no_fork
+from mam_fsm.locks import PrivateFile, without_forks
 
 #: For each file's suffix, the start and length of the bytes that every connection locks.
 _IN_USE = {"": (0x40000002, 510), "-shm": (128, 1)}
@@ -29,22 +29,22 @@ class Pin:
         self._files: dict[str, PrivateFile] = {}
 
     @classmethod
+    @without_forks
     def join(cls, path: Path) -> "Pin":
         """Call this before connecting."""
         inode = _inode(path)
-        with no_fork:
-            pin = _pins.setdefault(inode, cls(path, inode))
-            pin.users += 1
+        pin = _pins.setdefault(inode, cls(path, inode))
+        pin.users += 1
         return pin
 
+    @without_forks
     def hold(self) -> None:
         """Call this once the connection has read the database in WAL mode."""
         # macOS has these locks too, but lays the request out in another order.
         if sys.platform == "linux":
-            with no_fork:
-                for suffix in _IN_USE.keys() - self._files.keys():
-                    self._files[suffix] = PrivateFile(f"{self._path}{suffix}", os.O_RDONLY)
-                self._set(fcntl.F_RDLCK)
+            for suffix in _IN_USE.keys() - self._files.keys():
+                self._files[suffix] = PrivateFile(f"{self._path}{suffix}", os.O_RDONLY)
+            self._set(fcntl.F_RDLCK)
 
     def is_stale(self) -> bool:
         """Whether the name has come to mean another file. SQLite would go on with the old one."""
@@ -53,20 +53,20 @@ class Pin:
         except FileNotFoundError:
             return True
 
+    @without_forks
     def loosen(self) -> None:
         """Call this before closing a connection, so that the last one can fold the log in."""
-        with no_fork:
-            if self.users == 1:
-                self._set(fcntl.F_UNLCK)
+        if self.users == 1:
+            self._set(fcntl.F_UNLCK)
 
+    @without_forks
     def leave(self) -> None:
         """Call this after closing a connection."""
-        with no_fork:
-            self.users -= 1
-            if not self.users:
-                while self._files:
-                    self._files.popitem()[1].close()
-                _pins.pop(self._inode, None)
+        self.users -= 1
+        if not self.users:
+            while self._files:
+                self._files.popitem()[1].close()
+            _pins.pop(self._inode, None)
 
     def _set(self, kind: int) -> None:
         for suffix, file in self._files.items():

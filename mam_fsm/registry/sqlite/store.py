@@ -16,7 +16,7 @@ from mam_fsm.errors import MamError, RegistryBusy, RegistryError
 from mam_fsm.files import private_folder
 from mam_fsm.registry.schema import as_if_migrated
 from mam_fsm.registry.sqlite import bell, database, owners
-from mam_fsm.registry.store import BUSY_TIMEOUT, replaced
+from mam_fsm.registry.store import BUSY_TIMEOUT, replaced, used_inside_itself
 from mam_fsm.text import duration
 
 T = TypeVar("T")
@@ -190,10 +190,7 @@ class SqliteStore:
 
     def _refuse_reentry(self) -> None:
         if self._inside == threading.get_ident():
-            raise RegistryBusy(
-                f"registry {self.name} was used in the middle of its own transaction, as a signal "
-                "handler can; let the handler raise or set a flag instead"
-            )
+            raise used_inside_itself()
 
     def _busy(self) -> RegistryBusy:
         return RegistryBusy(
@@ -263,12 +260,14 @@ class SqliteStore:
         self._using.release()
 
     def close(self) -> None:
-        self._owners.drop_spares()
-        with self._using:
+        def disconnect() -> None:
             self._lock = None  # it closes once no writer is using it
             tx, self._tx = self._tx, None
             if tx:
                 tx.db.close()
+
+        self._owners.drop_spares()
+        locks.holding(self._using, disconnect)
 
     def __del__(self) -> None:
         if self._tx:
