@@ -5,10 +5,20 @@ import math
 import attrs
 import pytest
 
-from mam_fsm import BadInput, Edge, JobFailed, JobFinished, StaleVersion, job_lifecycle
+from mam_fsm import (
+    BadInput,
+    Edge,
+    JobFailed,
+    JobFinished,
+    RegistryError,
+    StaleVersion,
+    State,
+    job_lifecycle,
+)
 from mam_fsm.registry import rules
-from tests.machine.samples import PIPELINE
+from tests.machine.samples import ENDS, PIPELINE, machine
 from tests.properties.owners import die
+from tests.registry.test_edges import damage
 
 
 def coding(reg, spec=PIPELINE):
@@ -121,3 +131,35 @@ def test_a_timed_cycle_ends_at_the_most_steps(timed, monkeypatch):
     while job.outcome is None:
         job = timed.send(job.id, "spin")
     assert (job.version, job.reason) == (20, "limit")
+
+
+def test_within_gives_a_clock_to_a_state_that_has_none(timed):
+    timed.create(PIPELINE, "j")
+    timed.send("j", "planned", within=5)
+    assert due(timed) == {"job": ("fail", 7200), "state": ("timeout", 5)}
+
+
+def test_a_lone_state_clock_is_stored_as_release_0_2_stores_it(timed):
+    # That release moves `deadline_at` and knows nothing of `clocks`, which would go stale.
+    timed.send(timed.create(id="j").id, "inject")
+    assert timed.core.current("j").clocks is None
+
+
+def test_a_state_clock_and_a_heartbeat_both_run(timed):
+    spec = machine({"a": 100}, ("a", "finish", "done"))
+    timed.create(attrs.evolve(spec, states=[State("a", 100, heartbeat=10), *ENDS]), "j")
+    assert due(timed) == {"state": ("timeout", 100), "heartbeat": ("timeout", 10)}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("deadline_at = NULL", "it is live and has no deadline"),
+        ("clocks = '[7]'", r"its clocks cannot be read \(.+\)"),
+    ],
+)
+def test_damaged_clocks_are_named(timed, change, cause):
+    coding(timed)
+    damage(timed, change)
+    with pytest.raises(RegistryError, match=f"^job j is damaged in the registry: {cause}$"):
+        timed.send("j", "coded")
