@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. A test that takes `reg` or `location` runs on every store."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -58,3 +59,9 @@ def timed(location, clock):
     """A registry on the fake clock."""
     with mam_fsm.Registry(location, clock=clock) as registry:
         yield registry
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as threads:
+        yield threads

@@ -82,6 +82,9 @@ def run(name, resume, workers):
         shutil.rmtree(folder, ignore_errors=True)
     copy_project(TARGETS[name], folder)
     mutmut(folder, "run", f"--max-children={workers}")
+    if resume and (doubtful := [m for m, status in statuses(folder).items() if status != "killed"]):
+        # New tests may catch a survivor, and a busy machine may have caused a timeout.
+        mutmut(folder, "run", f"--max-children={workers}", *doubtful)
     results = statuses(folder)
 
     survivors = Counter(identify(folder, m) for m in results if results[m] not in CAUGHT)
@@ -100,7 +103,7 @@ def run(name, resume, workers):
 def main():
     parser = argparse.ArgumentParser("python -m tests.mutation", description=__doc__)
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
-    parser.add_argument("--resume", action="store_true", help="rerun only what has changed")
+    parser.add_argument("--resume", action="store_true", help="keep the kills in unchanged code")
     parser.add_argument("--workers", type=int, default=1)
     args = parser.parse_args()
     if unknown := set(args.targets) - set(TARGETS):

@@ -33,6 +33,10 @@ TARGETS = {
     ),
     "runner": Target(
         sources=["mam_fsm/running/runner.py"],
-        tests=["tests/running/test_run.py", "-k", f"not ({SLOW})"],
+        tests=[
+            *("tests/running/test_run.py", "tests/running/test_runner.py"),
+            "tests/delegation/test_table.py",
+            *("-k", f"not ({SLOW} or panes or validator or give_its_job_up or workers_folder)"),
+        ],
     ),
 }

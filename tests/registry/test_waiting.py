@@ -1,19 +1,12 @@
 """Waiting for jobs, and following their transitions."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from mam_fsm import BadInput, JobNotFound, WaitTimeout, job_lifecycle
 from mam_fsm.registry import watcher
 from tests.support import python, until
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(4) as executor:
-        yield executor
 
 
 def waiting(reg):

@@ -4,7 +4,6 @@ import signal
 import subprocess
 import textwrap
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from typing import Literal
 
@@ -43,12 +42,6 @@ def events(reg, id="j"):
 
 def reaches(reg, state, id="j"):
     return until(lambda: [job for job in reg.jobs(state) if job.id == id])[0]
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor() as threads:
-        yield threads
 
 
 def test_a_visit_knows_its_job_its_number_and_how_it_was_entered(reg):
