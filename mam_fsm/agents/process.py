@@ -25,8 +25,9 @@ from mam_fsm.files import StrPath
 from mam_fsm.locks import PrivateFile
 from mam_fsm.text import MIB, fit, one_line
 
-#: Seconds that a wait may take to return after `stop` is set.
-STOP_LIMIT = 2.0
+#: Seconds that a wait may take to return after `stop` is set. It needs under two, but a caller that
+#: gave up on a busy machine would return while the command's children were still at work.
+STOP_LIMIT = 10.0
 #: Bytes kept of each output. A longer one loses its middle.
 OUTPUT_LIMIT = MIB // 4
 
@@ -167,7 +168,7 @@ def new_tag() -> str:
 def tag_for(turn: Turn) -> str:
     """Store the tag of a turn's program. First end what a killed owner's may have left running."""
     if turn.resumes == "takeover" and (old := turn.saved.get("process")):
-        strays.end(strays.family(0, old), signal.SIGTERM, _GRACE)
+        strays.end([], old, signal.SIGTERM, _GRACE)
     turn.job.save({"process": (tag := new_tag())})
     return tag
 
@@ -278,10 +279,10 @@ class Process:
                     read_until(is_over, _GRACE)
                 finally:
                     self._signal(signal.SIGKILL)
-                    survivors = tuple(
-                        p.pid for p in strays.end(outside, signal.SIGTERM, _GRACE / 2)
-                    )
+                    if not is_done:
+                        outside = strays.end(outside, self._tag, signal.SIGTERM, _GRACE / 2)
             read_until(is_over, _GRACE)
+        survivors = tuple(member.pid for member in outside)
         status = -signal.SIGKILL if child.returncode is None else child.returncode
         return Finished(int(status), stdout.text(), stderr.text(), was_cut_short, survivors)
 

@@ -50,9 +50,11 @@ def still_running(members: Collection[Found]) -> list[Found]:
     return [p for p in _processes("") if (p.pid, p.started) in known] if members else []
 
 
-def end(members: Collection[Found], first: int, seconds: float) -> list[Found]:
+def end(members: Collection[Found], tag: str, first: int, seconds: float) -> list[Found]:
     """Signal processes, and kill those that stay for so long. Return any that we may not kill."""
     for number, wait in ((first, seconds), (signal.SIGKILL, 0.25)):
+        # A process that is told to end may first start another, which inherits the tag.
+        members = [*members, *family(0, tag)]
         send(members, number)
         deadline = time.monotonic() + wait
         while (members := still_running(members)) and time.monotonic() < deadline:
@@ -88,4 +90,5 @@ def command(leader: str, tag: str, first: str, seconds: float) -> list[str]:
 
 
 if __name__ == "__main__":
-    end(family(int(sys.argv[1] or 0), sys.argv[2]), signal.Signals[sys.argv[3]], float(sys.argv[4]))
+    leader, tag, first, seconds = sys.argv[1:]
+    end(family(int(leader or 0), tag), tag, signal.Signals[first], float(seconds))

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from mam_fsm import CommandAgent
+from mam_fsm.agents import process
 from tests.agents.panes import turn_in_background
 from tests.cli.shell import is_running
 from tests.support import python, until
@@ -67,3 +68,35 @@ def test_closing_a_pane_ends_it(tmux, tmp_path, kind):
     with tmux.start(parent_of(kind)):
         child = child_in(tmux.folder)
     assert not is_running(child)
+
+
+#: Told to end, it starts a process in a session of its own, and leaves.
+LAST_WORDS = """
+import os, signal, time
+def leave(*_):
+    if not (pid := os.fork()):
+        os.setsid()
+        time.sleep(60)
+    with open("last", "w") as file:
+        print(pid, file=file)
+    os._exit(0)
+for number in (signal.SIGTERM, signal.SIGHUP):
+    signal.signal(number, leave)
+with open("pid.tmp", "w") as file:
+    print(os.getpid(), file=file)
+os.rename("pid.tmp", "pid")
+time.sleep(60)
+"""
+
+
+def test_a_stop_ends_what_is_started_while_it_is_under_way(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_GRACE", 2)
+    with turn_in_background(CommandAgent([sys.executable, "-c", LAST_WORDS], cwd=tmp_path)):
+        child_in(tmp_path)
+    assert not is_running(int((tmp_path / "last").read_text()))
+
+
+def test_closing_a_pane_ends_what_is_started_while_it_closes(tmux):
+    with tmux.start([sys.executable, "-c", LAST_WORDS]):
+        child_in(tmux.folder)
+    assert not is_running(int((tmux.folder / "last").read_text()))
