@@ -14,6 +14,12 @@ class Target(NamedTuple):
 SLOW = "postgres or every_way_out or sixteen or eight or fork or orphans or outlives or stretch"
 SLOW += " or its_process or others_would_not_find"
 
+REGISTRY_TESTS = [
+    *(f"tests/registry/test_{name}.py" for name in ("edges", "jobs", "scope", "settling")),
+    *(f"tests/registry/test_{name}.py" for name in ("clocks", "families", "owners_steps")),
+    *("-k", f"not ({SLOW})"),
+]
+
 TARGETS = {
     "machine": Target(
         sources=["mam_fsm/machine/*"],
@@ -21,11 +27,11 @@ TARGETS = {
     ),
     "registry": Target(
         sources=[f"mam_fsm/registry/{name}.py" for name in ("rules", "steps", "changes")],
-        tests=[
-            *(f"tests/registry/test_{name}.py" for name in ("edges", "jobs", "scope", "settling")),
-            *(f"tests/registry/test_{name}.py" for name in ("clocks", "families", "owners_steps")),
-            *("-k", f"not ({SLOW})"),
-        ],
+        tests=REGISTRY_TESTS,
+    ),
+    "scopes": Target(
+        sources=[f"mam_fsm/registry/{name}.py" for name in ("scope", "ownership")],
+        tests=REGISTRY_TESTS,
     ),
     "clocks": Target(
         sources=["mam_fsm/registry/clocks.py"],

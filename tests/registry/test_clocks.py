@@ -13,12 +13,11 @@ from mam_fsm import (
     RegistryError,
     StaleVersion,
     State,
-    job_lifecycle,
 )
-from mam_fsm.registry import rules
+from mam_fsm.registry import rules, stored_specs
 from tests.machine.samples import ENDS, PIPELINE, machine
 from tests.properties.owners import die
-from tests.registry.test_edges import damage
+from tests.registry.test_edges import SPENT, damage
 
 
 def coding(reg, spec=PIPELINE):
@@ -59,7 +58,7 @@ def test_a_beat_is_no_step_and_extends_no_other_clock(timed, clock):
     assert story(timed) == [("timeout", "backoff", "timeout", 1500)]
     timed.cancel("j")
     assert timed.clocks("j") == []
-    with pytest.raises(JobFinished):
+    with pytest.raises(JobFinished, match="cannot beat;"):
         timed.beat("j")
 
 
@@ -125,12 +124,12 @@ def test_leaving_a_block_ends_the_job_whatever_edges_its_state_has(timed):
 
 def test_a_timed_cycle_ends_at_the_most_steps(timed, monkeypatch):
     monkeypatch.setattr(rules, "MAX_STEPS", 20)
-    base = job_lifecycle()
-    spec = attrs.evolve(base, edges=[*base.edges, Edge("pending", "spin", "pending")], deadline=60)
-    job = timed.create(spec)
+    job = timed.create(
+        attrs.evolve(SPENT, edges=[*SPENT.edges, Edge("a", "spin", "a")], deadline=60)
+    )
     while job.outcome is None:
         job = timed.send(job.id, "spin")
-    assert (job.version, job.reason) == (20, "limit")
+    assert (job.version, job.reason, job.detail) == (20, "limit", "it has taken 20 steps")
 
 
 def test_within_gives_a_clock_to_a_state_that_has_none(timed):
@@ -163,3 +162,20 @@ def test_damaged_clocks_are_named(timed, change, cause):
     damage(timed, change)
     with pytest.raises(RegistryError, match=f"^job j is damaged in the registry: {cause}$"):
         timed.send("j", "coded")
+
+
+def test_a_timeout_says_which_clock_ran_out(timed, clock):
+    [group] = PIPELINE.groups
+    coding(timed, attrs.evolve(PIPELINE, deadline=120, groups=[attrs.evolve(group, deadline=60)]))
+    clock.advance(120)
+    assert [(step.event, step.detail) for step in timed.history("j")[2:]] == [
+        ("too_slow", "still coding after 1m in attempt"),
+        ("fail", "still backoff when the job's 2m ran out"),
+    ]
+
+
+def test_a_process_that_has_never_seen_the_spec_can_beat(timed, clock, monkeypatch):
+    coding(timed)
+    clock.advance(100)
+    monkeypatch.setattr(stored_specs, "_known", {})
+    assert timed.beat("j").deadline_at.timestamp() == clock.now + 300

@@ -4,7 +4,9 @@ import concurrent.futures
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from functools import partial
 
+import attrs
 import pytest
 
 from mam_fsm import (
@@ -22,12 +24,23 @@ from mam_fsm import (
     State,
     WaitTimeout,
     ask,
+    inside,
     job_lifecycle,
 )
-from mam_fsm.registry import changes, claiming, creating, queries, receipts, stored_specs
+from mam_fsm.registry import (
+    changes,
+    claiming,
+    creating,
+    queries,
+    receipts,
+    rules,
+    steps,
+    stored_specs,
+)
 from mam_fsm.registry.rules import Message
 from mam_fsm.testing import ScriptedAgent
 from mam_fsm.text import MIB
+from tests.machine.samples import PIPELINE
 from tests.properties.owners import die
 
 #: Its `timeout` and `fail` have used up their limits from the start, and it has no `cancel`.
@@ -440,3 +453,81 @@ def test_a_step_reads_a_spec_that_this_process_does_not_know(reg, monkeypatch):
     job = reg.create()
     monkeypatch.setattr(stored_specs, "_known", {"another": reg.spec(job.id)})
     assert reg.send(job.id, "inject").state == "injecting"
+
+
+def test_an_overdue_job_in_a_state_that_its_spec_lacks_is_named(timed):
+    timed.create(id="j")
+    damage(timed, "deadline_at = 0, state = 'x'")
+    assert said(RegistryError, lambda: timed.get("j")).endswith("its spec has no state 'x'")
+
+
+def test_a_fault_is_never_the_event_that_leads_to_a_success():
+    assert [rules.fault_event(SPENT, "a", why) for why in ("again", "finish")] == ["again", "fail"]
+
+
+def test_an_agent_whose_work_is_to_be_checked_can_neither_succeed_nor_approve(timed):
+    timed.create(PIPELINE, "j")
+    refusal = "from inside its own agent's turn; give a report, and its checks will follow"
+
+    def send_as_agent(event):
+        with inside.entered({inside.CHECKED_JOB: "j", inside.REGISTRY: timed.location}):
+            timed.send("j", event)
+
+    for allowed, refused in [("planned", "approve"), ("coded", "passed")]:
+        send_as_agent(allowed)
+        told = said(InvalidTransition, partial(send_as_agent, refused))
+        assert told == f'job j: cannot "{refused}" {refusal}'
+        timed.send("j", refused)
+
+
+def test_a_job_cannot_succeed_before_what_it_needs(timed):
+    timed.create(SPENT, "j", needs=[timed.create().id])
+    assert said(InvalidTransition, lambda: timed.send("j", "finish")) == (
+        'job j: cannot "finish" until the jobs that it needs have succeeded'
+    )
+
+
+@pytest.mark.parametrize("tie", ["parent", "needs"])
+def test_release_0_2_cannot_claim_a_job_whose_family_it_would_not_see(timed, tie):
+    with timed.job(id="first") as first:
+        timed.create(id="j", **{tie: "first" if tie == "parent" else ["first"]})
+        assert not timed.core.read(lambda tx: tx.query("SELECT 1 FROM jobs WHERE claimable = 1"))
+        first.send("cancel")
+
+
+def test_a_reserved_job_is_anyones_once_its_first_owner_has_let_it_go(timed):
+    new = attrs.evolve(creating.NewJob.of(None, "j", None), reserved=True)
+    timed.core.write(lambda tx: creating.create(tx, new))
+    assert not is_queued(timed)
+    with timed.own("j") as job:
+        job.release()
+    assert is_queued(timed)
+
+
+def test_a_childs_own_deadline_wins_a_tie_with_its_parents(timed, clock):
+    timed.create(id="j")
+    timed.create(id="child", parent="j")
+    clock.advance(300)
+    assert (timed.get("j").reason, timed.get("child").reason) == ("timeout", "timeout")
+
+
+def test_reading_a_family_writes_only_to_pass_on_an_end(timed, monkeypatch):
+    timed.create(id="j")
+    timed.create(id="child", parent="j")
+    timed.cancel(timed.create(id="ended").id)
+    writes, write = [], timed.core.write
+    with monkeypatch.context() as patched:
+        patched.setattr(timed.core, "write", lambda work: writes.append(work) or write(work))
+        assert [timed.get(id).outcome for id in ("j", "child", "ended")][:2] == [None, None]
+    assert writes == []
+
+    # Release 0.2 stores an end without passing it on.
+    timed.core.write(lambda tx: steps.take(tx, queries.load(tx, "j"), Message("cancel"), tx.now))
+    timed.get("j")
+    assert stored(timed, "child").reason == "parent_ended"
+
+
+def test_the_step_that_ends_a_parent_returns_its_row_as_stored(timed):
+    timed.create(id="j")
+    timed.create(parent="j")
+    assert timed.core.step("j", Message("cancel")) == stored(timed, "j")
