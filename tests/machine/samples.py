@@ -97,3 +97,33 @@ def nested(size):
     return Spec(
         "nested", "s0", [*(State(n, 10) for n in names), *ENDS], edges + EXITS, groups=groups
     )
+
+
+#: Groups three deep, with every kind of clock and count.
+BOXED = Spec(
+    "boxed",
+    initial="queued",
+    deadline=7200,
+    states=[
+        State("queued"),
+        State("building", heartbeat=30),
+        State("testing", deadline=600),
+        State("signing"),
+        *ENDS,
+    ],
+    groups=[
+        Group("release", ["attempt", "signing"], deadline=3600),
+        Group("attempt", ["work"], deadline=900, event="too_slow"),
+        Group("work", ["building", "testing"]),
+    ],
+    edges=[
+        Edge("queued", "start", "building"),
+        Edge("building", "built", "testing"),
+        Edge("testing", "passed", "signing"),
+        Edge("testing", "flaky", "building", limit=2, otherwise="failed", per="attempt"),
+        Edge("signing", "signed", "done"),
+        Edge("attempt", "too_slow", "queued", limit=3, otherwise="failed", budget="tries"),
+        Edge("work", "timeout", "failed"),
+        Edge("*", "fail", "failed"),
+    ],
+)

@@ -10,7 +10,7 @@ from mam_fsm import BadInput, InvalidTransition, MamError, SpecError, diagram, j
 from mam_fsm.machine import drawing
 from mam_fsm.machine.wording import bare
 from mam_fsm.specs import BUILT_IN
-from tests.machine.samples import AWKWARD_NAMES, DEPLOY, chain, machine
+from tests.machine.samples import AWKWARD_NAMES, BOXED, DEPLOY, chain, machine
 
 PICTURES = Path(__file__).parent / "pictures"
 PATH = ["inject", "delivered", "review", "revise", "delivered", "timeout"]
@@ -24,6 +24,16 @@ def rows(spec, path=()):
 def test_a_job_s_path_is_drawn_as_in_the_checked_picture(format):
     expected = (PICTURES / f"timed-out.{format}").read_text(encoding="utf-8")
     assert diagram(job_lifecycle(), format, path=PATH) == expected
+
+
+@pytest.mark.parametrize("format", ["mermaid", "dot", "markdown"])
+def test_nested_groups_are_drawn_as_in_the_checked_picture(format):
+    assert diagram(BOXED, format) == (PICTURES / f"boxed.{format}").read_text(encoding="utf-8")
+
+
+def test_an_edge_to_a_live_state_is_drawn_once_if_three_states_spell_it_out():
+    spec = machine(dict.fromkeys("abc", 1), *((s, "reset", "a") for s in "abc"), exits=[])
+    assert rows(spec) == ["| *any live state* | reset | a (within 1s) |"]
 
 
 def test_the_default_is_mermaid_with_nothing_marked():

@@ -143,7 +143,7 @@ def test_an_exported_machine_keeps_shared_and_cleared_counts():
     for event in ["planned", "approve", *lap * 3, "owner_lost"]:
         machine.trigger(event)
         at = PIPELINE.step(at, event)
-        assert machine.state == at.state
+        assert (machine.state, machine.state_used) == (at.state, at.used)
     assert at.state == "failed"
 
 

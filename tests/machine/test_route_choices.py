@@ -1,7 +1,9 @@
 """Which route wins when a limited edge competes with a plain way."""
 
+import attrs
 import pytest
 
+from mam_fsm import Edge, Group
 from tests.machine.samples import machine, replay
 
 WALK = [("a", "walk", "c"), ("c", "walk", "d"), ("d", "walk", "done")]
@@ -22,3 +24,21 @@ def test_a_limit_that_is_nearly_used_up_is_a_shortcut():
     spec = machine(dict.fromkeys("acd", 1), ("a", "x", "a", 3, "done"), *WALK)
     assert spec.route(spec.start(), "done") == ("walk",) * 3
     assert spec.route(replay(spec, ["x", "x"]), "done") == ("x", "x")
+
+
+def test_a_limit_that_is_used_up_is_no_longer_a_way_than_a_plain_edge():
+    spec = machine({"a": 1}, ("a", "x", "a", 1, "done"), ("a", "y", "done"))
+    assert spec.route(replay(spec, ["x"]), "done") == ("x",)
+
+
+def test_a_route_uses_up_a_budget_by_way_of_another_edge():
+    shared = [("a", "x", "b", 1, "failed", "n"), ("b", "y", "failed", 1, "done", "n")]
+    spec = machine({"a": 1, "b": 1}, *shared)
+    assert spec.route(spec.start(), "done") == ("x", "y")
+
+
+def test_a_route_leaves_a_group_to_clear_its_count():
+    base = machine(dict.fromkeys("abc", 1), ("b", "back", "a"), ("a", "out", "c"), ("c", "in", "a"))
+    edges = [*base.edges, Edge("a", "x", "b", 1, "failed", per="g")]
+    spec = attrs.evolve(base, edges=edges, groups=[Group("g", ["a", "b"])])
+    assert spec.route(replay(spec, ["x", "back"]), "b") == ("out", "in", "x")

@@ -14,6 +14,8 @@ class Target(NamedTuple):
 SLOW = "postgres or every_way_out or sixteen or eight or fork or orphans or outlives or stretch"
 SLOW += " or its_process or others_would_not_find"
 
+SLOW_PROOFS = "test_scale or generated_specs or spec_page or large_nested or planted or a_week"
+
 REGISTRY_TESTS = [
     *(f"tests/registry/test_{name}.py" for name in ("edges", "jobs", "scope", "settling")),
     *(f"tests/registry/test_{name}.py" for name in ("clocks", "families", "owners_steps")),
@@ -23,7 +25,7 @@ REGISTRY_TESTS = [
 TARGETS = {
     "machine": Target(
         sources=["mam_fsm/machine/*"],
-        tests=["tests/machine", "-k", "not test_scale and not generated_specs and not spec_page"],
+        tests=["tests/machine", "-k", f"not ({SLOW_PROOFS})"],
     ),
     "registry": Target(
         sources=[f"mam_fsm/registry/{name}.py" for name in ("rules", "steps", "changes")],
