@@ -37,11 +37,13 @@ from mam_fsm.registry import (
     steps,
     stored_specs,
 )
+from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rules import Message
 from mam_fsm.testing import ScriptedAgent
 from mam_fsm.text import MIB
 from tests.machine.samples import PIPELINE
 from tests.properties.owners import die
+from tests.support import until
 
 #: Its `timeout` and `fail` have used up their limits from the start, and it has no `cancel`.
 SPENT = Spec(
@@ -531,3 +533,30 @@ def test_the_step_that_ends_a_parent_returns_its_row_as_stored(timed):
     timed.create(id="j")
     timed.create(parent="j")
     assert timed.core.step("j", Message("cancel")) == stored(timed, "j")
+
+
+def test_a_scope_can_shorten_the_next_stay(timed):
+    with timed.job() as job:
+        assert job.send("inject", within=5).deadline_at.timestamp() == timed.now() + 5
+        job.send("cancel")
+
+
+def test_a_job_is_released_only_by_its_owner_and_at_the_version_given(timed):
+    timed.create(PIPELINE, "j")
+    with suppress(JobFailed), timed.own("j") as job:
+        job.send("planned"), job.send("approve")
+        stale = said(StaleVersion, lambda: job.ownership.release(1))
+        die(job)
+        until(lambda: not timed.get("j").owned)
+        lost = said(StaleVersion, job.release)
+    assert stale.endswith("at version 2, not 1; read it again")
+    assert lost.endswith("it is no longer this owner's")
+
+
+def test_a_script_acts_with_the_token_of_the_owner_that_runs_it(timed):
+    with timed.job(id="j") as job:
+        script = Ownership(timed.core)
+        script.take(lambda tx, token: queries.load(tx, "j"))
+        assert (script.token, script.is_shared) == (job.ownership.token, True)
+        script.walk_away()
+        job.send("cancel")
