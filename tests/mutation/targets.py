@@ -43,6 +43,8 @@ TARGETS = {
         sources=["mam_fsm/running/runner.py"],
         tests=[
             *("tests/running/test_run.py", "tests/running/test_runner.py"),
+            "tests/running/test_serve.py::test_until_idle_sits_out_a_backoff_and_waits_for_no_person",
+            "tests/running/test_serve.py::test_cancelling_the_task_cancels_the_job_and_its_handler",
             "tests/delegation/test_table.py",
             *("-k", f"not ({SLOW} or panes or validator or give_its_job_up or workers_folder)"),
         ],

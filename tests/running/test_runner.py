@@ -144,8 +144,14 @@ def test_the_wait_for_a_lingering_handler_ends_with_the_job(reg, monkeypatch):
     has_returned.set()
 
 
-def test_no_handler_starts_for_a_job_that_ended_while_a_turn_was_being_stopped(reg, pool):
-    began, visits = threading.Event(), []
+def test_no_handler_starts_for_a_job_that_ended_while_a_turn_was_being_stopped(
+    reg, pool, monkeypatch
+):
+    began, has_returned, visits = threading.Event(), threading.Event(), []
+    # The asking thread is held up, so that stopping its turn is left to the runner.
+    monkeypatch.setattr(
+        "mam_fsm.running.visit.stop_all", lambda runtime, turns: runtime.call(has_returned.wait)
+    )
 
     def agent(turn):
         began.set()
@@ -158,13 +164,26 @@ def test_no_handler_starts_for_a_job_that_ended_while_a_turn_was_being_stopped(r
         return began.wait(30) and "coded"
 
     job = run(reg, PIPELINE, handlers(coding=code, checking=visits.append), id="j")
+    has_returned.set()
     assert (job.reason, visits) == ("cancelled", [])
+
+
+def test_a_worker_that_is_stopped_is_waited_for(reg):
+    def worker(turn):
+        reg.cancel("j")
+        turn.stop.wait(30)
+        time.sleep(0.05)
+        return stopped.append(True) or Report("done")
+
+    stopped = []
+    assert (delegate(reg, "Go", worker=worker, id="j").state, stopped) == ("cancelled", [True])
 
 
 def test_ctrl_c_inside_a_handler_cancels_the_job_and_is_raised(reg):
     with pytest.raises(KeyboardInterrupt):
         run(reg, PIPELINE, handlers(coding=raises(KeyboardInterrupt())), id="j")
     assert (reg.get("j").reason, reg.get("j").detail) == ("interrupted", "KeyboardInterrupt")
+    assert events(reg) == "planned approve fail"
 
 
 @pytest.mark.parametrize(
@@ -277,23 +296,25 @@ def test_a_fault_may_bring_data(reg):
     assert (job.reason, job.data["result"]) == ("agent_failed", "Why")
 
 
-def test_under_asyncio_a_plain_handler_has_a_thread_and_a_stopped_coroutine_is_cancelled(location):
+@pytest.mark.parametrize(("event", "then"), [("coded", ["in a thread"]), ("cancel", [])])
+def test_a_stopped_coroutine_is_cancelled_and_tidies_up_first(location, event, then):
     async def code(visit):
         try:
-            await reg.send("j", "coded")
+            await reg.send("j", event)
             await asyncio.sleep(600)
         finally:
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.05)
             seen.append("tidied")
 
     def check(visit):
-        seen.append(threading.current_thread() is threading.main_thread())
+        is_main = threading.current_thread() is threading.main_thread()
+        seen.append("in the loop" if is_main else "in a thread")
         return "passed"
 
     async def main():
         async with reg:
             await aio.run(reg, PIPELINE, async_handlers(coding=code, checking=check), id="j")
+            return list(seen)
 
     seen, reg = [], aio.Registry(location)
-    asyncio.run(main())
-    assert seen == ["tidied", False]
+    assert asyncio.run(main()) == ["tidied", *then]
