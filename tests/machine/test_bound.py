@@ -1,6 +1,6 @@
 import attrs
 
-from mam_fsm import verify
+from mam_fsm import Edge, Group, verify
 from mam_fsm.machine import bound
 from tests.machine.samples import machine
 
@@ -20,3 +20,25 @@ def test_the_upper_bound_counts_nothing_for_a_branch_that_no_run_takes():
     assert bound.upper_bound(spec.table) == 1
     instant = machine({"a": 0}, ("a", "again", "a", 1, "done"))
     assert bound.upper_bound(instant.table) == 0
+
+
+def test_parts_of_a_second_add_up():
+    spec = machine({"a": 0.5, "b": 0.25}, ("a", "go", "b"), ("b", "go", "done"))
+    assert verify(spec).worst_case == 0.75
+
+
+def test_two_states_can_trade_a_job_until_its_clock_runs_out():
+    spec = machine({"a": 1, "b": 1}, ("a", "go", "b"), ("b", "back", "a"), ("b", "go", "done"))
+    assert verify(attrs.evolve(spec, deadline=60)).worst_case == 60
+
+
+def test_the_longest_run_need_not_be_the_one_with_most_time_after_its_group():
+    ways = [("a", "out", "c"), ("a", "stay", "b"), ("b", "go", "done"), ("c", "go", "done")]
+    spec = machine({"a": 1, "b": 10, "c": 5}, *ways)
+    assert verify(attrs.evolve(spec, groups=[Group("g", ["a", "b"], 10)])).worst_case == 10
+
+
+def test_a_count_that_is_cleared_gives_its_time_again():
+    base = machine({"a": 1, "b": 1}, ("a", "out", "b"), ("b", "in", "a", 1, "done"))
+    edges = [*base.edges, Edge("a", "again", "a", 1, "failed", per="g")]
+    assert verify(attrs.evolve(base, edges=edges, groups=[Group("g", ["a"])])).worst_case == 6

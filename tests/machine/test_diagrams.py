@@ -3,6 +3,7 @@ import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
+import attrs
 import pytest
 from markdown_it import MarkdownIt
 
@@ -34,6 +35,15 @@ def test_nested_groups_are_drawn_as_in_the_checked_picture(format):
 def test_an_edge_to_a_live_state_is_drawn_once_if_three_states_spell_it_out():
     spec = machine(dict.fromkeys("abc", 1), *((s, "reset", "a") for s in "abc"), exits=[])
     assert rows(spec) == ["| *any live state* | reset | a (within 1s) |"]
+
+
+def test_the_jobs_clock_is_drawn_where_no_exit_is_shared():
+    spec = attrs.evolve(machine({"a": 1}, ("a", "go", "done"), exits=[]), deadline=60)
+    assert "class JOB shared" in diagram(spec)
+
+
+def test_an_edge_to_its_own_state_is_drawn_forwards():
+    assert "dir=back" not in diagram(DEPLOY, "dot")
 
 
 def test_the_default_is_mermaid_with_nothing_marked():

@@ -28,8 +28,7 @@ def limited(src, dst, limit=1, **more):
         ([Group("a", ["b"])], 'group "a": a state has the same name; rename one of them'),
         ([Group("g", ["a"], 0)], f'group "g": deadline {ABOVE_0}'),
         ([Group("g", ["a"], event="")], f'group "g": its event {TEXT} ""'),
-        ([Group("g", "a")], 'group "g": states must be a list of names, not "a"'),
-        ([Group("g", 7)], 'group "g": states must be a list of names, not 7'),
+        ([Group("g", ["g"])], 'group "g": it is inside itself ("g" in "g"); take it out'),
         ([Group("g", [])], 'group "g": it holds nothing; give it states, or remove it'),
         ([Group("g", ["a", "a"])], 'group "g": it lists "a" twice; remove one'),
         (
@@ -46,13 +45,19 @@ def limited(src, dst, limit=1, **more):
             "to nest them, list one group's name in the other",
         ),
         (
-            [G, Group("h", ["g", "j"]), Group("i", ["h"]), Group("j", ["i"])],
+            [G, Group("f", ["g"]), Group("h", ["f", "j"]), Group("i", ["h"]), Group("j", ["i"])],
             'group "h": it is inside itself ("h" in "i" in "j" in "h"); take it out',
         ),
     ],
 )
 def test_a_bad_group(groups, message):
     assert refusal(spec_with, groups).removeprefix('spec "x": ') == message
+
+
+@pytest.mark.parametrize(("states", "shown"), [("a", '"a"'), (7, "7")])
+def test_a_groups_states_must_be_a_list(states, shown):
+    told = refusal(spec_with, [Group("g", states)])
+    assert told == f'spec "x": group "g": states must be a list of names, not {shown}'
 
 
 def test_groups_may_reach_their_limits_and_not_pass_them(monkeypatch):
@@ -83,7 +88,7 @@ def test_groups_may_reach_their_limits_and_not_pass_them(monkeypatch):
         ),
         ([], [limited("b", "a", per="g")], 'per "g" is not a group; the spec has none'),
         (
-            [Group("inner", ["b"])],
+            [G, Group("inner", ["b"])],
             [limited("b", "b", per="iner")],
             'per "iner" is not a group; did you mean "inner"?',
         ),
@@ -281,3 +286,18 @@ def test_a_chain_of_dead_ends_or_of_lost_states_is_one_finding():
         never.format("b") + ' The same goes for "c", "d".',
         never.format("e"),
     ]
+
+
+def test_two_endless_cycles_are_two_findings():
+    assert len(said(AB, [*LINE, ("a", "back", "a"), ("b", "back", "b")], [G])) == 2
+
+
+def test_an_endless_cycle_is_found_behind_one_that_a_count_ends():
+    edges = [("a", "x", "a", 1, "b", None, "g"), ("b", "y", "done", 1, "b")]
+    [found] = said(AB, edges, [G])
+    assert found.startswith("unbounded_cycle: can loop forever: b -y-> b.")
+
+
+def test_a_limit_of_zero_closes_no_cycle_even_if_it_is_cleared():
+    edges = [("a", "x", "b", 0, "done", None, "g"), ("b", "out", "c"), ("c", "in", "a")]
+    assert said([*AB, State("c", 1)], edges, [Group("g", ["a", "b"])]) == []

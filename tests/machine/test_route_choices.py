@@ -4,6 +4,7 @@ import attrs
 import pytest
 
 from mam_fsm import Edge, Group
+from mam_fsm.machine import routes
 from tests.machine.samples import machine, replay
 
 WALK = [("a", "walk", "c"), ("c", "walk", "d"), ("d", "walk", "done")]
@@ -42,3 +43,17 @@ def test_a_route_leaves_a_group_to_clear_its_count():
     edges = [*base.edges, Edge("a", "x", "b", 1, "failed", per="g")]
     spec = attrs.evolve(base, edges=edges, groups=[Group("g", ["a", "b"])])
     assert spec.route(replay(spec, ["x", "back"]), "b") == ("out", "in", "x")
+
+
+def test_an_otherwise_that_clears_its_own_count_wins_a_tie_by_coming_first():
+    base = machine(dict.fromkeys("abc", 1), ("b", "back", "a"), ("a", "out", "c"), ("c", "in", "a"))
+    edges = [Edge("a", "x", "b", 1, "c", per="g"), *base.edges]
+    spec = attrs.evolve(base, edges=edges, groups=[Group("g", ["a", "b"])])
+    assert spec.route(replay(spec, ["x", "back"]), "b") == ("x", "in", "x")
+
+
+def test_a_search_that_is_cut_short_offers_no_route_that_overspends_a_budget(monkeypatch):
+    monkeypatch.setattr(routes, "MAX_SEARCHED", 0)
+    shared = [("a", "x", "b", 1, "failed", "n"), ("b", "y", "done", 1, "failed", "n")]
+    spec = machine({"a": 1, "b": 1}, *shared)
+    assert spec.route(spec.start(), "done") is None

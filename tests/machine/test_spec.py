@@ -155,3 +155,7 @@ def test_threads_share_a_spec_while_its_cache_turns_over(monkeypatch):
         *(("a", n) for n in range(94, 101)),
         ("done", 100),
     ]
+
+
+def test_a_run_that_starts_at_an_end_has_its_outcome():
+    assert Spec("x", "done", [State("done", outcome="success")], []).start().outcome == "success"
