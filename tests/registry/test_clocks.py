@@ -179,3 +179,10 @@ def test_a_process_that_has_never_seen_the_spec_can_beat(timed, clock, monkeypat
     clock.advance(100)
     monkeypatch.setattr(stored_specs, "_known", {})
     assert timed.beat("j").deadline_at.timestamp() == clock.now + 300
+
+
+def test_a_process_that_has_never_seen_the_spec_can_apply_its_clocks(timed, clock, monkeypatch):
+    coding(timed)
+    clock.advance(300)
+    monkeypatch.setattr(stored_specs, "_known", {})
+    assert timed.get("j").state == "backoff"
