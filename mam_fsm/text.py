@@ -64,13 +64,17 @@ def traced(error: BaseException, limit: int = 32 * 1024) -> str:
     return f"{fit(describe(error), limit)}\n{fit(frames, limit)}".rstrip()
 
 
-def duration(seconds: float) -> str:
-    """Write a span of time for people: `0.25s`, `12s`, `5m`, `1h 5m`, `3d 2h`."""
+def duration(seconds: float, units: int = 4) -> str:
+    """Write a span of time for people: `0.25s`, `12s`, `5m`, `1h 5m`, `3d 2h`.
+
+    Only its largest `units` are written.
+    """
     if seconds < 59.95:  # more would round to 60s
         return f"{round(max(seconds, 0), 2 if seconds < 10 else 1):g}s"
-    rest, parts = round(seconds), []
+    rest = round(seconds)
+    parts: list[str] = []
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
-        count, rest = divmod(rest, size)
-        if count:
+        if rest >= size and len(parts) < units:
+            count, rest = divmod(rest, size)
             parts.append(f"{count}{unit}")
     return " ".join(parts)

@@ -85,8 +85,7 @@ def between(start: datetime, end: datetime) -> str:
 
 def roughly(start: datetime, end: datetime) -> str:
     """A span in its two largest units, for a column."""
-    whole = int((end - start).total_seconds())
-    return " ".join(duration(whole).split()[:2])
+    return duration(int((end - start).total_seconds()), units=2)
 
 
 def padded(text: Text, width: int) -> Text:

@@ -1,5 +1,6 @@
 """Printing results and errors. Users' text stays text, and passwords are masked."""
 
+import io
 import logging
 import os
 import re
@@ -9,7 +10,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import click
 import orjson
@@ -83,10 +84,14 @@ def say_json(value: object) -> None:
 
 def say_json_list(values: Iterable[object]) -> None:
     """Print one JSON list on one line, as its items come."""
-    out, before = sys.stdout.buffer, b"["
-    for value in values:
-        out.write(before + as_json(value))
-        before = b","
+    # With PYTHONUNBUFFERED set, as in many containers, each item would be a system call.
+    out, before = io.BufferedWriter(cast(io.RawIOBase, sys.stdout.buffer)), b"["
+    try:
+        for value in values:
+            out.write(before + as_json(value))
+            before = b","
+    finally:
+        out.detach()
     click.echo(b"]" if before == b"," else b"[]")
 
 

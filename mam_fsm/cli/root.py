@@ -80,7 +80,8 @@ def root(registry_dir: str | None, mirror: bool) -> None:
 
 def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # We flush what we print. PYTHONUNBUFFERED would make each line of a table a system call.
+        sys.stdout.reconfigure(errors="backslashreplace", write_through=False)
     logging.getLogger("mam_fsm").addHandler(LogPrinter())
     try:
         sys.exit(root.main(prog_name="mam-fsm", standalone_mode=False))
