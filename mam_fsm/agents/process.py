@@ -27,7 +27,7 @@ from mam_fsm.text import MIB, fit, one_line
 
 #: Seconds that a wait may take to return after `stop` is set. It needs under two, but a caller that
 #: gave up on a busy machine would return while the command's children were still at work.
-STOP_LIMIT = 10.0
+STOP_LIMIT = 5.0
 #: Bytes kept of each output. A longer one loses its middle.
 OUTPUT_LIMIT = MIB // 4
 

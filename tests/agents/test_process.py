@@ -137,7 +137,7 @@ def test_a_stop_kills_a_group_that_ignores_sigterm_and_nothing_else(tmp_path):
         stop.set()
         stopped = time.monotonic()
         assert result.result(30).status == -signal.SIGKILL
-        assert time.monotonic() - stopped < 2 * process.STOP_LIMIT
+        assert time.monotonic() - stopped < 4 * process.STOP_LIMIT
         until(lambda: not members(group))
         assert bystander.poll() is None
 
