@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. A test that takes `reg` or `location` runs on every store."""
 
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +19,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+# A run that is started in the background ignores SIGINT, and one under nohup ignores SIGHUP.
+# Tests send both, and a child inherits an ignored signal but not a handled one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -41,15 +40,9 @@ def in_process(capture, monkeypatch, *args):
 @contextmanager
 def started(*args, **options):
     """Start the command with no terminal. It is killed when the block ends."""
-    # A test run that was started in the background, or under nohup, would pass on ignored signals.
-    ignored = [n for n in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_IGN]
-    for number in ignored:
-        signal.signal(number, signal.default_int_handler)
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     argv = [*MAM, *map(str, args)]
     with subprocess.Popen(argv, text=True, start_new_session=True, **pipes | options) as process:
-        for number in ignored:
-            signal.signal(number, signal.SIG_IGN)
         try:
             yield process
         finally:

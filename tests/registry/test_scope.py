@@ -29,7 +29,6 @@ from tests.support import python, until
 
 OWNER = """
     import os, signal, sys, mam_fsm
-    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def loop(reg):
         for _ in range(3):

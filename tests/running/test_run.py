@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import textwrap
 import threading
 from enum import Enum
 from typing import Literal
@@ -240,8 +239,7 @@ def test_running_a_killed_script_again_resumes_it(reg, location):
 
 @pytest.mark.parametrize("waits", [[], ["approval"]], ids=["in a handler", "in a wait"])
 def test_ctrl_c_cancels(reg, location, waits):
-    code = "import signal; signal.signal(2, signal.default_int_handler)\n" + textwrap.dedent(SCRIPT)
-    with python(code, location, *waits, stderr=subprocess.DEVNULL) as script:
+    with python(SCRIPT, location, *waits, stderr=subprocess.DEVNULL) as script:
         reaches(reg, "approval" if waits else "coding")
         script.send_signal(signal.SIGINT)
         assert script.wait(30) != 0
