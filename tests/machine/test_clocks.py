@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from mam_fsm import InvalidTransition, Registry, Spec, verify
-from mam_fsm.machine import bound
+from mam_fsm.machine import bound, positions
 from mam_fsm.registry import clocks
 from tests.machine.explorer import Explorer
 from tests.machine.generated import timed_spec
@@ -150,6 +150,20 @@ def test_the_explorer_agrees_on_the_rules_the_steps_and_the_routes():
         "timed_cycle",
         "silent_success",
     }
+
+
+def test_the_explorer_finds_the_same_positions_and_moves():
+    for seed in range(150):
+        data = timed_spec(random.Random(seed))
+        table, explorer = Spec.from_dict(data).table, Explorer(data)
+        states, moves = positions.explore(table)
+        theirs = {0: explorer.start}
+        for number, state in enumerate(states):
+            assert theirs[number][0] == state
+            onward = explorer.moves(theirs[number])
+            for event, after in zip(table.edges[state], moves[number], strict=True):
+                assert theirs.setdefault(after, onward[event]) == onward[event]
+        assert sorted(theirs.values()) == sorted(explorer.runs(explorer.start))
 
 
 def test_a_week_with_nobody_looking_leaves_the_same_history(timed, clock):

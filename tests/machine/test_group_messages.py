@@ -88,9 +88,9 @@ def test_groups_may_reach_their_limits_and_not_pass_them(monkeypatch):
         ),
         ([], [limited("b", "a", per="g")], 'per "g" is not a group; the spec has none'),
         (
-            [G, Group("inner", ["b"])],
-            [limited("b", "b", per="iner")],
-            'per "iner" is not a group; did you mean "inner"?',
+            [G, Group("attempt", ["b"])],
+            [limited("b", "b", per="atempt")],
+            'per "atempt" is not a group; did you mean "attempt"?',
         ),
         ([G], [limited("b", "a", per="g")], f'per "g" does not hold its src "b"; {HOLD_BOTH}'),
         ([H], [limited("b", "a", per="h")], f'per "h" does not hold its dst "a"; {HOLD_BOTH}'),

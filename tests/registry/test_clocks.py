@@ -181,8 +181,16 @@ def test_a_process_that_has_never_seen_the_spec_can_beat(timed, clock, monkeypat
     assert timed.beat("j").deadline_at.timestamp() == clock.now + 300
 
 
-def test_a_process_that_has_never_seen_the_spec_can_apply_its_clocks(timed, clock, monkeypatch):
+@pytest.mark.parametrize("look", [lambda reg: reg.get("j"), lambda reg: reg.jobs()[0]])
+def test_a_process_that_never_saw_the_spec_can_apply_its_clocks(timed, clock, monkeypatch, look):
     coding(timed)
     clock.advance(300)
     monkeypatch.setattr(stored_specs, "_known", {})
-    assert timed.get("j").state == "backoff"
+    assert look(timed).state == "backoff"
+
+
+def test_a_job_with_no_clock_but_its_states_shows_that_one(timed, clock):
+    timed.create(SPENT, "j")
+    [only] = timed.clocks("j")
+    assert (only.kind, only.name, only.event) == ("state", "a", "timeout")
+    assert only.due_at.timestamp() == clock.now + 10

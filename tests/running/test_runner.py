@@ -205,7 +205,8 @@ def test_a_step_that_cannot_be_stored_is_a_takeover_where_the_table_has_one(
     with pytest.raises(type(error)):
         run(reg, PIPELINE, handlers(**{state: break_the_store}), id="j")
     until(lambda: reg.get("j").state != state)
-    assert (reg.history("j")[-1].event, reg.history("j")[-1].reason) == step
+    last = reg.history("j")[-1]
+    assert (last.src, last.event, last.reason) == (state, *step)
 
 
 def test_a_lost_lease_stops_the_handler_and_the_job_is_taken_over(reg, owners):
