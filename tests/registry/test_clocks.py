@@ -181,7 +181,7 @@ def test_a_process_that_has_never_seen_the_spec_can_beat(timed, clock, monkeypat
     assert timed.beat("j").deadline_at.timestamp() == clock.now + 300
 
 
-@pytest.mark.parametrize("look", [lambda reg: reg.get("j"), lambda reg: reg.jobs()[0]])
+@pytest.mark.parametrize("look", [lambda reg: reg.get("j"), lambda reg: reg.beat("j")])
 def test_a_process_that_never_saw_the_spec_can_apply_its_clocks(timed, clock, monkeypatch, look):
     coding(timed)
     clock.advance(300)
