@@ -28,7 +28,7 @@ from mam_fsm import (
 from tests.support import python, until
 
 OWNER = """
-    import os, signal, sys, mam_fsm
+    import os, sys, mam_fsm
 
     def loop(reg):
         for _ in range(3):
