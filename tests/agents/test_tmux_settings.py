@@ -80,8 +80,6 @@ def test_a_frozen_agents_unread_paste_reaches_a_shell_behind_it_and_no_other(tmu
     shell = int(tmux("display", "-p", "-t", pane.target, "#{pane_pid}"))
     agent = int(subprocess.check_output(["ps", "-o", "tpgid=", "-p", str(shell)]))
     os.kill(agent, signal.SIGKILL)
-    if leaks:
-        tmux.wait_for(pane, "not found")
-    else:
-        until(lambda: tmux("display", "-p", "-t", pane.target, "#{pane_dead}") == "1")
-    assert (tmux.folder / "leaked").exists() == leaks
+    leaked = (tmux.folder / "leaked").exists
+    until(lambda: leaked() or tmux("display", "-p", "-t", pane.target, "#{pane_dead}") == "1")
+    assert leaked() == leaks
