@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -12,7 +12,7 @@ from mam_fsm import inside
 from mam_fsm.agents import json_output, process, reports, verdicts
 from mam_fsm.agents.profile import BUILT_IN, Profile
 from mam_fsm.agents.resets import retry_after
-from mam_fsm.agents.turn import BaseAgent, Report, Turn
+from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.text import fit, one_line
@@ -68,6 +68,9 @@ class CommandAgent(BaseAgent):
 
     def label(self) -> str:
         return one_line(shlex.join(self.argv))
+
+    def reported_usage(self) -> Collection[UsageFigure]:
+        return ()
 
     def check(self) -> None:
         process.find_program(self.argv, self.cwd, self.env)

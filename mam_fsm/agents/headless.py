@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from mam_fsm.agents import process, reports, verdicts
 from mam_fsm.agents.headless_events import USAGE_FIELDS, Events
 from mam_fsm.agents.profile import Profile
 from mam_fsm.agents.resets import retry_after
-from mam_fsm.agents.turn import BaseAgent, Report, Turn
+from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition
 from mam_fsm.files import StrPath
 from mam_fsm.text import fit, one_line
@@ -71,6 +71,11 @@ class HeadlessAgent(BaseAgent):
 
     def label(self) -> str:
         return one_line(" ".join([self.name, *self.args]))
+
+    def reported_usage(self) -> Collection[UsageFigure]:
+        rules = self._profile.events
+        fields = [field for field in USAGE_FIELDS if any(getattr(rule, field) for rule in rules)]
+        return {"usd" if field == "usd" else "tokens" for field in fields}
 
     def check(self) -> None:
         process.find_program(self.program, self.cwd, self.env)

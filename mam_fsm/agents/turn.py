@@ -1,7 +1,7 @@
 """What passes between a job and an agent: a turn goes in, a report comes back."""
 
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -15,6 +15,8 @@ Role = Literal["worker", "reviewer"]
 Verdict = Literal["done", "failed", "approve", "revise"]
 #: Why a turn was left unfinished: its owner died, the agent met a usage limit, or a dialog came.
 Resumption = Literal["takeover", "pause", "dialog"]
+#: A figure of a turn's usage that a limit can count.
+UsageFigure = Literal["tokens", "usd"]
 
 #: The verdicts that each role may give: first its yes, then its no.
 VERDICTS: Mapping[str, tuple[Verdict, Verdict]] = {
@@ -139,6 +141,10 @@ class BaseAgent:
     def label(self) -> str:
         """What tells this agent from others that one handler asks, the same in every process."""
         return self.address() or type(self).__name__
+
+    def reported_usage(self) -> Collection[UsageFigure]:
+        """The figures that the agent can report. A limit on any other cannot count its turns."""
+        return ("tokens", "usd")
 
     def wait_until_unblocked(self, turn: Turn) -> None:
         """Return once a person has answered the agent's dialog, or `turn.stop` is set."""

@@ -7,7 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from mam_fsm import AgentError, BadInput, HeadlessAgent, Profile, Report, Usage, delegate
+from mam_fsm import (
+    AgentError,
+    BadInput,
+    BaseAgent,
+    CommandAgent,
+    HeadlessAgent,
+    Profile,
+    Report,
+    Usage,
+    delegate,
+)
 from mam_fsm.agents.turn import JobLink
 from tests.agents.panes import take_turn
 
@@ -184,3 +194,11 @@ def test_each_event_is_a_beat(tmp_path):
         printing("codex", tmp_path, text := capture("codex", "tool")), job=(link := Counting())
     )
     assert link.beats == len(text.splitlines())
+
+
+def test_each_agent_says_which_figures_it_can_report():
+    for name in ("codex", "gemini"):
+        assert set(HeadlessAgent(name).reported_usage()) == {"tokens"}
+    for agent in (HeadlessAgent("claude"), HeadlessAgent("opencode"), BaseAgent()):
+        assert set(agent.reported_usage()) == {"tokens", "usd"}
+    assert not CommandAgent(["codex", "exec"]).reported_usage()
