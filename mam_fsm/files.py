@@ -1,8 +1,10 @@
-"""Reading the JSON and TOML files that users write, and replacing files atomically."""
+"""Reading the JSON and TOML files that users write, and writing private files."""
 
 import fcntl
 import io
 import os
+import pwd
+import stat
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -71,7 +73,7 @@ def replace_file(path: Path, *content: bytes, durable: bool = True) -> None:
     """Give readers the old content or the new, never a part. Writers must hold a lock."""
     # One name for the draft, so that killed writers leave one stray file at most.
     draft = path.with_name(f".{path.name}.tmp")
-    with draft.open("wb") as file:
+    with open(draft, "wb", opener=open_private) as file:
         file.writelines(content)
         if durable:
             file.flush()
@@ -99,10 +101,57 @@ def sync_folder(folder: Path) -> None:
         os.close(fd)
 
 
+def is_shared(folder: Path) -> bool:
+    """Say whether a group may write in a folder on purpose, and not just by a umask of 002."""
+    info = folder.stat()
+    if not info.st_mode & stat.S_IWGRP:
+        return False
+    if info.st_mode & stat.S_ISGID:
+        return True
+    try:
+        owners_group = pwd.getpwuid(info.st_uid).pw_gid
+    except KeyError:  # a container's user often has no name
+        owners_group = os.getegid() if info.st_uid == os.geteuid() else info.st_uid
+    return info.st_gid != owners_group and not info.st_mode & stat.S_IWOTH
+
+
+def restrict(path: Path) -> None:
+    """Keep a file or folder of ours to its owner, and to the group if it is in a shared folder."""
+    with suppress(OSError):  # it is missing, or its file system is read-only or has no modes
+        info = path.lstat()
+        is_plain = stat.S_ISREG(info.st_mode) or stat.S_ISDIR(info.st_mode)
+        if not is_plain or info.st_uid != os.geteuid():
+            return
+        mode = info.st_mode & (stat.S_IRWXU | stat.S_ISGID)
+        if is_shared(path.parent):
+            with suppress(PermissionError):  # the folder's owner need not be in its group
+                if info.st_gid != (group := path.parent.stat().st_gid):
+                    os.chown(path, -1, group)
+                mode |= (mode & stat.S_IRWXU) >> 3
+        if mode != stat.S_IMODE(info.st_mode):
+            path.chmod(mode)
+
+
+def open_private(path: StrPath, flags: int) -> int:
+    """An `opener` for `open`, for a file that strangers must at no moment be able to read."""
+    fd = os.open(path, flags, 0o600)
+    restrict(Path(path))
+    return fd
+
+
 def private_folder(folder: Path) -> None:
-    """Create a folder that only its user can enter and that git ignores, unless it exists."""
+    """Create a folder that only its user can enter, and that git ignores.
+
+    An existing folder is the user's, and is left alone, unless its name starts with `.mam-fsm`.
+    A folder with such a name is open to the group if it is shared, or is in a shared folder.
+    """
+    is_ours = folder.name.startswith(".mam-fsm")
     try:
         folder.mkdir(mode=0o700, parents=True)
     except FileExistsError:
-        return
-    (folder / ".gitignore").write_text("*\n")
+        if not is_ours or folder.is_symlink():
+            return
+    with suppress(FileExistsError), (folder / ".gitignore").open("x") as file:
+        file.write("*\n")
+    if is_ours and not is_shared(folder):
+        restrict(folder)

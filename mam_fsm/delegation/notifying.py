@@ -63,7 +63,7 @@ def _as_of(job: Job, step: Transition) -> Job:
 
 
 def _run(argv: Sequence[str], text: str, reg: Registry, id: str) -> None:
-    env = {inside.JOB_ID: id, inside.REGISTRY: reg.location}
+    env = reg.core.child_variables() | {inside.JOB_ID: id}
     ran = process.run_for(TIME_LIMIT, argv, stdin=f"{text}\n", env=env)
     if ran.status:
         how = f"took over {TIME_LIMIT} s" if ran.was_cut_short else process.ending(ran.status)

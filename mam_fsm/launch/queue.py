@@ -11,6 +11,7 @@ from typing import TextIO
 
 import attrs
 
+from mam_fsm import inside
 from mam_fsm.errors import JobFinished, JobNotFound, RegistryError, RegistryReplaced
 from mam_fsm.governor import Decision, Governor
 from mam_fsm.governor.in_registry import keeps_its_place
@@ -95,7 +96,8 @@ class QueueRunner:
         try:
             self.owners[job_id] = subprocess.Popen(
                 [*_OWNER, job_id, *self.command.argv],
-                env=os.environ | env | {"MAM_REGISTRY_DIR": reg.location},
+                # The owner can outlive our password file. It keeps the password from the command.
+                env=os.environ | env | {inside.REGISTRY: str(reg.core.where)},
                 stdin=subprocess.DEVNULL,
                 stdout=self.stdout,
                 start_new_session=True,

@@ -12,7 +12,7 @@ from contextlib import suppress
 import attrs
 
 from mam_fsm import inside
-from mam_fsm.agents.process import ending, find_program
+from mam_fsm.agents.process import ending, environment, find_program
 from mam_fsm.errors import BadInput, JobFinished
 from mam_fsm.launch.process_group import ScriptGroup
 from mam_fsm.registry import Job, JobFailed, Scope
@@ -62,15 +62,12 @@ def run_script(
     status: int | None = 0
     with handling(_PASSED_ON, caught.append), suppress(JobFailed), scope, ScriptGroup() as group:
         _wait_for_needs(scope, caught)
-        ours = {
-            inside.JOB_ID: scope.id,
-            inside.REGISTRY: scope.registry.location,
-            inside.OWNER: scope.ownership.token,
-        }
+        ours = scope.registry.core.child_variables()
+        ours |= {inside.JOB_ID: scope.id, inside.OWNER: scope.ownership.token}
         # A script is no agent, even if one started it. Its job's place in the tree says so.
-        inherited = {name: value for name, value in os.environ.items() if name != inside.ROLE}
+        variables = environment({inside.ROLE: None, **(env or {}), **ours})
         try:
-            script = group.start(argv, {**inherited, **(env or {}), **ours})
+            script = group.start(argv, variables)
         except OSError as error:
             # The file is there, so what is missing is its interpreter.
             hint = error.errno in (errno.ENOENT, errno.ENOEXEC)

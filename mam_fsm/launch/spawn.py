@@ -1,6 +1,5 @@
 """Running a command for a spawn that the governor has allowed."""
 
-import os
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,8 @@ from typing import Any
 
 import attrs
 
-from mam_fsm.agents.process import ending, find_program
+from mam_fsm import inside
+from mam_fsm.agents.process import ending, environment, find_program
 from mam_fsm.errors import InvalidTransition, MamError
 from mam_fsm.governor import Decision, Governor, Pickup, pickup_once
 from mam_fsm.governor.candidates import FIELDS
@@ -45,10 +45,16 @@ class SpawnCommand:
             env["MAM_POLICY"] = str(Path(self.policy_path).absolute())
         return env
 
-    def call(self, reg: Registry | None, candidate: Mapping[str, Any]) -> bool:
+    def call(
+        self, reg: Registry | None, candidate: Mapping[str, Any], detach: bool = False
+    ) -> bool:
         """Run it without owning the spawn's job. Any status but 0 raises `CommandFailed`."""
-        job = {"MAM_JOB_ID": candidate["job_id"], "MAM_REGISTRY_DIR": reg.location} if reg else {}
-        if status := subprocess.call(self.argv, env=os.environ | self.env(candidate) | job):
+        job = {}
+        if reg:
+            job = reg.core.child_variables(is_detached=detach) | {
+                inside.JOB_ID: candidate["job_id"]
+            }
+        if status := subprocess.call(self.argv, env=environment(self.env(candidate) | job)):
             raise CommandFailed(f"{self.argv[0]} {ending(status)}")
         return True
 
@@ -70,7 +76,7 @@ def pick_up(
 
     def launch(candidate: dict[str, Any]) -> None:
         if reg is None or detach:
-            command.call(reg, candidate)
+            command.call(reg, candidate, detach)
         else:
             run_spawn(reg, candidate["job_id"], command.argv, command.env(candidate))
 

@@ -19,7 +19,16 @@ from mam_fsm.errors import (
     MamError,
 )
 from mam_fsm.machine import Spec
-from mam_fsm.registry import changes, families, inputs, limits, queries, steps, stored_specs
+from mam_fsm.registry import (
+    changes,
+    families,
+    inputs,
+    limits,
+    passwords,
+    queries,
+    steps,
+    stored_specs,
+)
 from mam_fsm.registry.location import open_store
 from mam_fsm.registry.rows import DamagedJob, Row
 from mam_fsm.registry.rules import Message
@@ -39,6 +48,10 @@ class Core:
         self, where: Path | str, clock: Callable[[], float] | None, lease: float, mirror: bool
     ) -> None:
         self.location = str(where)
+        if isinstance(where, str):
+            where = passwords.restored(where)
+        #: The location with the passwords that a parent process took out. Only for our own code.
+        self.where = where
         self.store = open_store(where, clock, lease)
         self.watcher = Watcher(self.store, self.current)
         self.mirror = Mirror(self.store, where) if isinstance(where, Path) else None
@@ -46,6 +59,15 @@ class Core:
             if mirror:
                 self.mirror.turn_on()
             self.mirror.catch_up()
+
+    def child_variables(self, *, is_detached: bool = False) -> dict[str, str | None]:
+        """The changes to a child's environment that lead it here, with no password. None unsets.
+
+        They work until this process exits, or with `is_detached` afterwards too.
+        """
+        if isinstance(self.where, Path):
+            return {inside.REGISTRY: self.location}
+        return passwords.child_variables(self.where, is_detached)
 
     def read(self, work: Callable[[Tx], T]) -> T:
         """Run work that changes nothing, on jobs as they are stored."""

@@ -11,6 +11,7 @@ from mam_fsm import inside
 from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.files import StrPath
 from mam_fsm.locks import without_forks
+from mam_fsm.registry import passwords
 from mam_fsm.registry.sqlite.store import SqliteStore
 from mam_fsm.registry.store import Store
 
@@ -39,6 +40,19 @@ def resolve(location: StrPath | None) -> Path | str:
     return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111 (Path's raises on "~nobody")
 
 
+def is_same(a: str, b: str) -> bool:
+    """Say whether two locations name one registry, with or without its passwords."""
+
+    def identity(location: str) -> Path | str:
+        where = resolve(location)
+        return where if isinstance(where, Path) else passwords.split(where)[0]
+
+    try:
+        return identity(a) == identity(b)
+    except BadInput:
+        return False
+
+
 def _refusal(what: str) -> BadInput:
     return BadInput(f"a registry is a folder or a postgresql:// URL, not {what}")
 
@@ -46,7 +60,7 @@ def _refusal(what: str) -> BadInput:
 def exists(where: Path | str) -> bool:
     """Say whether a registry is there, and create nothing."""
     if isinstance(where, str):
-        with closing(_postgres()(where, None, 15, create=False)) as store:
+        with closing(_postgres()(passwords.restored(where), None, 15, create=False)) as store:
             return store.exists
     try:
         (where / "registry.db").stat()
