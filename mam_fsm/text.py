@@ -7,16 +7,24 @@ MIB = 1 << 20
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_SPAN = re.compile(r"(\d+\.?\d*|\.\d+)\s*([smhd])\s*", re.ASCII)
 
 
 def fit(text: str, limit: int) -> str:
     """Return text that any store accepts, in at most `limit` bytes, cut from the middle."""
+    # Only the ends can be kept, and a whole copy of a huge text may not fit in memory.
+    whole, end = text, max(limit, 1)
+    if len(text) > 2 * end:
+        text = text[:end] + text[-end:]
     # orjson and SQLite refuse lone surrogates, and PostgreSQL refuses NUL.
     text = _UNSTORABLE.sub("\ufffd", text)
     raw = text.encode()
     if len(raw) <= limit:
         return text
-    mark = f"\n[… cut from {len(raw):,} bytes …]\n".encode()
+    pieces = (whole[start : start + MIB] for start in range(0, len(whole), MIB))
+    size = sum(len(piece.encode(errors="surrogatepass")) for piece in pieces)
+    mark = f"\n[… cut from {size:,} bytes …]\n".encode()
     half = (limit - len(mark)) // 2
     kept = raw[:half] + mark + raw[-half:] if half > 0 else raw[: max(limit, 0)]
     return kept.decode(errors="ignore")
@@ -33,7 +41,7 @@ def printable(text: str) -> str:
 
 def one_line(text: str, width: int = 200) -> str:
     """Return printable text on one line of at most `width` characters."""
-    line = " ".join(printable(text).split())
+    line = " ".join(printable(text[: width + MIB]).split())
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
@@ -73,8 +81,17 @@ def duration(seconds: float, units: int = 4) -> str:
         return f"{round(max(seconds, 0), 2 if seconds < 10 else 1):g}s"
     rest = round(seconds)
     parts: list[str] = []
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+    for unit, size in _UNITS.items():
         if rest >= size and len(parts) < units:
             count, rest = divmod(rest, size)
             parts.append(f"{count}{unit}")
     return " ".join(parts)
+
+
+def parse_duration(text: str, unit: str = "s") -> float:
+    """Return the seconds in `90`, `1.5s`, `5m`, `1h 30m` or `7d`, or raise `ValueError`."""
+    # Only a number that stands alone is in `unit`: "1h30" may mean minutes.
+    span = re.sub(r"\A[\d.]+\Z", rf"\g<0>{unit}", str(text).strip().lower())
+    if not span or len(span) > 40 or _SPAN.sub("", span):
+        raise ValueError(f'"{one_line(text, 40)}" is not a time such as 90, 90s, 5m, 1h30m or 7d')
+    return sum(float(number) * _UNITS[letter] for number, letter in _SPAN.findall(span))

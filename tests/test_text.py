@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mam_fsm.text import duration, fit, one_line, printable
+from mam_fsm.text import duration, fit, one_line, parse_duration, printable
 
 any_text = st.text(st.characters(exclude_categories=()))
 
@@ -29,3 +29,17 @@ def test_what_a_terminal_would_obey_is_spelled_out():
 )
 def test_durations_read_as_people_write_them(seconds, text):
     assert duration(seconds) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("1.5s", 1.5), (" 15M ", 900), ("1h 30m", 5400), ("1d", 86400)],
+)
+def test_a_time_is_read_as_people_write_it(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "1h30", "-5m", "5ms", "1,5h", "1.2.3", "nan", "1mo"])
+def test_a_time_that_is_in_doubt_is_refused(text):
+    with pytest.raises(ValueError, match="is not a time such as"):
+        parse_duration(text)

@@ -3,7 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from enum import Enum
 from typing import Any
 
 import orjson
@@ -59,13 +61,10 @@ def encode_data(data: object) -> str:
     """Return a job's data as JSON, or refuse what would not read back the same."""
     if not isinstance(data, Mapping):
         raise BadInput(f"data must be a JSON object (a dict), not {type(data).__name__}")
-    text = _as_json(dict(data))
-    for depth, value in _values(data):
-        if depth > DEPTH_LIMIT:
-            raise BadInput(f"data is nested too deeply: the limit is {DEPTH_LIMIT} levels")
+    for value in check_size(data, "data"):
         if isinstance(value, float) and not math.isfinite(value):
             raise BadInput("data is not JSON: it holds NaN or an infinity")
-    return text
+    return _as_json(dict(data))
 
 
 def merge_data(stored: dict[str, Any], new: dict[str, Any]) -> str:
@@ -82,14 +81,40 @@ def _as_json(data: dict[Any, Any]) -> str:
     return raw.decode()
 
 
-def _values(data: object) -> Iterator[tuple[int, object]]:
-    """Yield everything inside a JSON value, each with the number of containers around it."""
-    depth, level = 0, [data]
-    while level:
-        yield from ((depth, value) for value in level)
-        containers = (v.values() if isinstance(v, Mapping) else v for v in level)
-        level = [item for c in containers if isinstance(c, list | tuple | ValuesView) for item in c]
-        depth += 1
+def check_size(data: object, name: str, depth_limit: int = DEPTH_LIMIT) -> list[object]:
+    """Refuse what is sure to be too large or too deep as JSON. Return every value inside it.
+
+    orjson crashes when memory runs out, and shared references can multiply a small value without
+    end. So the size is counted first, by a walk that stops at the limit.
+    """
+    values, level, room = [], [data], DATA_LIMIT
+    for _ in range(depth_limit + 1):
+        values += level
+        below: list[object] = []
+        for value in level:
+            contents = _contents(value)
+            room -= len(contents)  # each character or item is a byte at least
+            if room < 0:
+                raise BadInput(f"{name} is too large: the limit is 1 MiB of JSON")
+            if isinstance(contents, Mapping):
+                below += [*contents, *contents.values()]
+            elif not isinstance(contents, str):
+                below += contents
+        if not below:
+            return values
+        level = below
+    raise BadInput(
+        f"{name} is nested too deeply or holds itself: the limit is {depth_limit} levels"
+    )
+
+
+def _contents(value: object) -> Collection[object]:
+    """Return the characters or items that orjson would write for a value."""
+    if isinstance(value, str | list | tuple | Mapping):
+        return value
+    if isinstance(value, Enum):
+        return [value.value]
+    return [getattr(value, name, None) for name in getattr(value, "__dataclass_fields__", ())]
 
 
 def as_text(value: object, limit: int) -> str | None:
@@ -97,6 +122,16 @@ def as_text(value: object, limit: int) -> str | None:
     if value is None:
         return None
     try:
-        return fit(describe(value) if isinstance(value, BaseException) else str(value), limit)
+        if isinstance(value, BaseException):
+            return fit(describe(value), limit)
+        return fit(str(value) if isinstance(value, str) else _shown(value), limit)
     except Exception:
         return f"(an unreadable {type(value).__name__})"
+
+
+def _shown(value: object) -> str:
+    try:
+        check_size(value, "the text")
+    except BadInput:
+        return reprlib.repr(value)
+    return str(value)
