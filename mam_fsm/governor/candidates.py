@@ -9,6 +9,7 @@ import orjson
 
 from mam_fsm import inside
 from mam_fsm.errors import BadInput
+from mam_fsm.registry.inputs import check_size
 from mam_fsm.registry.job import Job
 from mam_fsm.registry.scope import JobFields
 from mam_fsm.text import MIB, fit, is_storable, one_line
@@ -16,9 +17,20 @@ from mam_fsm.text import MIB, fit, is_storable, one_line
 FIELDS = ("task_id", "head_sha", "terminal_state")
 #: All that the gates read of a candidate.
 DECIDING_FIELDS = (*FIELDS, "parent")
-TERMINAL_STATES = ("completed", "failed", "blocked", "crash")
+#: The four ways in which a task ends, each with the other words that results use for it.
+TERMINAL_STATES = {
+    "completed": ("done", "success", "succeeded", "successful", "passed", "ok"),
+    "failed": ("error", "errored", "fail", "failure", "timeout", "timed_out"),
+    "blocked": ("cancelled", "canceled", "aborted"),
+    "crash": ("crashed", "killed", "owner_lost"),
+}
 MAX_NAME = 256
 
+_MEANINGS = {word: state for state, words in TERMINAL_STATES.items() for word in words}
+#: orjson writes no deeper than this.
+_MAX_DEPTH = 255
+#: The digits in git's short hash. Any fewer may be a hash that has lost its leading zeros.
+_SHORT_HASH = 7
 _RETRY_SUFFIXES = re.compile(r"(?<=.)(?:\+[0-9]+|-r[0-9]+)+\Z", re.IGNORECASE)
 _HEX = re.compile("[0-9a-fA-F]+")
 
@@ -56,12 +68,23 @@ def family_of(task_id: str) -> str:
     return _RETRY_SUFFIXES.sub("", task_id)
 
 
-def comparable(name: str, value: str) -> str:
+def comparable(name: str, value: object) -> str:
     """Return a field without the differences that mean nothing."""
-    value = value.strip()
-    if name == "terminal_state" or (name == "head_sha" and _HEX.fullmatch(value)):
-        return value.lower()
-    return value
+    text = _as_text(name, value)
+    if name == "terminal_state":
+        return _MEANINGS.get(re.sub("[ -]", "_", text.lower()), text.lower())
+    return text.lower() if name == "head_sha" and _HEX.fullmatch(text) else text
+
+
+def _as_text(name: str, value: object) -> str:
+    """Return a field as text. A whole number stands for its digits, where that is certain."""
+    if isinstance(value, str):
+        return value.strip()
+    least = 10 ** (_SHORT_HASH - 1) if name == "head_sha" else 0
+    if type(value) is int and name != "terminal_state" and least <= value < 2**64:
+        return str(value)
+    shown = one_line(repr(value), 60)
+    raise BadInput(f'the candidate\'s "{name}" must be text, not {shown}; put it in quotes')
 
 
 def ambient_parent() -> str | None:
@@ -73,14 +96,14 @@ def parse(raw: object, parent: str | None = None) -> Candidate:
     """Check a candidate and copy it. `parent` stands in if it names none."""
     if not isinstance(raw, Mapping):
         raise BadInput(f"a candidate is a dict with {', '.join(FIELDS)}; got {type(raw).__name__}")
+    check_size(raw, "the candidate", _MAX_DEPTH)
     task_id, head_sha, state = (checked_name(raw, name) for name in FIELDS)
-    state = state.lower()
+    state = comparable("terminal_state", state)
+    names = {"task_id": task_id, "head_sha": head_sha, "terminal_state": state}
     if raw.get("parent") not in (None, ""):
-        parent = checked_name(raw, "parent")
+        parent = names["parent"] = checked_name(raw, "parent")
     try:
-        text = orjson.dumps(
-            {**raw, "task_id": task_id, "head_sha": head_sha, "terminal_state": state}
-        )
+        text = orjson.dumps({**raw, **names})
         # A decision holds the candidate, and a list holds decisions: it must fit that deep.
         orjson.dumps([[[orjson.loads(text)]]])
     except TypeError as error:
@@ -93,10 +116,7 @@ def parse(raw: object, parent: str | None = None) -> Candidate:
 def checked_name(raw: Mapping[Any, Any], name: str) -> str:
     if name not in raw:
         raise BadInput(f'the candidate has no "{name}"')
-    value = raw[name]
-    if not isinstance(value, str):
-        raise BadInput(f'the candidate\'s "{name}" must be text, not {one_line(repr(value), 60)}')
-    value = value.strip()
+    value = _as_text(name, raw[name])
     # An empty state is an answer: the task has not ended.
     if not value and name != "terminal_state":
         raise BadInput(f'the candidate\'s "{name}" is empty')

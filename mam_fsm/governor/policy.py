@@ -9,10 +9,12 @@ import attrs
 from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath, check_keys, read_document
 from mam_fsm.numbers import check_count, check_number
-from mam_fsm.text import MIB, duration
+from mam_fsm.text import MIB, duration, parse_duration
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 TEN_YEARS = 3650 * DAY
+#: The limits that are times, each with the unit of its number.
+_UNITS = {"circuit_window_min": "m", "circuit_cooldown": "s"}
 
 
 def _count(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
@@ -24,6 +26,15 @@ def _positive(unit: str, most: int) -> Any:
         check_number(field.name, value, unit, above_zero=True, most=most)
 
     return check
+
+
+def _as_number(name: str, value: Any) -> Any:
+    if name not in _UNITS or not isinstance(value, str):
+        return value
+    try:
+        return parse_duration(value, _UNITS[name]) / parse_duration("1", _UNITS[name])
+    except ValueError as error:
+        raise BadInput(f"{name}: {error}") from None
 
 
 @attrs.frozen(kw_only=True)
@@ -55,10 +66,10 @@ class Policy:
 
     @classmethod
     def from_dict(cls, limits: Mapping[str, Any], where: str = "policy") -> Self:
-        """Build a policy from plain data. Errors begin with `where`."""
+        """Read plain data, where a time may be text, as "15m". Errors begin with `where`."""
         check_keys(limits, attrs.fields_dict(cls), where)
         try:
-            return cls(**limits)
+            return cls(**{name: _as_number(name, value) for name, value in limits.items()})
         except BadInput as error:
             raise BadInput(f"{where}: {error}") from None
 

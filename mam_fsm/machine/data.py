@@ -8,6 +8,7 @@ import attrs
 from mam_fsm.errors import SpecError
 from mam_fsm.machine.parts import Edge, Group, State
 from mam_fsm.machine.wording import quoted, suggestion
+from mam_fsm.text import parse_duration
 
 T = TypeVar("T")
 
@@ -15,6 +16,7 @@ Part = State | Group | Edge
 
 _REQUIRED = ("name", "initial", "states", "edges")
 _OPTIONAL = ("deadline", "groups")
+_DURATIONS = ("deadline", "heartbeat")
 
 
 def listed(items: Iterable[T], what: str) -> tuple[T, ...]:
@@ -59,4 +61,11 @@ def _keyed(
     for key in required:
         if key not in value:
             raise SpecError(f"{what} lacks the key {quoted(key)}")
-    return dict(value)
+    fields = dict(value)
+    for key in _DURATIONS:
+        if isinstance(fields.get(key), str):
+            try:
+                fields[key] = parse_duration(fields[key])
+            except ValueError as error:
+                raise SpecError(f"the {key} of {what}: {error}") from None
+    return fields

@@ -115,7 +115,7 @@ class Spec:
 
     @classmethod
     def from_dict(cls, value: Mapping[str, Any]) -> "Spec":
-        """Read what `to_dict` returns. An unknown key is an error."""
+        """Read what `to_dict` returns. A time may be text, as "15m". Unknown keys are errors."""
         return cls(**data.spec_arguments(value))
 
     @classmethod

@@ -152,7 +152,7 @@ def test_a_bad_candidate_is_blocked_and_recorded_and_spends_nothing(home):
         (result(task=" "), '"task_id" is empty'),
         (result(sha=1234), '"head_sha" must be text'),
         (result(state=None), '"terminal_state" must be text'),
-        (result(parent=7), '"parent" must be text'),
+        (result(parent=7.0), '"parent" must be text'),
         (result(task="x" * 257), "limit of 256"),
         (result(task="a\0b"), "NUL"),
         (result(sha="\udcff"), "surrogate"),
