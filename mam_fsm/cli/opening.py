@@ -18,8 +18,7 @@ def open_registry() -> "Registry":
     from mam_fsm.registry import Registry
 
     context = click.get_current_context()
-    given = context.find_root().params
-    return context.with_resource(Registry(given["registry_dir"], mirror=given["mirror"]))
+    return context.with_resource(Registry(location(), mirror=context.find_root().params["mirror"]))
 
 
 def find_registry() -> "Registry | None":
@@ -27,7 +26,7 @@ def find_registry() -> "Registry | None":
     from mam_fsm.registry.location import exists
 
     is_wanted = click.get_current_context().find_root().params["mirror"]
-    return open_registry() if is_wanted or exists(_location()) else None
+    return open_registry() if is_wanted or exists(location()) else None
 
 
 def existing_registry() -> "Registry":
@@ -58,7 +57,7 @@ def registry_or_empty() -> "Registry":
 
 def registry_name() -> str:
     """The registry's folder, or its URL with no password."""
-    return without_passwords(str(_location()))
+    return without_passwords(str(location()))
 
 
 def command_prefix() -> str:
@@ -67,7 +66,12 @@ def command_prefix() -> str:
     return f"mam-fsm --registry-dir {shlex.quote(registry_name())}" if named else "mam-fsm"
 
 
-def _location() -> Path | str:
+def location() -> Path | str:
+    """The registry's folder or URL. Finding the default runs git, so the answer is kept."""
     from mam_fsm.registry.location import resolve
 
-    return resolve(click.get_current_context().find_root().params["registry_dir"])
+    root = click.get_current_context().find_root()
+    if "location" not in root.meta:
+        root.meta["location"] = resolve(root.params["registry_dir"])
+    where: Path | str = root.meta["location"]
+    return where

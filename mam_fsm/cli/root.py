@@ -61,7 +61,8 @@ class RootGroup(LazyGroup):
 @click.option(
     "--registry-dir",
     metavar="DIR|URL",
-    help="A folder or a postgresql:// URL. Default: $MAM_REGISTRY_DIR, else .mam-fsm.",
+    help="A folder or a postgresql:// URL. Default: $MAM_REGISTRY_DIR, else the project's "
+    ".mam-fsm if it has one, else .git/mam-fsm, or outside git a new .mam-fsm.",
 )
 @click.option(
     "--mirror", is_flag=True, help="From now on, also keep ID.json and events.log in the folder."

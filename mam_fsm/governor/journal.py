@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from mam_fsm.errors import BadInput
-from mam_fsm.files import StrPath, sync
+from mam_fsm.files import StrPath, open_private, sync
 from mam_fsm.governor.decisions import Decision
 
 VERSION = 1
@@ -28,7 +28,7 @@ def append(path: Path, record: dict[str, Any]) -> None:
     line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab+", buffering=0) as file:
+        with open(path, "ab+", buffering=0, opener=open_private) as file:
             info = os.fstat(file.fileno())
             if info.st_size and os.pread(file.fileno(), 1, info.st_size - 1) != b"\n":
                 line = b"\n" + line

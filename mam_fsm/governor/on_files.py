@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from mam_fsm.errors import BadInput
-from mam_fsm.files import StrPath, replace_file, sync_folder
+from mam_fsm.files import StrPath, open_private, replace_file, restrict, sync_folder
 from mam_fsm.governor import counters, journal
 from mam_fsm.governor.candidates import Candidate, parse
 from mam_fsm.governor.decisions import Decision, bad_candidate, governor_error
@@ -154,12 +154,15 @@ class Files:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        lock_file = self.counters.with_name(f".{self.counters.name}.lock")
         with _blame("lock the counters", self.counters):
             self.counters.parent.mkdir(parents=True, exist_ok=True)
-            held = lock(self.counters.with_name(f".{self.counters.name}.lock"), LOCK_TIMEOUT)
+            held = lock(lock_file, LOCK_TIMEOUT)
         if held is None:
             raise BadInput(f"another process has held {self.counters} for {LOCK_TIMEOUT} s")
         with held:
+            for path in (lock_file, self.counters):
+                restrict(path)
             yield
 
     def load(self) -> Tally:
@@ -181,7 +184,8 @@ class Files:
             return
         with _blame("create the circuit marker", self.marker):
             self.marker.parent.mkdir(parents=True, exist_ok=True)
-            self.marker.write_bytes(f"{cause}\nRemove this file to reset the circuit.\n".encode())
+            with open(self.marker, "wb", opener=open_private) as file:
+                file.write(f"{cause}\nRemove this file to reset the circuit.\n".encode())
             sync_folder(self.marker.parent)
 
     def unmark(self) -> None:

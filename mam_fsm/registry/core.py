@@ -58,6 +58,7 @@ class Core:
         if self.mirror:
             if mirror:
                 self.mirror.turn_on()
+            self.mirror.protect()
             self.mirror.catch_up()
 
     def child_variables(self, *, is_detached: bool = False) -> dict[str, str | None]:

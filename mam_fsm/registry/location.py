@@ -11,7 +11,7 @@ from mam_fsm import inside
 from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.files import StrPath
 from mam_fsm.locks import without_forks
-from mam_fsm.registry import passwords
+from mam_fsm.registry import default, passwords
 from mam_fsm.registry.sqlite.store import SqliteStore
 from mam_fsm.registry.store import Store
 
@@ -23,7 +23,9 @@ def resolve(location: StrPath | None) -> Path | str:
     """Return an absolute folder, or a PostgreSQL URL."""
     if location is None:
         named = os.environ.get(inside.REGISTRY) or inside.variables().get(inside.REGISTRY)
-        location = named or ".mam-fsm"
+        if not named:
+            return default.folder().resolve()
+        location = named
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     # What is refused is never quoted in full: it may hold a password.
     if not isinstance(text, str):

@@ -85,7 +85,7 @@ def run(folder, count):
             sh("git", "status", "--porcelain", "--branch"),
             sh("git", "diff", "main"),
         ) == checkout
-        with Registry(lab.work / ".mam-fsm") as reg:
+        with Registry(lab.work / ".git/mam-fsm") as reg:
             events = [step.event for step in reg.follow(timeout=0)]
         assert (events.count("owner_lost"), events.count("revise")) == (2, 4)
         assert "usage_limit" in events

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -34,11 +35,52 @@ def test_the_reviewer_asks_for_one_revision_and_the_job_completes(tmp_path, mark
             subprocess.run(["tmux", "kill-server"], env=env, capture_output=True)
         assert ran.returncode == 0, ran.stderr
         assert len(lab.prompts()) == 4
-    with Registry(lab.work / ".mam-fsm") as reg:
+    with Registry(lab.work / ".git/mam-fsm") as reg:
         [job] = reg.jobs()
         events = " ".join(step.event for step in reg.history(job.id))
     assert events == "inject delivered review revise delivered review approve"
     assert job.data["result"] == "Added one."
+
+
+def shell(lab, script, cwd):
+    env = {"PATH": lab.on_path("codex", "claude"), "HOME": os.fspath(lab.folder)}
+    return subprocess.run(["sh", "-ec", script], cwd=cwd, env=env, capture_output=True, text=True)
+
+
+def test_from_a_subfolder_a_worker_that_runs_git_clean_loses_no_job_and_no_limit(tmp_path):
+    [command] = re.findall(r"^mam-fsm delegate .*--worker-agent codex.*", README, re.MULTILINE)
+    clean = "[[run git clean -xfd :/]] [[and report]]"
+    with Lab(tmp_path, VERDICTS[2:]) as lab:
+        (src := lab.work / "src").mkdir()
+        (src / "login.py").touch()
+        lab.commit()
+        (src / "litter").touch()
+        before = "mam-fsm limits --turns-per-day 2; mam-fsm create --id queued --task Later"
+        assert shell(lab, before, lab.work).returncode == 0
+
+        ran = shell(lab, command.replace('test"', f'test {clean}"'), src)
+        assert ran.returncode == 0, ran.stderr
+        assert not (src / "litter").exists()
+        assert len(lab.prompts()) == 2
+
+        over_the_limit = shell(lab, command, src)
+        assert "turns_per_day=2" in over_the_limit.stdout + over_the_limit.stderr
+        assert len(lab.prompts()) == 2
+    assert list(lab.work.rglob("registry.db")) == [lab.work / ".git/mam-fsm/registry.db"]
+    with Registry(lab.work / ".git/mam-fsm") as reg:
+        ends = {(job.state, job.reason == "daily_limit") for job in reg.jobs()}
+    assert ends == {("pending", False), ("completed", False), ("error", True)}
+
+
+def test_codex_can_write_to_the_registry_once_it_is_given_what_the_error_says(tmp_path):
+    create = f"[[run {Path(sys.executable).parent}/mam-fsm create --id nested 2>said]]"
+    with Lab(tmp_path) as lab, Registry(lab.work / ".git/mam-fsm") as reg:
+        codex = "codex exec --sandbox workspace-write {} '" + create + "' </dev/null"
+        shell(lab, codex.format(""), lab.work)
+        said = (lab.work / "said").read_text()
+        assert (reg.jobs(), f"`codex --add-dir {reg.location}`" in said) == ([], True), said
+        shell(lab, codex.format(f"--add-dir {reg.location}"), lab.work)
+        assert [job.id for job in reg.jobs()] == ["nested"], (lab.work / "said").read_text()
 
 
 def test_the_overnight_guide_leaves_a_branch_for_each_task(tmp_path):
@@ -54,7 +96,7 @@ def test_the_overnight_guide_leaves_a_branch_for_each_task(tmp_path):
         argv = ["sh", "-ec", before + script]
         ran = subprocess.run(argv, cwd=lab.work, env=env, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
-    with Registry(lab.work / ".mam-fsm") as reg:
+    with Registry(lab.work / ".git/mam-fsm") as reg:
         assert [job.check().data["branch"] in ran.stdout for job in reg.jobs()] == [True, True]
     assert len((lab.work / "pings").read_text().splitlines()) == 2
 

@@ -107,7 +107,7 @@ def test_watching_the_governor_takes_the_write_lock_only_when_something_is_due(
 
 def test_what_we_make_in_a_groups_folder_can_be_written_by_that_group(tmp_path):
     (folder := tmp_path / "shared").mkdir()
-    folder.chmod(0o775)
+    folder.chmod(0o2775)
     before = os.umask(0o022)
     try:
         with Registry(folder) as reg:

@@ -38,7 +38,7 @@ def test_default_folder_is_private_and_ignored_by_git(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     subprocess.run(["git", "init", "-q"], check=True)
     Registry().create()
-    assert (tmp_path / ".mam-fsm").stat().st_mode & 0o777 == 0o700
+    assert (tmp_path / ".git/mam-fsm").stat().st_mode & 0o777 == 0o700
     assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
     monkeypatch.setenv("MAM_REGISTRY_DIR", "elsewhere")
     assert Registry().location == str(tmp_path.resolve() / "elsewhere")

@@ -1,12 +1,17 @@
 """`mam-fsm doctor`: what the library sees in a pane, and why. It sends nothing."""
 
+import shlex
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from mam_fsm.cli.opening import location, registry_name
 from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import say, say_json
+from mam_fsm.errors import MamError
 from mam_fsm.text import printable
 
 if TYPE_CHECKING:
@@ -26,7 +31,7 @@ _ADVICE = {
 @click.option("--profile", metavar="NAME|FILE", help="Default: MAM_INPUT_*, else detected.")
 @json_option
 def command(pane: str | None, socket: str | None, profile: str | None, as_json: bool) -> None:
-    """Show which agent CLIs are here, or what the library sees in a tmux pane.
+    """Show the registry and the agent CLIs here, or what a tmux pane shows.
 
     PANE is a target such as work:0.1 or %3. Nothing is typed into it.
 
@@ -62,11 +67,45 @@ def _say_programs(as_json: bool) -> None:
     from mam_fsm.agents.installed import installed
 
     found = installed()
+    registry = _registry()
     if as_json:
-        say_json({name: program and program._asdict() for name, program in found.items()})
+        programs = {name: program and program._asdict() for name, program in found.items()}
+        say_json(programs | {"registry": registry})
         return
     for name, program in found.items():
         say(f"{name:9} {f'{program.version}  ({program.path})' if program else 'not found'}")
+    say(f"registry  {registry['location'] or 'unknown'}")
+    if registry["advice"]:
+        say(f"\n{registry['advice']}")
+
+
+def _registry() -> dict[str, str | None]:
+    try:
+        name = printable(registry_name())
+    except MamError as error:
+        return {"location": None, "advice": printable(str(error))}
+    return {"location": name, "advice": _how_to_move(location())}
+
+
+def _how_to_move(where: Path | str) -> str | None:
+    from mam_fsm.registry import default
+
+    if not isinstance(where, Path) or where.name != default.IN_PROJECT or not where.is_dir():
+        return None
+    with suppress(MamError):
+        if repository := default.find_repository(where.parent):
+            safe = repository[1] / default.IN_GIT
+            old, new = (shlex.quote(printable(str(path))) for path in (where, safe))
+            if safe.exists():
+                return (
+                    f"This registry hides the repository's, {new}, whose limits do not hold here. "
+                    f"When you no longer need its jobs:\n  rm -r {old}"
+                )
+            return (
+                "`git clean -xfd` would delete this registry, with its jobs and limits. "
+                f"While nothing uses it, move it:\n  mv {old} {new}"
+            )
+    return None
 
 
 def _findings(watch: "Watch", source: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from mam_fsm.files import restrict
 from mam_fsm.locks import PrivateFile
 from mam_fsm.registry.sqlite.owners import is_alive, pid_hint
 
@@ -47,6 +48,7 @@ def _make_fifo(path: Path) -> None:
     for _ in range(100):  # a commit may remove the empty folder between these two calls
         with suppress(FileExistsError):
             path.parent.mkdir()
+            restrict(path.parent)
         with suppress(FileNotFoundError):
             return os.mkfifo(path)
     return None

@@ -1,13 +1,11 @@
 """Creating and opening the database file."""
 
-import os
 import sqlite3
-import stat
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from mam_fsm.errors import RegistryError
-from mam_fsm.files import sync_folder
+from mam_fsm.files import restrict, sync_folder
 from mam_fsm.registry.schema import MIGRATION, OLD_TABLES, check_format
 from mam_fsm.registry.sqlite import mounts
 from mam_fsm.registry.sqlite.pins import Pin
@@ -23,6 +21,12 @@ LOG_PAGES = 2000
 #: Versions 1 and 2 lack what `MIGRATION` adds. Version 1 also indexes owned jobs' deadlines, and
 #: counts the history with AUTOINCREMENT. Those only cost speed, so a migration leaves them.
 FORMAT = 3
+
+#: What a registry keeps in its folder, besides the mirror.
+FILES = (
+    *("registry.db", "registry.db-wal", "registry.db-shm", "registry.db-journal"),
+    *("write.lock", "owners", "waiters"),
+)
 
 _KEYS = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "history_key": "INTEGER PRIMARY KEY"}
 _OWN_SCHEMA = (
@@ -60,6 +64,7 @@ def create(path: Path) -> None:
     # The log of a database that was deleted would be replayed into the new one.
     for suffix in ("-journal", "-wal", "-shm"):
         Path(f"{path}{suffix}").unlink(missing_ok=True)
+    draft.touch(0o600)  # SQLite gives the log the mode of the database
     with closing(sqlite3.connect(draft, isolation_level=None)) as db:
         db.execute(f"PRAGMA page_size = {PAGE_SIZE}")
         db.execute("BEGIN")
@@ -91,19 +96,13 @@ def id_of(db: sqlite3.Connection) -> str:
     return str(db.execute("SELECT max(value) FROM settings WHERE name = 'id'").fetchone()[0])
 
 
-def share_with_group(folder: Path) -> None:
-    """In a folder that its group may write, let the group write the files that we have made.
+def restrict_files(folder: Path) -> None:
+    """Make our files private, or writable by the group that shares the folder.
 
     Whoever opens the database first makes its log, and the others must be able to write to that.
     """
-    if not (info := folder.stat()).st_mode & stat.S_IWGRP:
-        return
-    for name in ("registry.db", "registry.db-wal", "registry.db-shm", "write.lock", "owners"):
-        with suppress(OSError):  # it is missing, or someone else's
-            mode = (path := folder / name).lstat().st_mode
-            if not stat.S_ISLNK(mode):
-                os.chown(path, -1, info.st_gid)
-                path.chmod(stat.S_IMODE(mode) | (mode & stat.S_IRWXU) >> 3)
+    for name in FILES:
+        restrict(folder / name)
 
 
 class Connection(sqlite3.Connection):
@@ -135,7 +134,7 @@ def connect(path: Path, timeout: float) -> Connection:
             db.execute("PRAGMA journal_mode = DELETE")
         elif db.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
             pin.hold()
-        share_with_group(path.parent)
+        restrict_files(path.parent)
         # EXTRA is FULL with WAL, and also syncs the folder with a rollback journal. On macOS
         # only a full fsync reaches the disk.
         db.execute("PRAGMA synchronous = EXTRA")

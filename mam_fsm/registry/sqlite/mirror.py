@@ -2,7 +2,9 @@
 
 import logging
 import os
+import stat
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -11,12 +13,13 @@ import orjson
 
 from mam_fsm import locks
 from mam_fsm.errors import JobNotFound, RegistryError
-from mam_fsm.files import replace_file, sync
+from mam_fsm.files import open_private, replace_file, restrict, sync
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry import queries
 from mam_fsm.registry.job import Transition
 from mam_fsm.registry.rows import DamagedJob, Row, as_job
 from mam_fsm.registry.schema import check_format
+from mam_fsm.registry.sqlite import git
 from mam_fsm.registry.sqlite.database import HEAD
 from mam_fsm.registry.store import Store, Tx
 
@@ -24,6 +27,7 @@ log = logging.getLogger("mam_fsm")
 
 FORMAT = 1
 _JSON = orjson.OPT_UTC_Z | orjson.OPT_APPEND_NEWLINE
+_FILES = ("events.log", ".mirror.lock", ".mirror")
 _PATIENCE = 0.5
 _LONGEST_LINE = 1 << 16
 _LINE_START = b'{"format":'
@@ -42,9 +46,23 @@ class Mirror:
 
     def turn_on(self) -> None:
         try:
-            self._mark.touch()
+            self._mark.touch(0o600)
         except OSError as error:
             raise RegistryError(f"cannot mirror {self._folder}: {error.strerror}") from error
+
+    def protect(self) -> None:
+        """Keep the files from strangers and from git, as the database is kept."""
+        if not self.is_on():
+            return
+        with suppress(OSError, RegistryError):
+            # The mark is restricted last, so while strangers can read it, they can read job files.
+            if self._mark.stat().st_mode & stat.S_IRWXO:
+                for (id,) in self._store.read(lambda tx: tx.query("SELECT id FROM jobs")):
+                    restrict(self._file(id))
+        for name in _FILES:
+            restrict(self._folder / name)
+        # `*.json` would hide the user's own files, so the pattern is that of a generated id.
+        git.exclude(self._folder, (*_FILES, "[0-9a-f]" * 12 + ".json"))
 
     def catch_up(self) -> None:
         """Copy what has been committed since the mark, by this process or by one that crashed."""
@@ -74,6 +92,7 @@ class Mirror:
                 lock = locks.lock(f"{self._mark}.lock", 0 if self._stuck else _PATIENCE)
                 self._stuck = lock is None
                 if lock:
+                    restrict(self._folder / ".mirror.lock")
                     with lock:
                         work()
         except (OSError, RegistryError) as error:
@@ -125,7 +144,7 @@ class Mirror:
         return self._store.read(lambda tx: queries.load(tx, id))
 
     def _append(self, steps: list[Transition]) -> None:
-        with (self._folder / "events.log").open("a+b") as file:
+        with open(self._folder / "events.log", "a+b", opener=open_private) as file:
             logged = _last_cursor(file)
             file.write(b"".join(_line(step) for step in steps if step.cursor > logged))
             file.flush()

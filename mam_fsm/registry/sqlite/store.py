@@ -3,11 +3,13 @@
 import errno
 import fcntl
 import os
+import shlex
 import sqlite3
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ from mam_fsm import locks
 from mam_fsm.errors import MamError, RegistryBusy, RegistryError
 from mam_fsm.files import private_folder
 from mam_fsm.registry.schema import as_if_migrated
-from mam_fsm.registry.sqlite import bell, database, owners
+from mam_fsm.registry.sqlite import bell, database, git, owners
 from mam_fsm.registry.store import BUSY_TIMEOUT, replaced, used_inside_itself
 from mam_fsm.text import duration
 
@@ -76,15 +78,17 @@ class SqliteStore:
         with _forking:
             _stores.add(self)
         try:
-            if not self._path.exists():
+            if not self._path.exists() or os.access(folder, os.W_OK):
                 private_folder(folder)
+            if not self._path.exists():
                 with self._queue(BUSY_TIMEOUT):
                     if not self._path.exists():
                         database.create(self._path)
             self._first_format = self.read(lambda tx: tx.format)
             if os.access(folder, os.W_OK):
                 Path(self._owners.folder).mkdir(exist_ok=True)
-                database.share_with_group(folder)
+                database.restrict_files(folder)
+                git.exclude(folder, database.FILES)
         except (OSError, sqlite3.Error) as error:
             raise self._explain(error) from error
 
@@ -206,6 +210,8 @@ class SqliteStore:
             if error.errno == errno.EMFILE:
                 cause = "the process is at its limit of open files, of which each owned job "
                 cause += "takes one; raise it with `ulimit -n`"
+            if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+                cause += self._how_to_get_access()
             return RegistryError(f"cannot use registry {self.name}: {cause}")
         code = _code(error)
         if code == sqlite3.SQLITE_CANTOPEN:
@@ -218,8 +224,16 @@ class SqliteStore:
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
             return RegistryError(f"{self._path} is damaged: {error}")
         if not os.access(self.name, os.W_OK):
-            return RegistryError(f"cannot use registry {self.name}: the folder is not writable")
+            cause = f"the folder is not writable{self._how_to_get_access()}"
+            return RegistryError(f"cannot use registry {self.name}: {cause}")
         return RegistryError(f"cannot use registry {self.name}: {error}")
+
+    def _how_to_get_access(self) -> str:
+        folder = shlex.quote(self.name)
+        with suppress(OSError):
+            if any(path.stat().st_uid != os.geteuid() for path in (self._path.parent, self._path)):
+                return f"; to share it, its owner runs `chmod g+rwxs {folder}` and opens it again"
+        return f"; a sandbox must be told to allow it, as by `codex --add-dir {folder}`"
 
     def new_owner(self, on_lost: Callable[[], None]) -> owners.FileOwner:
         try:

@@ -1,0 +1,114 @@
+"""A child process reaches a PostgreSQL registry, and never sees its password."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import psycopg
+import pytest
+
+from mam_fsm import Registry
+from mam_fsm.registry import passwords
+from mam_fsm.registry.location import is_same
+from tests.postgres import Cluster
+from tests.support import cli, python
+
+PASSWORD = "marker: \\@/&=%41+é"
+ENCODED = quote(PASSWORD, safe="")
+MAM = f"{sys.executable} -m mam_fsm"
+
+
+@pytest.fixture(scope="module")
+def place():
+    with Cluster(listen="127.0.0.1") as cluster:
+        cluster.sql(f"CREATE ROLE orch LOGIN SUPERUSER PASSWORD '{PASSWORD}'")
+        yield f"127.0.0.1:{cluster.port}/postgres"
+
+
+@pytest.fixture
+def url(place):
+    return f"postgresql://orch:{ENCODED}@{place}?schema=s{os.urandom(4).hex()}"
+
+
+@pytest.fixture(autouse=True)
+def temp(tmp_path, monkeypatch):
+    (folder := tmp_path / "temp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(passwords, "_files", {})
+    monkeypatch.chdir(tmp_path)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["postgres://orch:{1}@{0}", "postgresql://orch@{0}?password={1}&sslpassword=marker-of-key"],
+)
+def test_the_childs_url_connects_with_plain_libpq_and_names_the_same_registry(place, form):
+    url = form.format(place, ENCODED)
+    with Registry(url) as reg:
+        theirs = reg.core.child_variables()["MAM_REGISTRY_DIR"]
+    assert "marker" not in theirs
+    psycopg.connect(theirs).close()
+    assert Path(unquote(theirs.partition("passfile=")[2])).stat().st_mode & 0o777 == 0o600
+    assert passwords.split(passwords.restored(theirs)) == passwords.split(reg.location)
+    assert is_same(theirs, url)
+    assert not is_same(f"{theirs}&schema=other", url)
+
+
+def test_a_script_has_the_password_in_no_variable_and_the_file_goes_with_its_owner(url, temp):
+    env = os.environ | {"DATABASE_URL": url, "PGPASSWORD": PASSWORD, "DSN": f"pwd={ENCODED};"}
+    script = f'env > seen; {MAM} --registry-dir "$DATABASE_URL" status && {MAM} cancel'
+    ran = cli("--registry-dir", url, "exec", "--", "sh", "-c", script, env=env)
+    assert ran.stdout.split() == ["pending", "cancelled"], ran.stderr
+    assert "marker" not in Path("seen").read_text()
+    assert list(temp.iterdir()) == []
+
+
+def test_agents_validators_and_notify_commands_never_see_the_password(url):
+    Path("spy").write_text(f"#!/bin/sh\nenv >> seen; {MAM} status >> states && echo done\n")
+    Path("spy").chmod(0o755)
+    options = ["--worker-cmd", "./spy", "--validate", "./spy"]
+    env = os.environ | {"MAM_REGISTRY_DIR": url}
+    assert cli("create", "--task", "Fix it", env=env).returncode == 0
+    ran = cli("work", "--until-idle", "--notify", "./spy", *options, env=env)
+    assert len(Path("states").read_text().split()) == 3, ran.stderr
+    assert "marker" not in Path("seen").read_text()
+
+
+def test_a_short_password_takes_only_the_variables_that_reveal_it(monkeypatch):
+    harmless = {"DB_USER": "shop", "PROJECT": "/srv/shop", "OTHER": "postgres://shop:x@db/shop"}
+    revealing = {"DB_PASSWORD": "shop", "DSN": "host=db password=shop", "CACHE": "redis://:shop@c"}
+    for name, value in (harmless | revealing).items():
+        monkeypatch.setenv(name, value)
+    changes = passwords.child_variables("postgresql://shop:shop@db/shop", is_detached=False)
+    del changes["MAM_REGISTRY_DIR"]
+    assert changes == dict.fromkeys(revealing)
+
+
+OWNER = """
+    import sys, mam_fsm
+    core = mam_fsm.Registry(sys.argv[1]).core
+    print(core.child_variables(is_detached=len(sys.argv) > 2)["MAM_REGISTRY_DIR"])
+    sys.stdin.read()
+"""
+
+
+def test_a_child_outlives_its_killed_parents_file_which_the_next_process_removes(url, temp):
+    with python(OWNER, url) as parent:
+        child = Registry(parent.stdout.readline().strip())
+        [parents_file] = temp.iterdir()
+    grandchilds = child.core.child_variables()["MAM_REGISTRY_DIR"]
+    assert not parents_file.exists()
+    child.close()
+    assert Registry(grandchilds).get(child.create().id).state == "pending"
+
+
+def test_a_detached_command_connects_after_its_parent_has_gone(url, temp):
+    for _ in range(2):
+        with python(OWNER, url, "detached") as parent:
+            theirs = parent.communicate()[0].strip()
+    assert len(list(temp.iterdir())) == 1
+    assert Registry(theirs).jobs() == []
