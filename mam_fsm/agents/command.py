@@ -17,13 +17,12 @@ from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.text import fit, one_line
 
-#: Seconds for which a program may run on after the last change to its finished report.
-LINGER_LIMIT = 10.0
-
 _SHOWN_BYTES = 4096
-_AGENT_CLI = re.compile(r"(claude(-code)?|codex|gemini(-cli)?|opencode(-ai)?)(@.*)?")
-#: Programs that run another one, which is named among their arguments.
-_LAUNCHER = re.compile(r"(ba|da|z)?sh|env|timeout|nice|nohup|stdbuf|sudo|npx|bunx|pnpm|docker|ssh")
+_HOW_TO_ANSWER = (
+    'A worker command must print "done" or "failed" as its last line, or write that word to the '
+    "file $MAM_REPORT. If exit status 0 means done, pass --trust-exit-status, or "
+    "require_report=False to CommandAgent."
+)
 
 
 @attrs.frozen
@@ -40,9 +39,8 @@ class _Run:
 class CommandAgent(BaseAgent):
     """Runs `argv` in `cwd`, or else where the job's work is, with `env` added to the environment.
 
-    The program answers in the file `$MAM_REPORT`, or prints its answer. A worker that gives no
-    verdict and exits with status 0 is `done`, unless `require_report` is true. By default it is
-    true for Codex, Claude Code, opencode and Gemini CLI, which exit with 0 whatever they did.
+    The program answers in the file `$MAM_REPORT`, or prints its answer. With
+    `require_report=False`, a worker that exits with status 0 is `done` unless it says `failed`.
     """
 
     stop_limit = process.STOP_LIMIT
@@ -53,14 +51,14 @@ class CommandAgent(BaseAgent):
         cwd: StrPath | None = None,
         env: Mapping[str, str | None] | None = None,
         *,
-        require_report: bool | None = None,
+        require_report: bool = True,
     ) -> None:
-        if not isinstance(require_report, bool | None):
+        if not isinstance(require_report, bool):
             raise BadInput(f"require_report must be True or False, not {require_report!r:.80}")
         self.argv = process.as_argv(argv)
         self.cwd = process.as_folder(cwd)
         self.env = process.as_env(env)
-        self.require_report = _is_agent_cli(self.argv) if require_report is None else require_report
+        self.require_report = require_report
         self._running: dict[Turn, _Run] = {}
 
     def __repr__(self) -> str:
@@ -89,14 +87,15 @@ class CommandAgent(BaseAgent):
         return self._running[turn].report
 
     def collect(self, turn: Turn) -> Report:
-        must_say = self.require_report or turn.role != "worker"
         try:
-            return self._finish(self._running.pop(turn), turn, must_say)
+            return self._finish(self._running.pop(turn), turn)
         except verdicts.Unclear as doubt:
+            if turn.role == "worker":
+                raise  # a second run could do the work a second time
             turn.job.note(f"Asked once more, because {doubt.detail}")
             # A new run remembers nothing, so it is shown the request as well as its answer.
             question = reports.second_question(doubt.answer, request=turn.prompt)
-        return self._finish(self._start(turn, question), turn, must_say=True)
+        return self._finish(self._start(turn, question), turn)
 
     def _start(self, turn: Turn, request: str) -> _Run:
         folder = turn.folder if turn.folder and not self.cwd else self.folder()
@@ -108,9 +107,7 @@ class CommandAgent(BaseAgent):
             env = {**self.env, **turn.variables(), inside.REPORT: str(report)}
             witness = reports.new_witness(report)
             try:
-                started = process.Process(
-                    argv, stdin=prompt, cwd=folder, env=env, tag=process.tag_for(turn)
-                )
+                started = process.Process(argv, stdin=prompt, cwd=folder, env=env, turn=turn)
             except BaseException:
                 reports.remove(witness)
                 raise
@@ -118,26 +115,20 @@ class CommandAgent(BaseAgent):
             raise AgentError("injection_failed", str(error)) from error
         return _Run(started, prompt, report, witness)
 
-    def _finish(self, run: _Run, turn: Turn, must_say: bool) -> Report:
-        file = reports.WatchedReport(run.report)
+    def _finish(self, run: _Run, turn: Turn) -> Report:
         try:
-            finished = run.process.wait(turn.stop, lambda: file.is_whole(turn.role, LINGER_LIMIT))
+            # A report does not end the wait, since the program may still go on to fail.
+            finished = run.process.wait(turn.stop)
         finally:
             could_report = reports.remove(run.witness)
         name, events = one_line(self.argv[0]), json_output.events_in(finished.stdout)
         if turn.stop.is_set():
-            process.note_survivors(turn, finished)
             raise AgentError("agent_failed", f"{name} was stopped")
-        if finished.was_cut_short:
-            turn.job.note(f"{name} wrote its report and did not exit, so it was stopped")
-        elif finished.status != 0:
+        if finished.status != 0:
             detail = [f"{name} {process.ending(finished.status)}", *_output(finished)]
             if os.path.lexists(run.report):
                 detail.append(f"its report is in {run.report}")
-            if _is_agent_cli(self.argv):
-                _raise_if_limited(
-                    f"{finished.stdout[-_SHOWN_BYTES:]}\n{finished.stderr[-_SHOWN_BYTES:]}", detail
-                )
+            _raise_if_limited(finished, run.prompt, detail)
             raise AgentError("agent_failed", "\n".join(detail))
         if error := json_output.error_in(events):
             raise AgentError("agent_failed", f"{name} printed an error: {error}")
@@ -148,28 +139,31 @@ class CommandAgent(BaseAgent):
 
         answer = json_output.final_message_in(events) or finished.stdout
         source = "the output" if could_report else f"{run.report.parent} was lost, so the output"
+        if turn.role != "worker":
+            return verdicts.read(answer, turn.role, source, prompt=run.prompt)
+        # A lost report may have said "failed", so then the exit status is not enough.
+        trusts_status = not self.require_report and could_report
         try:
             report = verdicts.read(answer, turn.role, source, prompt=run.prompt)
         except verdicts.Unclear as doubt:
-            if must_say or not could_report or not doubt.is_silent:
+            if doubt.says_no or not could_report:
                 raise
+            if not trusts_status:
+                raise AgentError("bad_report", f"{doubt.detail}\n{_HOW_TO_ANSWER}") from doubt
             report = Report("done")
         # An ordinary program's output is its result, and keeps a line that happens to be "done".
-        is_ordinary = report.verdict == "done" and not must_say
+        is_ordinary = report.verdict == "done" and trusts_status
         return Report("done", finished.stdout.strip()) if is_ordinary else report
 
 
-def _is_agent_cli(argv: Sequence[str]) -> bool:
-    is_launched = _LAUNCHER.fullmatch(Path(argv[0]).name)
-    words = re.split(r"""[\s;&|()"']+""", " ".join(argv[1:])) if is_launched else argv[:1]
-    return any(_AGENT_CLI.fullmatch(word.rpartition("/")[2]) for word in words if "=" not in word)
-
-
-def _raise_if_limited(last_words: str, detail: list[str]) -> None:
-    """A known agent's CLI says in the same words as in its JSON mode that it is at a limit."""
+def _raise_if_limited(finished: process.Finished, prompt: str, detail: list[str]) -> None:
+    """Raise `usage_limit` if a failed program's last words are an agent CLI's for a limit."""
+    # Some agents echo their prompt, and a task may quote such words.
+    outputs = (text.replace(prompt.strip(), "") for text in (finished.stdout, finished.stderr))
+    last_words = "\n".join(text[-_SHOWN_BYTES:] for text in outputs)
     for name in BUILT_IN:
         headless = Profile.named(name).headless
-        if headless and headless.limit and (found := re.search(headless.limit, last_words)):
+        if headless and headless.own_limit and (found := re.search(headless.own_limit, last_words)):
             retry_in = retry_after(last_words[found.start() :])
             raise AgentError("usage_limit", "\n".join(detail), retry_in)
 

@@ -35,6 +35,8 @@ class _Conversation:
     usage: Usage | None = None
     running: process.Process | None = None
     prompt: str = ""
+    #: An editing tool that the agent was not allowed to use, in any of the runs.
+    denied_edit: str | None = None
 
 
 class HeadlessAgent(BaseAgent):
@@ -140,7 +142,7 @@ class HeadlessAgent(BaseAgent):
                 *args,
             ]
             conversation.running = process.Process(
-                argv, stdin=conversation.prompt, cwd=folder, env=env, tag=process.tag_for(turn)
+                argv, stdin=conversation.prompt, cwd=folder, env=env, turn=turn
             )
         except BadInput as error:
             raise AgentError("injection_failed", str(error)) from error
@@ -149,7 +151,6 @@ class HeadlessAgent(BaseAgent):
         turn, was_resumed = conversation.turn, self._can_resume(conversation)
         events, finished = self._read(conversation)
         if turn.stop.is_set():
-            process.note_survivors(turn, finished)
             raise AgentError("agent_failed", f"{self.name} was stopped")
         problem = self._problem(events, finished)
         if problem and was_resumed and self._has_lost_session(events, problem):
@@ -162,10 +163,8 @@ class HeadlessAgent(BaseAgent):
         report = verdicts.read(
             events.text, turn.role, "the final message", prompt=conversation.prompt
         )
-        editing = self._profile.editing_tools
-        denied = [tool for tool in events.denied if editing and re.fullmatch(editing, tool)]
-        if report.verdict == "done" and denied:
-            detail = f"{self.name} says that it is done, but was not allowed to use {denied[0]}"
+        if report.verdict == "done" and (tool := conversation.denied_edit):
+            detail = f"{self.name} says that it is done, but was not allowed to use {tool}"
             raise AgentError("agent_failed", f"{detail}\n{report.text}".rstrip())
         return report
 
@@ -188,6 +187,7 @@ class HeadlessAgent(BaseAgent):
         assert conversation.running is not None
         finished = conversation.running.wait(turn.stop, lingers, events.feed)
         events.end_line()
+        conversation.denied_edit = conversation.denied_edit or events.denied_edit
         if events.denied:
             turn.job.note(f"The {turn.role} was denied: {', '.join(dict.fromkeys(events.denied))}")
         if events.used:

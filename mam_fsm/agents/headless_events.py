@@ -24,6 +24,7 @@ class Events:
 
     def __init__(self, profile: HeadlessProfile, on_event: Callable[["Events"], object]) -> None:
         self._rules, self._on_event = profile.events, on_event
+        self._editing_tools = profile.editing_tools
         self._line = bytearray()
         self._is_too_long = False
         self.session: str | None = None
@@ -32,6 +33,7 @@ class Events:
         self.error: str | None = None
         self.resets_at: float | None = None
         self.denied: list[str] = []
+        self.denied_edit: str | None = None
         self.used: Counter[str] = Counter()
 
     def feed(self, chunk: bytes) -> None:
@@ -81,6 +83,8 @@ class Events:
             self.error = fit(_text(event, rule.error) or orjson.dumps(event).decode(), 4096)
         self.resets_at = _sum(event, rule.resets_at) or self.resets_at
         for name in _values(event, rule.denied):
+            if self._editing_tools and re.fullmatch(self._editing_tools, one_line(str(name))):
+                self.denied_edit = one_line(str(name))
             if len(self.denied) < _MOST_DENIALS:
                 self.denied.append(one_line(str(name)))
         for field in USAGE_FIELDS:

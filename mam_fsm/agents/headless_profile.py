@@ -109,6 +109,9 @@ class HeadlessProfile:
     #: Searched for in an error: it is a usage limit; the conversation could not be resumed.
     limit: str | None = checks.optional_regex()
     lost_session: str | None = checks.optional_regex()
+    #: The words for a limit that no ordinary program prints, as one may print "429". Those of the
+    #: built-in profiles are searched for in the output of a `CommandAgent` that has failed.
+    own_limit: str | None = checks.optional_regex()
     #: Searched for in the output after a limit. Its group `at`, `seconds` or `ms` tells the reset.
     reset: str | None = checks.optional_regex()
     #: Matches the tools that edit files. A worker that was denied one is not `done`.

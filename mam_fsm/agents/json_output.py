@@ -44,7 +44,10 @@ def denied_edit_in(events: list[dict[str, Any]], report: str) -> str | None:
         denials = event.get("permission_denials")
         for denial in denials if isinstance(denials, list) else ():
             match denial:
-                case {"tool_name": tool, "tool_input": {"file_path": str(path)}}:
+                case {
+                    "tool_name": tool,
+                    "tool_input": {"file_path": str(path)} | {"notebook_path": str(path)},
+                }:
                     if tool in _EDITING_TOOLS and path != report:
                         return path
     return None

@@ -57,8 +57,6 @@ class Finished:
     stderr: str
     #: Whether we ended it because it had given all that was needed. `status` then says nothing.
     was_cut_short: bool = False
-    #: The pids of its descendants that a stop could not end, such as those of another user.
-    survivors: tuple[int, ...] = ()
 
 
 def ending(status: int) -> str:
@@ -165,7 +163,7 @@ def new_tag() -> str:
     return os.urandom(8).hex()
 
 
-def tag_for(turn: Turn) -> str:
+def _tag_for(turn: Turn) -> str:
     """Store the tag of a turn's program. First end what a killed owner's may have left running."""
     if turn.resumes == "takeover" and (old := turn.saved.get("process")):
         strays.end([], old, signal.SIGTERM, _GRACE)
@@ -173,14 +171,18 @@ def tag_for(turn: Turn) -> str:
     return tag
 
 
-def note_survivors(turn: Turn, finished: Finished) -> None:
-    if finished.survivors:
-        pids = ", ".join(map(str, finished.survivors))
-        turn.job.note(f"These processes of the {turn.role} could not be stopped: {pids}")
+def _note_strays(turn: Turn, what: str, found: Sequence[strays.Found]) -> None:
+    if found:
+        pids = ", ".join(str(member.pid) for member in found)
+        turn.job.note(f"These processes of the {turn.role} {what}: {pids}")
 
 
 class Process:
-    """A command that has started, in a session of its own. Call `wait` once."""
+    """A command that has started, in a session of its own. Call `wait` once.
+
+    No process that the command of a `turn` starts outlives the wait. Any other command, such as
+    git, may leave a daemon running, unless the command is stopped.
+    """
 
     def __init__(
         self,
@@ -189,11 +191,14 @@ class Process:
         stdin: str = "",
         cwd: StrPath | None = None,
         env: Mapping[str, str | None] | None = None,
-        tag: str | None = None,
+        turn: Turn | None = None,
     ) -> None:
         words = [find_program(argv, cwd, env), *as_argv(argv)[1:]]
-        self._tag = tag or new_tag()
-        variables = environment(env) | {strays.TAG: self._tag}
+        self._turn = turn
+        self._tag = _tag_for(turn) if turn else new_tag()
+        # If this process is itself part of a turn, the end of that turn must find the command too.
+        tags = f"{os.environ.get(strays.TAG, '')}:{self._tag}".lstrip(":")
+        variables = environment(env) | {strays.TAG: tags}
         words = [*env_command(variables), *words]
         try:
             self._start(words, stdin, cwd, variables)
@@ -239,11 +244,10 @@ class Process:
     ) -> Finished:
         """Wait until the command exits, `stop` is set or it has answered. End its group.
 
-        After a stop, also end what it started outside its group. `on_output` gets standard output
-        as it comes.
+        `on_output` gets standard output as it comes.
         """
         child, stdout, stderr = self._child, _Output(on_output), _Output()
-        is_done, outside = False, []
+        may_leave_daemons, outside, survivors = False, [], []
         assert child.stdout and child.stderr
         with self._lifeline, child.stdout, child.stderr, selectors.PollSelector() as pipes:
             pipes.register(child.stdout, selectors.EVENT_READ, stdout)
@@ -268,10 +272,11 @@ class Process:
                 # A filter such as `tee` may still be passing on the last of the output.
                 read_until(lambda: is_over() or stop.is_set(), _GRACE)
                 was_cut_short = child.poll() is None and not stop.is_set()
-                is_done = not stop.is_set()
+                may_leave_daemons = self._turn is None and not stop.is_set()
             finally:
                 try:
-                    if not is_done:  # they are known by their parents, so before those are ended
+                    # Some are known only by their parents, so look before those are ended.
+                    if not may_leave_daemons:
                         family = strays.family(child.pid, self._tag)
                         outside = [member for member in family if member.group != child.pid]
                     strays.send(outside, signal.SIGTERM)
@@ -279,12 +284,15 @@ class Process:
                     read_until(is_over, _GRACE)
                 finally:
                     self._signal(signal.SIGKILL)
-                    if not is_done:
-                        outside = strays.end(outside, self._tag, signal.SIGTERM, _GRACE / 2)
+                    if not may_leave_daemons:
+                        survivors = strays.end(outside, self._tag, signal.SIGTERM, _GRACE / 2)
             read_until(is_over, _GRACE)
-        survivors = tuple(member.pid for member in outside)
+        if self._turn:
+            ended = [] if stop.is_set() or survivors else outside
+            _note_strays(self._turn, "were ended with its turn", ended)
+            _note_strays(self._turn, "could not be stopped", survivors)
         status = -signal.SIGKILL if child.returncode is None else child.returncode
-        return Finished(int(status), stdout.text(), stderr.text(), was_cut_short, survivors)
+        return Finished(int(status), stdout.text(), stderr.text(), was_cut_short)
 
     def _signal(self, number: int) -> None:
         # macOS refuses to signal a group that holds only zombies.

@@ -11,6 +11,7 @@ from pathlib import Path
 from mam_fsm.agents import verdicts
 from mam_fsm.agents.turn import Report, Turn
 from mam_fsm.errors import AgentError
+from mam_fsm.files import private_folder
 from mam_fsm.text import MIB, fit, one_line
 
 FOLDER = ".mam-fsm-reports"
@@ -25,15 +26,14 @@ _OR_PRINT = "\nIf you cannot write that file, give the same report as your final
 
 
 def new_path(workdir: Path, turn: Turn) -> Path:
-    """Return an absolute path that no turn has used, in a folder of `workdir` that git ignores."""
+    """Return an absolute path that no turn has used, in a private folder that git ignores."""
     folder = workdir.absolute() / FOLDER
     if re.search("[\0-\x1f\x7f-\x9f\ufffd]", as_text(folder)):
         message = f"the name of the working folder {workdir!s:.200} cannot be written in a prompt"
         raise AgentError("injection_failed", one_line(message, 400))
     try:
-        folder.mkdir(exist_ok=True)
-        with suppress(FileExistsError), (folder / ".gitignore").open("x") as file:
-            file.write("*\n")
+        workdir.stat()  # a missing working folder is a mistake, and must not be created
+        private_folder(folder)
     except OSError as error:
         message = f"cannot create {folder} for the agent's report: {error.strerror}"
         raise AgentError("injection_failed", message) from error
@@ -103,7 +103,6 @@ class WatchedReport:
         self.path = path
         self._state: object = None
         self._since = 0.0
-        self._unreadable_state: object = None
 
     def quiet_for(self) -> float | None:
         """Return the seconds since the file last changed, or None while there is no file."""
@@ -115,17 +114,6 @@ class WatchedReport:
         if (state := (found.st_ino, found.st_size, found.st_mtime_ns)) != self._state:
             self._state, self._since = state, time.monotonic()
         return time.monotonic() - self._since
-
-    def is_whole(self, role: str, seconds: float) -> bool:
-        """Say whether the file holds a verdict, and has not changed for so long."""
-        if (self.quiet_for() or 0) <= seconds or self._state == self._unreadable_state:
-            return False
-        try:
-            _parse(_read(self.path), role, self.path)
-        except AgentError:
-            self._unreadable_state = self._state
-            return False
-        return True
 
 
 def has_text(path: Path) -> bool:
@@ -139,14 +127,10 @@ def has_text(path: Path) -> bool:
 def take(path: Path, role: str) -> Report:
     """Read a report file, and delete it unless it was bad or had to be cut."""
     raw = _read(path)
-    report = _parse(raw, role, path)
+    report = verdicts.read(raw.decode(errors="replace"), role, str(path), is_file=True)
     if len(raw) <= verdicts.TEXT_LIMIT:
         remove(path)
     return report
-
-
-def _parse(raw: bytes, role: str, path: Path) -> Report:
-    return verdicts.read(raw.decode(errors="replace"), role, str(path), is_file=True)
 
 
 def _read(path: Path) -> bytes:

@@ -14,7 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-#: Set for each program that we start. Its descendants inherit it, wherever they end up.
+#: Set for each program that we start. Its descendants inherit it, wherever they end up. It holds
+#: the tags of the programs that this one runs inside of, and then its own, with ":" between them.
 TAG = "MAM_PROCESS_TAG"
 
 
@@ -47,14 +48,16 @@ def send(members: Collection[Found], number: int) -> None:
 
 def still_running(members: Collection[Found]) -> list[Found]:
     known = {(member.pid, member.started) for member in members}
-    return [p for p in _processes("") if (p.pid, p.started) in known] if members else []
+    pids = {member.pid for member in members}
+    return [p for p in _processes("", pids) if (p.pid, p.started) in known] if members else []
 
 
 def end(members: Collection[Found], tag: str, first: int, seconds: float) -> list[Found]:
     """Signal processes, and kill those that stay for so long. Return any that we may not kill."""
-    for number, wait in ((first, seconds), (signal.SIGKILL, 0.25)):
+    for number, wait in ((first, seconds), (signal.SIGKILL, 0.25), (signal.SIGKILL, 0.1)):
         # A process that is told to end may first start another, which inherits the tag.
-        members = [*members, *family(0, tag)]
+        if not (members := [*members, *family(0, tag)]):
+            break
         send(members, number)
         deadline = time.monotonic() + wait
         while (members := still_running(members)) and time.monotonic() < deadline:
@@ -62,24 +65,28 @@ def end(members: Collection[Found], tag: str, first: int, seconds: float) -> lis
     return list(members)
 
 
-def _processes(tag: str) -> Iterator[Found]:
-    mark = f"{TAG}={tag}"
+def _has_tag(variables: list[str], tag: str) -> bool:
+    values = (word.removeprefix(f"{TAG}=") for word in variables if word.startswith(f"{TAG}="))
+    return bool(tag) and any(tag in value.split(":") for value in values)
+
+
+def _processes(tag: str, pids: Collection[int] = ()) -> Iterator[Found]:
+    """List the live processes. Given `pids`, the list may leave out all others."""
     if sys.platform != "linux":
         columns = "pid=,ppid=,pgid=,state=,lstart=,command="
         listing = subprocess.run(["/bin/ps", "-axEww", "-o", columns], capture_output=True).stdout
         for words in map(str.split, os.fsdecode(listing).splitlines()):
             if len(words) > 9 and not words[3].startswith("Z"):
                 pid, parent, group = map(int, words[:3])
-                yield Found(pid, parent, group, " ".join(words[4:9]), bool(tag) and mark in words)
+                yield Found(pid, parent, group, " ".join(words[4:9]), _has_tag(words, tag))
         return
-    for folder in Path("/proc").glob("[0-9]*"):
+    for folder in [Path(f"/proc/{pid}") for pid in pids] or Path("/proc").glob("[0-9]*"):
         with suppress(OSError, IndexError):
             stat = (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
             is_tagged = False
             with suppress(OSError):  # another user's
-                is_tagged = bool(tag) and mark.encode() in (folder / "environ").read_bytes().split(
-                    b"\0"
-                )
+                variables = os.fsdecode((folder / "environ").read_bytes()) if tag else ""
+                is_tagged = _has_tag(variables.split("\0"), tag)
             if stat[0] != "Z":
                 yield Found(int(folder.name), int(stat[1]), int(stat[2]), stat[19], is_tagged)
 

@@ -22,6 +22,21 @@ _LABEL = rf"(?:(?:my |final |overall |review )*(?:{_NAMES})[\s*_`]*(?::|is\b:?|[
 _YES_MARKS = r"[\s#*_`✅✔✓☑👍🎉🟢🚀\ufe0f]*+"
 _ANY_MARKS = r"(?:[^\w\[~]|_)*+"
 _NOT = r"(?:\bnot|\bcannot|\bnever|n['\u2019]t|\bunable to|\brefuse to)(?: yet| be| able to)*"
+_CLAUSE_BREAK = r"(?:[:.,;!][*_`]* (?:and )?| [-\u2013\u2014] |[\u2013\u2014]| and )"
+_TESTS_PASS = r"(?:all |the )*tests (?:now )?pass(?: now)?"
+#: A yes with a remark may be about a part of the task. It is in doubt if any line of the answer has
+#: one of these words, or if a later line has a label, as the items of a status list have.
+_RESERVATION = re.compile(
+    r"\b(?:not|cannot|no(?! (?:issues|concerns|problems))|none|nothing|never|neither|zero|without"
+    r"|but|however|though|although|except|unless|until|if|once|after|before|provided|assuming"
+    r"|only|just|some|most|mostly|half|almost|part|partly|partial\w*|first|step|phase|so far"
+    r"|for now|yet|still|next|rest|left|remain\w*|pending|todo|wip|stub\w*|placeholder\w*|draft"
+    r"|plan|need\w*|must|should|please|will|would|may|might|maybe|tried|unable|skip\w*|missing"
+    r"|incomplete|unfinished|untested|block\w*|denied|stopped|gave up|broke\w*|wrong"
+    r"|(?<!fixed the )(?:fail\w*|errors?)|0|out of|of \d+|(?:\d+|one|two|three|four|five|few) of)\b"
+    r"|\d ?[/%]|n['\u2019]t|['\u2019]ll|\?|~~|\[ \]|[❌✗✘⚠]|\n[^\w\n]*\w[\w *`]{0,30}:",
+    re.IGNORECASE,
+)
 
 
 @attrs.frozen
@@ -30,17 +45,22 @@ class _Wording:
 
     #: A line that is a yes and nothing more.
     yes: re.Pattern[str]
+    #: A line that is a yes, and then only clauses of a known form that say that all went well.
+    yes_with_remark: re.Pattern[str]
     #: A line that is a no, perhaps with its reason.
     no: re.Pattern[str]
     #: Words in a sentence that may be a no. They settle nothing, but leave a yes in doubt.
     hedge: re.Pattern[str]
 
     @classmethod
-    def of(cls, yes: str, no: str, hedge: str) -> "_Wording":
+    def of(cls, yes: str, clause: str, no: str, hedge: str) -> "_Wording":
         # "Failed: 0" is how a test runner says that all went well.
         reason = r"(?:[:.,;!(]|\s[-\u2013\u2014]|[\u2013\u2014])(?![\s*_`]*(?:0|none)\b).*"
         patterns = (
             rf"{_YES_MARKS}(?P<label>{_LABEL})?{_YES_MARKS}(?P<word>{yes})[.!]*{_YES_MARKS}[.!]*",
+            # "PASS: ..." is how a test runner reports one test.
+            rf"{_YES_MARKS}{_LABEL}?{_YES_MARKS}(?!pass)(?:{yes})"
+            rf"(?>[*_`]*{_CLAUSE_BREAK}{_YES_MARKS}(?:{clause}|{_TESTS_PASS}))+[.!]*{_YES_MARKS}",
             rf"{_ANY_MARKS}{_LABEL}?{_ANY_MARKS}(?:{no})(?:[*_`]*\s?(?P<reason>{reason})|[^\w?]*|_*)",
             hedge,
         )
@@ -50,12 +70,17 @@ class _Wording:
 _WORDINGS = {
     "worker": _Wording.of(
         yes="done",
+        clause=r"(?:i(?: have|['\u2019]ve)? )?(?:fixed|added|implemented|updated|removed|renamed"
+        rf"|replaced|refactored|resolved|corrected|created|wrote) (?:(?!{_CLAUSE_BREAK}| \().)+",
         no="fail(?:ed|ure)?|not[ _]done|(?:task|i) failed",
         hedge=rf"{_NOT} (?:complete|finish|do) (?:it|this|(?:the|your) (?:task|work|request))\b"
         r"|^\W*(?:i )?failed (?:to|because|due)\b",
     ),
     "reviewer": _Wording.of(
         yes="approved?|pass|lgtm",
+        clause=r"(?:(?:it|this|the (?:change|code|fix|patch|work)) )?(?:looks|is) "
+        r"(?:good|great|fine|correct|right)(?: to me)?|(?:nice|good|great) (?:work|job)|lgtm"
+        r"|ship it|thanks|ready to merge|no (?:issues|concerns|problems)(?: found)?",
         no=r"revise|reject(?:ed)?|disapproved?|fail(?:ed)?|not[ _](?:approved?|lgtm)"
         r"|request(?:ing)?[ _-]changes|changes[ _-](?:requested|required|needed)"
         r"|needs[ _-](?:changes|work|revision)",
@@ -76,13 +101,13 @@ _LINE_LIMIT = 2000
 
 
 class Unclear(AgentError):
-    """An answer whose verdict is in doubt. `is_silent` means that nothing in it suggests a no."""
+    """An answer whose verdict is in doubt. `says_no` means that one of its lines is a no."""
 
-    def __init__(self, problem: str, answer: str, *, is_silent: bool = False) -> None:
+    def __init__(self, problem: str, answer: str, *, says_no: bool = False) -> None:
         said = f"it says:\n{fit(answer, 4096)}" if answer else "it is empty"
         super().__init__("bad_report", f"{problem}; {said}")
         self.answer = answer
-        self.is_silent = is_silent
+        self.says_no = says_no
 
 
 def verdict_of(word: str, role: str) -> Verdict | None:
@@ -114,12 +139,14 @@ def read(text: str, role: str, source: str, *, is_file: bool = False, prompt: st
         has_reason = re.search(r"\w", reasons[noes[0]])
         return Report(no, _text(lines, without=None if has_reason else noes[0]))
     if noes:
-        raise Unclear(f'{source} says both "{yes}" and "{no}"', answer)
+        raise Unclear(f'{source} says both "{yes}" and "{no}"', answer, says_no=True)
     if any(wording.hedge.search(re.sub("[*`]", "", line.text)) for line in own.values()):
         raise Unclear(f'{source} does not say "{no}", but may mean it', answer)
+    if not yeses and _opens_with_remark(lines, own, wording):
+        return Report(yes, _text(lines, without=None))
     if not yeses:
         problem = f'{source} must start or end with a line that is "{yes}" or "{no}"'
-        raise Unclear(problem, answer, is_silent=True)
+        raise Unclear(problem, answer)
     return Report(yes, _text(lines, without=yeses[0]))
 
 
@@ -176,6 +203,14 @@ def _is_firm_yes(lines: list[str], own: dict[int, _Line], n: int, wording: _Word
     if _ANNOUNCES.fullmatch(before[:_LINE_LIMIT]):
         return True
     return n == len(lines) - 1 and not before.endswith(":")
+
+
+def _opens_with_remark(lines: list[str], own: dict[int, _Line], wording: _Wording) -> bool:
+    """Say whether the answer opens as "Done: fixed it" does, and has no reservation anywhere."""
+    if 0 not in own or not own[0].may_be_yes or len(own[0].text) > _LINE_LIMIT:
+        return False
+    is_yes = wording.yes_with_remark.fullmatch(own[0].text)
+    return bool(is_yes) and not _RESERVATION.search("\n".join(filter(str.strip, lines)))
 
 
 def _opens(lines: list[str], n: int) -> bool:

@@ -35,9 +35,10 @@ class Validator(BaseAgent):
         # It is no agent, so the jobs that it makes are not an agent's.
         env = turn.variables() | {inside.ROLE: None}
         try:
-            ran = process.run(self._argv, cwd=self._cwd or turn.folder, env=env, stop=turn.stop)
+            started = process.Process(self._argv, cwd=self._cwd or turn.folder, env=env, turn=turn)
         except BadInput as error:
             return Report("revise", f"`{command}` did not start: {error}")
+        ran = started.wait(turn.stop)
         if ran.status == 0:
             return Report("approve", f"`{command}` passed.")
         output = fit(ran.stdout + ran.stderr, _OUTPUT_LIMIT).strip()

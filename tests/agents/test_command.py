@@ -1,11 +1,11 @@
-import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from mam_fsm import Agent, AgentError, BadInput, CommandAgent, Report, Turn
-from mam_fsm.agents import command
 from mam_fsm.text import MIB
 from tests.support import until
 
@@ -13,6 +13,11 @@ from tests.support import until
 @pytest.fixture
 def shell(tmp_path):
     return lambda script, **options: CommandAgent(["sh", "-c", script], cwd=tmp_path, **options)
+
+
+@pytest.fixture
+def trusted(shell):
+    return lambda script, **options: shell(script, require_report=False, **options)
 
 
 def answer(agent, prompt="Fix it", **fields):
@@ -31,12 +36,12 @@ def test_it_is_an_agent():
     assert isinstance(CommandAgent(["true"]), Agent)
 
 
-def test_a_worker_that_exits_0_is_done_with_its_output(shell):
-    assert answer(shell("echo fixed; echo noise >&2")) == Report("done", "fixed")
+def test_a_trusted_worker_that_exits_0_is_done_with_its_output(trusted):
+    assert answer(trusted("echo fixed; echo noise >&2")) == Report("done", "fixed")
 
 
-def test_the_prompt_arrives_on_stdin_and_names_the_report_file(shell, tmp_path):
-    agent, turn = shell('cat; echo "$MAM_REPORT"'), Turn("Fix $(it)\n작업")
+def test_the_prompt_arrives_on_stdin_and_names_the_report_file(trusted, tmp_path):
+    agent, turn = trusted('cat; echo "$MAM_REPORT"'), Turn("Fix $(it)\n작업")
     path = agent.deliver(turn)
     text = agent.collect(turn).text
     assert text.startswith("Fix $(it)\n작업\n\n")
@@ -53,7 +58,7 @@ def test_the_turn_is_in_the_environment(shell, monkeypatch):
 
 def test_the_default_folder_is_the_current_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert answer(CommandAgent(["pwd", "-P"])).text == str(tmp_path.resolve())
+    assert answer(CommandAgent(["pwd", "-P"], require_report=False)).text == str(tmp_path.resolve())
 
 
 @pytest.mark.parametrize(("role", "no"), [("worker", "failed"), ("reviewer", "revise")])
@@ -91,8 +96,8 @@ def test_a_failing_exit_is_never_a_yes(shell, role):
 
 
 @pytest.mark.parametrize(("script", "text"), [("echo deaf", "deaf"), ("tr -cd @ | wc -c", MIB)])
-def test_the_largest_prompt_is_fine_read_or_not(shell, script, text):
-    assert answer(shell(script), "@" * MIB) == Report("done", str(text))
+def test_the_largest_prompt_is_fine_read_or_not(trusted, script, text):
+    assert answer(trusted(script), "@" * MIB) == Report("done", str(text))
 
 
 def test_a_verdict_after_a_flood_of_output_is_read(tmp_path):
@@ -138,14 +143,24 @@ def test_malformed_arguments_are_refused_at_once(arguments):
 @pytest.mark.parametrize(
     "script", ["echo failed; echo no disk", "echo building; echo FAILED: no disk"]
 )
-def test_a_worker_that_says_failed_and_exits_0_has_failed(shell, script):
-    report = answer(shell(script))
+@pytest.mark.parametrize("required", [True, False])
+def test_a_worker_that_says_failed_and_exits_0_has_failed(shell, script, required):
+    report = answer(shell(script, require_report=required))
     assert report.verdict == "failed" and "no disk" in report.text
 
 
-@pytest.mark.parametrize("output", ["", "Passed: 9\nFailed: 0", "3 passed, 0 failed", "a\ndone"])
-def test_an_ordinary_program_needs_no_verdict_and_runs_once(shell, tmp_path, output):
-    assert answer(shell(f"echo >>runs; echo '{output}'")) == Report("done", output)
+@pytest.mark.parametrize(
+    "output",
+    [
+        "",
+        "Passed: 9\nFailed: 0",
+        "3 passed, 0 failed",
+        "a\ndone",
+        "Failed to read cache, rebuilding",
+    ],
+)
+def test_a_trusted_program_needs_no_verdict_and_runs_once(trusted, tmp_path, output):
+    assert answer(trusted(f"echo >>runs; echo '{output}'")) == Report("done", output)
     assert (tmp_path / "runs").read_text() == "\n"
 
 
@@ -170,28 +185,50 @@ def test_a_verdict_is_read_from_the_final_message_in_json(shell):
     assert answer(shell(f"echo '{retried}'; echo '{final}'"), role="reviewer").verdict == "revise"
 
 
-def test_a_worker_that_was_denied_an_edit_is_not_believed(shell):
-    denial = '{"tool_name":"Edit","tool_input":{"file_path":"/a.py"}}'
+@pytest.mark.parametrize(
+    ("tool", "key"), [("Edit", "file_path"), ("NotebookEdit", "notebook_path")]
+)
+def test_a_worker_that_was_denied_an_edit_is_not_believed(shell, tool, key):
+    denial = f'{{"tool_name":"{tool}","tool_input":{{"{key}":"/a.py"}}}}'
     result = f'{{"type":"result","result":"done","permission_denials":[{denial}]}}'
     assert "not allowed to edit /a.py" in fault(shell(f"echo '{result}'")).detail
 
 
 @pytest.mark.parametrize(
-    ("argv", "required"),
-    [
-        (["claude", "-p"], True),
-        (["/opt/bin/codex", "exec"], True),
-        (["env", "A=1", "gemini"], True),
-        (["npx", "-y", "@anthropic-ai/claude-code@latest"], True),
-        (["sh", "-c", "cd x && opencode run"], True),
-        (["make", "codex"], False),
-        (["env", "MODEL=claude", "make"], False),
-        (["true"], False),
-    ],
+    "output", ["", "Error: not logged in", "Status: blocked", "Failed to read cache", "Which test?"]
 )
-def test_a_known_agent_cli_must_give_a_verdict(argv, required):
-    assert CommandAgent(argv).require_report is required
-    assert CommandAgent(argv, require_report=not required).require_report is not required
+def test_a_worker_with_no_verdict_runs_once_and_is_told_what_to_add(shell, tmp_path, output):
+    error = fault(shell(f"echo >>runs; echo '{output}'"))
+    assert (error.reason, (tmp_path / "runs").read_text()) == ("bad_report", "\n")
+    for words in (output, '"done"', "$MAM_REPORT", "--trust-exit-status", "require_report=False"):
+        assert words in error.detail
+
+
+@pytest.mark.parametrize("script", ["echo done; echo failed", 'echo Stuck. >"$MAM_REPORT"'])
+def test_trust_in_the_exit_status_does_not_cover_an_answer_that_may_be_a_no(
+    trusted, tmp_path, script
+):
+    assert fault(trusted(f"echo >>runs; {script}")).reason == "bad_report"
+    assert (tmp_path / "runs").read_text() == "\n"
+
+
+OUTPUTS = Path(__file__).with_name("outputs")
+
+
+@pytest.mark.parametrize(
+    "path", sorted([*OUTPUTS.glob("*limit*"), *OUTPUTS.glob("*quota*")]), ids=lambda p: p.stem
+)
+def test_an_agent_cli_at_its_limit_is_known_by_its_words_under_any_name(shell, path):
+    assert fault(shell(f"cat '{path}'; exit 1")).reason == "usage_limit"
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["echo '429 Too Many Requests'", "echo 'HTTP error (429)'", "echo Quota exceeded", "cat >&2"],
+)
+def test_an_ordinary_failure_or_an_echoed_task_is_no_usage_limit(shell, script):
+    task = "Show: You've hit your usage limit"
+    assert fault(shell(f"{script}; exit 1"), prompt=task).reason == "agent_failed"
 
 
 def test_doubt_earns_one_more_question_that_quotes_the_answer(shell, tmp_path):
@@ -202,30 +239,36 @@ def test_doubt_earns_one_more_question_that_quotes_the_answer(shell, tmp_path):
 
 
 def test_a_second_doubt_is_a_bad_report(shell, tmp_path):
-    agent = shell("echo >>runs; echo May I edit it?", require_report=True)
-    assert fault(agent).reason == "bad_report"
+    agent = shell("echo >>runs; echo May I read it?")
+    assert fault(agent, role="reviewer").reason == "bad_report"
     assert (tmp_path / "runs").read_text() == "\n\n"
 
 
 @pytest.mark.parametrize("then", ["", "mkdir .mam-fsm-reports"])
-def test_a_report_that_may_have_been_cleaned_away_is_not_taken_for_done(shell, then):
-    agent = shell(f'echo failed >"$MAM_REPORT"; rm -r .mam-fsm-reports; {then}')
+def test_a_report_that_may_have_been_cleaned_away_is_not_taken_for_done(trusted, then):
+    agent = trusted(f'echo failed >"$MAM_REPORT"; rm -r .mam-fsm-reports; {then}')
     assert fault(agent).reason == "bad_report"
 
 
-def test_a_whole_report_is_taken_from_a_program_that_never_exits(shell, tmp_path, monkeypatch):
-    assert command.LINGER_LIMIT + CommandAgent.stop_limit <= 15
-    monkeypatch.setattr(command, "LINGER_LIMIT", 0.3)
-    agent = shell('echo $$ >pid; printf "done\\nall of it" >"$MAM_REPORT"; exec sleep 600')
-    assert answer(agent) == Report("done", "all of it")
-    with pytest.raises(ProcessLookupError):
-        os.kill(int((tmp_path / "pid").read_text()), 0)
+@pytest.mark.parametrize("meanwhile", ["echo working", ":"])
+def test_a_program_that_works_on_after_its_report_is_judged_by_its_exit(
+    shell, monkeypatch, meanwhile
+):
+    real = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: real() * 100)  # its second seems 100 s long
+    work = f"for _ in 1 2 3 4 5; do {meanwhile}; sleep 0.2; done"
+    error = fault(shell(f'echo done >"$MAM_REPORT"; {work}; exit 1'))
+    assert error.reason == "agent_failed" and "exited with status 1" in error.detail
+
+
+def test_a_worker_that_cleans_its_reports_away_can_print_its_verdict(shell):
+    assert answer(shell("rm -r .mam-fsm-reports; echo done")) == Report("done")
 
 
 def test_it_runs_where_the_work_is_unless_it_has_a_folder_of_its_own(tmp_path, monkeypatch):
     caller, work = tmp_path.resolve() / "caller", tmp_path.resolve() / "work"
     caller.mkdir(), work.mkdir()
-    (caller / "where").write_text("#!/bin/sh\npwd -P\n")
+    (caller / "where").write_text("#!/bin/sh\npwd -P\necho done\n")
     (caller / "where").chmod(0o755)
     monkeypatch.chdir(caller)
     assert answer(CommandAgent(["./where"]), folder=work).text == str(work)
@@ -234,4 +277,4 @@ def test_it_runs_where_the_work_is_unless_it_has_a_folder_of_its_own(tmp_path, m
 
 def test_a_variable_can_be_unset(shell, monkeypatch):
     monkeypatch.setenv("SECRET", "1")
-    assert answer(shell("echo ${SECRET-unset}", env={"SECRET": None})).text == "unset"
+    assert answer(shell("echo ${SECRET-unset}; echo done", env={"SECRET": None})).text == "unset"

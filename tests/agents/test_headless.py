@@ -106,6 +106,20 @@ def test_a_worker_that_was_denied_its_edit_is_not_done(tmp_path):
     )
 
 
+def test_a_denied_edit_counts_after_many_other_denials(tmp_path):
+    denials = [{"tool_name": name} for name in ["Bash"] * 30 + ["Write"]]
+    result = {"type": "result", "result": "done", "permission_denials": denials}
+    assert "to use Write" in fault_of(printing("claude", tmp_path, json.dumps(result))).detail
+
+
+def test_a_denied_edit_counts_after_a_second_question(tmp_path):
+    first = {"type": "result", "result": "Hmm.", "permission_denials": [{"tool_name": "Write"}]}
+    (tmp_path / "out").write_text(json.dumps(first))
+    (tmp_path / "next").write_text(json.dumps({"type": "result", "result": "done"}))
+    agent = HeadlessAgent("claude", program=["sh", "-c", "cat out; cp next out"], cwd=tmp_path)
+    assert "not allowed to use Write" in fault_of(agent).detail
+
+
 @pytest.mark.parametrize("line_size", [10**4, 10**8])
 def test_200_mb_of_events_take_little_memory(tmp_path, line_size):
     code = f"""if True:

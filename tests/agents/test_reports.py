@@ -17,6 +17,18 @@ def test_each_turn_has_a_new_path_that_git_ignores(tmp_path):
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path) == b""
 
 
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(("work_mode", "is_open"), [(0o755, False), (0o775, False), (0o2775, True)])
+def test_reports_are_private_unless_a_group_shares_the_work(tmp_path, exists, work_mode, is_open):
+    tmp_path.chmod(work_mode)
+    if exists:
+        (tmp_path / reports.FOLDER).mkdir()
+        (tmp_path / reports.FOLDER).chmod(work_mode)
+    mode = reports.new_path(tmp_path, Turn("")).parent.stat().st_mode
+    assert mode & 0o070 == (0o070 if is_open else 0)
+    assert is_open or mode & 0o777 == 0o700
+
+
 @pytest.mark.parametrize("name", ["missing", "two\nlines"])
 def test_a_folder_that_cannot_hold_a_report_is_named(tmp_path, name):
     (tmp_path / "two\nlines").mkdir()

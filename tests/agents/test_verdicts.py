@@ -77,6 +77,7 @@ def test_an_answer_that_opens_with_a_refusal_is_one(text):
 
 def test_the_text_is_all_but_the_line_that_is_only_the_verdict():
     assert printed("Fine.\n\napprove\n") == Report("approve", "Fine.")
+    assert in_file("Done: fixed it", "worker") == Report("done", "Done: fixed it")
     assert printed("revise\nNo.") == Report("revise", "No.")
     assert printed("revise: add a test") == Report("revise", "revise: add a test")
 
@@ -88,7 +89,18 @@ def test_a_prompt_that_is_echoed_is_not_the_agents_answer():
     assert verdicts.read(f"{prompt}\nrevise", "reviewer", "", prompt=prompt).verdict == "revise"
 
 
-YESES = ["approve", "Approved.", "pass", "PASS", "LGTM", "Verdict: approve", "done", "**Done**"]
+YESES = [
+    "Done: fixed it",
+    "LGTM, thanks",
+    "approve",
+    "Approved.",
+    "pass",
+    "PASS",
+    "LGTM",
+    "Verdict: approve",
+    "done",
+    "**Done**",
+]
 REFUSALS = {
     "reviewer": ["revise", "NOT APPROVED", "Verdict: revise", "REQUEST_CHANGES", "revise: why"],
     "worker": ["failed", "FAILED: why", "**Status:** failed", "Not done."],
