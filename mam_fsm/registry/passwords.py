@@ -61,6 +61,8 @@ def restored(url: str) -> str:
 def child_variables(url: str, is_detached: bool) -> dict[str, str | None]:
     """Name the registry without its passwords, and take them out of every other variable."""
     bare, taken = split(url)
+    if inherited := os.environ.get("PGPASSWORD"):
+        taken.setdefault("password", inherited)
     secrets = {taken[name] for name in _SECRETS if name in taken}
     if not secrets:
         return {inside.REGISTRY: url}
@@ -71,9 +73,12 @@ def child_variables(url: str, is_detached: bool) -> dict[str, str | None]:
             other, its_own = split(value.strip())
             if secrets & {*its_own.values()}:
                 changes[name] = _with_file(other, its_own, is_detached)
-        elif any(_reveals(name, unquote(value), unquote(secret)) for secret in secrets):
+        elif any(_reveals(name, form, s) for s in secrets for form in (value, unquote(value))):
             changes[name] = None
-    return changes | {inside.REGISTRY: _with_file(bare, taken, is_detached)}
+    changes[inside.REGISTRY] = theirs = _with_file(bare, taken, is_detached)
+    if "PGPASSWORD" in changes:  # the child's other databases may need it
+        changes["PGPASSFILE"] = split(theirs)[1]["passfile"]
+    return changes
 
 
 def _reveals(name: str, value: str, secret: str) -> bool:

@@ -67,6 +67,16 @@ def test_a_script_has_the_password_in_no_variable_and_the_file_goes_with_its_own
     assert list(temp.iterdir()) == []
 
 
+def test_a_password_from_pgpassword_becomes_a_file_that_other_clients_find_too(url, place):
+    env = os.environ | {"PGPASSWORD": PASSWORD}
+    connect = f"import psycopg; psycopg.connect('postgresql://orch@{place}')"
+    script = f'env > seen; {sys.executable} -c "{connect}" && {MAM} status && {MAM} cancel'
+    bare = url.replace(f":{ENCODED}", "")
+    ran = cli("--registry-dir", bare, "exec", "--", "sh", "-c", script, env=env)
+    assert ran.stdout.split() == ["pending", "cancelled"], ran.stderr
+    assert "marker" not in Path("seen").read_text()
+
+
 def test_agents_validators_and_notify_commands_never_see_the_password(url):
     Path("spy").write_text(f"#!/bin/sh\nenv >> seen; {MAM} status >> states && echo done\n")
     Path("spy").chmod(0o755)
