@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -33,6 +34,15 @@ def clean_environment(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("MAM_", "SKS_", "PG")) or name in ("TMUX", "TMUX_PANE"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def no_registry_in_the_project():
+    """A test that names no registry must leave the project's folder first."""
+    default = Path(__file__).parents[1] / ".git/mam-fsm"
+    was_there = default.exists()
+    yield
+    assert was_there or not default.exists(), f"this test, or one beside it, made {default}"
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,7 @@ class Core:
     ) -> None:
         self.location = str(where)
         if isinstance(where, str):
-            where = passwords.restored(where)
+            passwords.opened.add(where := passwords.restored(where))
         #: The location with the passwords that a parent process took out. Only for our own code.
         self.where = where
         self.store = open_store(where, clock, lease)

@@ -27,6 +27,8 @@ _HEADER = "#mam-fsm "
 #: A shorter password, such as "postgres", can be part of a variable by chance.
 _UNMISTAKABLE = 12
 
+#: The URLs of the registries that this process has opened.
+opened: set[str] = set()
 #: This process's files and their locks, by content.
 _files: dict[str, tuple[Path, locks.PrivateFile | None]] = {}
 
@@ -78,6 +80,18 @@ def child_variables(url: str, is_detached: bool) -> dict[str, str | None]:
     changes[inside.REGISTRY] = theirs = _with_file(bare, taken, is_detached)
     if "PGPASSWORD" in changes:  # the child's other databases may need it
         changes["PGPASSFILE"] = split(theirs)[1]["passfile"]
+    return changes
+
+
+def pane_variables() -> dict[str, str | None]:
+    """The same for a program that has no job yet, and so may meet any registry that we know."""
+    changes: dict[str, str | None] = {}
+    named = os.environ.get(inside.REGISTRY, "")
+    for url in filter(_URL.fullmatch, {named, *opened}):
+        found = child_variables(url, is_detached=True)
+        if url != named or found[inside.REGISTRY] == url:
+            del found[inside.REGISTRY]
+        changes |= found
     return changes
 
 

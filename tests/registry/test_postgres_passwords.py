@@ -9,11 +9,12 @@ from urllib.parse import quote, unquote
 import psycopg
 import pytest
 
-from mam_fsm import Registry
+from mam_fsm import Registry, TmuxAgent
 from mam_fsm.registry import passwords
 from mam_fsm.registry.location import is_same
+from tests.agents.panes import private_tmux
 from tests.postgres import Cluster
-from tests.support import cli, python
+from tests.support import cli, python, until
 
 PASSWORD = "marker: \\@/&=%41+é"
 ENCODED = quote(PASSWORD, safe="")
@@ -38,6 +39,7 @@ def temp(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     monkeypatch.setattr(passwords, "_files", {})
+    monkeypatch.setattr(passwords, "opened", set())
     monkeypatch.chdir(tmp_path)
     return folder
 
@@ -63,7 +65,7 @@ def test_a_script_has_the_password_in_no_variable_and_the_file_goes_with_its_own
     script = f'env > seen; {MAM} --registry-dir "$DATABASE_URL" status && {MAM} cancel'
     ran = cli("--registry-dir", url, "exec", "--", "sh", "-c", script, env=env)
     assert ran.stdout.split() == ["pending", "cancelled"], ran.stderr
-    assert "marker" not in Path("seen").read_text()
+    assert Path("seen").read_text().count("marker") == 0
     assert list(temp.iterdir()) == []
 
 
@@ -74,7 +76,7 @@ def test_a_password_from_pgpassword_becomes_a_file_that_other_clients_find_too(u
     bare = url.replace(f":{ENCODED}", "")
     ran = cli("--registry-dir", bare, "exec", "--", "sh", "-c", script, env=env)
     assert ran.stdout.split() == ["pending", "cancelled"], ran.stderr
-    assert "marker" not in Path("seen").read_text()
+    assert Path("seen").read_text().count("marker") == 0
 
 
 def test_agents_validators_and_notify_commands_never_see_the_password(url):
@@ -85,7 +87,22 @@ def test_agents_validators_and_notify_commands_never_see_the_password(url):
     assert cli("create", "--task", "Fix it", env=env).returncode == 0
     ran = cli("work", "--until-idle", "--notify", "./spy", *options, env=env)
     assert len(Path("states").read_text().split()) == 3, ran.stderr
-    assert "marker" not in Path("seen").read_text()
+    assert Path("seen").read_text().count("marker") == 0
+
+
+@pytest.mark.parametrize("variable", ["MAM_REGISTRY_DIR", "DATABASE_URL"])
+def test_a_pane_that_we_start_connects_without_the_password(url, variable, monkeypatch, tmp_path):
+    monkeypatch.setenv(variable, url)
+    if variable == "DATABASE_URL":
+        Registry(url).close()
+    script = f'env > seen; {MAM} --registry-dir "${variable}" create --id j; touch ended; cat'
+    with (
+        private_tmux(tmp_path) as tmux,
+        TmuxAgent.start(["sh", "-c", script], socket=tmux.socket),
+    ):
+        until(Path("ended").exists)
+    assert Path("seen").read_text().count("marker") == 0
+    assert Registry(url).get("j").state == "pending"
 
 
 def test_a_short_password_takes_only_the_variables_that_reveal_it(monkeypatch):

@@ -14,6 +14,7 @@ from mam_fsm.agents.tmux.pane import ADDRESS, Pane
 from mam_fsm.agents.tmux.server import NoAnswer, Refused, Server
 from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath
+from mam_fsm.registry import passwords
 
 EXIT_LIMIT = 2.0
 
@@ -28,7 +29,7 @@ def start(
     tag: str,
 ) -> Pane:
     """Run `argv` in a new detached session, and return its pane."""
-    words, env = process.as_argv(argv), process.as_env(env)
+    words, env = process.as_argv(argv), passwords.pane_variables() | process.as_env(env)
     program = process.find_program(words, process.as_folder(cwd), env)
     folder = Path(cwd or ".").absolute()
     name = f"mam-{secrets.token_hex(3)}" if name is None else name
