@@ -23,6 +23,7 @@ import textwrap
 import time
 import tty
 from pathlib import Path
+from urllib.parse import unquote
 
 PASTE_START, PASTE_END = "\x1b[200~", "\x1b[201~"
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -49,6 +50,12 @@ def arguments():
     return parser
 
 
+def read_file(name):
+    """Read a file that is named by its path or by a `file:` URL."""
+    path = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
+    return Path(path).read_text(encoding="utf-8")
+
+
 class ScriptedAgent:
     """What both styles do with a prompt."""
 
@@ -58,8 +65,8 @@ class ScriptedAgent:
         self.verdicts = itertools.chain(verdicts, itertools.repeat(verdicts[-1]))
 
     def answer(self, typed):
-        pointer = re.fullmatch(r".*Prompt file: (/.+)", typed.strip())
-        prompt = Path(pointer[1]).read_text(encoding="utf-8") if pointer else typed
+        pointer = re.fullmatch(r".*Prompt file: (.+)", typed.strip())
+        prompt = read_file(pointer[1]) if pointer else typed
         self.record(prompt=prompt, typed=typed)
         if self.work(self.options.work):
             if paths := re.findall(r"^Report file: (/.+)$", prompt, re.MULTILINE):

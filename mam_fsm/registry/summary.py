@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -97,9 +98,16 @@ class Line:
     #: From its first step until its end, or until now.
     seconds: float
     waiting: Waiting | None
+    #: The panes that work on for it with no owner, in words. Only tmux can tell.
+    panes_at_work: Sequence[str] = ()
 
     @property
     def needs_a_person(self) -> bool:
+        return self.is_stuck or bool(self.panes_at_work)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether it failed and has no retry, or waits for a person."""
         if self.job.outcome == "failure":
             return self.job.retried_as is None
         return self.waiting is not None and self.waiting.for_a_person

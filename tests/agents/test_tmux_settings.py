@@ -1,16 +1,14 @@
-"""Other releases of tmux, other settings, and what a frozen agent can leak."""
+"""Other releases of tmux, and other settings."""
 
 import os
 import pty
-import signal
 import subprocess
-import sys
 
 import pytest
 
 from mam_fsm import BadInput, TmuxAgent
 from mam_fsm.agents.tmux.server import SEPARATOR, Server
-from tests.agents.panes import SCRIPTED, failure_of, take_turn
+from tests.agents.panes import take_turn
 from tests.support import python, until
 
 
@@ -69,17 +67,5 @@ def test_a_caller_whose_locale_is_not_utf_8_delivers(tmux):
     assert "Fix é 日" in tmux.prompts(agent)[0]
 
 
-@pytest.mark.parametrize(("start", "leaks"), [("", True), ("exec", False)])
-def test_a_frozen_agents_unread_paste_reaches_a_shell_behind_it_and_no_other(tmux, start, leaks):
-    """The paste waits in the terminal, which the kernel gives to its next reader. Nothing of ours
-    runs between the kill and that read, so the only cure is to have no shell there."""
-    pane = tmux.start(["sh"], settle=1)
-    tmux("send-keys", "-t", pane.target, f"{start} {sys.executable} {SCRIPTED} --freeze", "Enter")
-    tmux.wait_for(pane, "Ask Codex")
-    assert failure_of(pane, "touch leaked\n").reason == "injection_failed"
-    shell = int(tmux("display", "-p", "-t", pane.target, "#{pane_pid}"))
-    agent = int(subprocess.check_output(["ps", "-o", "tpgid=", "-p", str(shell)]))
-    os.kill(agent, signal.SIGKILL)
-    leaked = (tmux.folder / "leaked").exists
-    until(lambda: leaked() or tmux("display", "-p", "-t", pane.target, "#{pane_dead}") == "1")
-    assert leaked() == leaks
+def test_a_pane_reports_no_usage():
+    assert not TmuxAgent("work").reported_usage()

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -18,7 +18,7 @@ from mam_fsm.agents.tmux.pane import Pane
 from mam_fsm.agents.tmux.reservations import is_reserved, reserved
 from mam_fsm.agents.tmux.server import NoAnswer, Server, as_path
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Watch
-from mam_fsm.agents.turn import BaseAgent, Report, Turn
+from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.numbers import check_seconds
@@ -164,6 +164,9 @@ class TmuxAgent(BaseAgent):
         pane = self._found()
         return f"pane {pane.id} of tmux server {pane.identity.rpartition('-')[0]}"
 
+    def reported_usage(self) -> Collection[UsageFigure]:
+        return ()
+
     def wait_until_unblocked(self, turn: Turn) -> None:
         watch = Watch(self._found(), self.profile)
         while not turn.stop.wait(0.25):
@@ -204,6 +207,7 @@ class TmuxAgent(BaseAgent):
         with ending:
             report = collecting.collect(sent, self.idle_timeout)
         assert sent.report
+        sent.watch.pane.forget_turn(sent.turn_name)
         with suppress(OSError):
             for kind in ("prompt", "reminder", "again.reminder"):
                 sent.report.with_suffix(f".{kind}.md").unlink(missing_ok=True)

@@ -111,6 +111,8 @@ def _press_until_it_stops(sent: Injection, profile: Profile) -> None:
     watch.forget()
     end = time.monotonic() + INTERRUPT_LIMIT
     while time.monotonic() < end and (sight := watch.look()):
+        if sight.frame.turn not in ("", sent.turn_name) and sent.progress == "entered":
+            return  # another job's turn has begun
         if not keys and profile.shows_busy and watch.holds("busy", 2 * STEADY):
             keys, second_try = second_try, []
         if keys and watch.holds(working, 2 * POLL) and watch.pane.press(sight.frame, keys[0]):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mam_fsm.agents import reports
 from mam_fsm.agents.profile import Profile
+from mam_fsm.agents.tmux import saved_panes
 from mam_fsm.agents.tmux.messages import Message, compose, is_leftover
 from mam_fsm.agents.tmux.server import CALL_LIMIT
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch
@@ -75,6 +76,11 @@ class Injection:
         self._spec = _table(settle)
         self._clocks: list[clocks.Running] = []
 
+    @property
+    def turn_name(self) -> str:
+        """What marks the pane as at work on this turn. A second question has the same name."""
+        return self.report.stem.removesuffix(".again") if self.report else ""
+
     def run(self) -> None:
         """Return once the agent has the prompt, or raise."""
         at = self._spec.start()
@@ -131,7 +137,8 @@ class Injection:
             self.message = self._compose(sight, profile)
         # From here on the agent may have the prompt, so a later owner must not send it again.
         assert self.report
-        self.turn.job.save({"report": reports.as_text(self.report)})
+        pane = saved_panes.as_facts(self.watch.pane, sight.frame, profile)
+        self.turn.job.save({"report": reports.as_text(self.report), "pane": pane})
         event = "cancel" if self.turn.stop.is_set() else self._paste_a_piece(sight)
         if event == "changed" and not self._is_follow_up:
             self.turn.job.save({"report": None})
@@ -221,7 +228,7 @@ class Injection:
     def _paste_a_piece(self, sight: Sight) -> str:
         assert self.message
         so_far = self.message.first(self._pieces_sent + 1)
-        if not self.watch.pane.paste(sight.frame, so_far.pieces[-1], so_far.note):
+        if not self.watch.pane.paste(sight.frame, so_far.pieces[-1], so_far.note, self.turn_name):
             self.watch.forget()
             return "changed"
         self._pieces_sent += 1

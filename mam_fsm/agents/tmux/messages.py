@@ -8,10 +8,11 @@ from pathlib import Path
 import attrs
 
 from mam_fsm.agents.box import cells
-from mam_fsm.agents.profile import Profile
+from mam_fsm.agents.profile import BUILT_IN, Profile
 from mam_fsm.agents.reports import as_text
 from mam_fsm.agents.screen import Reading
 from mam_fsm.agents.tmux.pane import Frame
+from mam_fsm.agents.tmux.processes import may_have_shell
 from mam_fsm.errors import AgentError
 from mam_fsm.text import printable
 
@@ -25,6 +26,8 @@ _COLLAPSED = 1000
 _PIECEWISE_CHARS, _PIECEWISE_PIECES = 9000, 30
 #: Fewer letters than this could be anyone's.
 _TELLING = 12
+#: A path with no character that any shell acts on.
+_PLAIN_PATH = re.compile(r"[\w /.,:@%+=\x80-\U0010ffff-]+")
 
 
 @attrs.frozen
@@ -79,11 +82,15 @@ class Message:
 
 
 def compose(prompt: str, profile: Profile, frame: Frame, prompt_file: Path) -> Message:
-    """Return what to paste. A prompt that cannot go in whole is written to `prompt_file`."""
+    """Return what to paste. A prompt that cannot go in whole is written to `prompt_file`.
+
+    So is one that a shell might run, since a terminal hands unread input to its next reader.
+    """
     text = printable(prompt.replace("\r\n", "\n").replace("\r", "\n"))
     if profile.paste and len(text) <= PASTE_LIMIT:
         pieces = _split(text, profile)
-        if _can_be_seen(pieces, profile, frame):
+        agents = (*BUILT_IN, profile.name)
+        if _can_be_seen(pieces, profile, frame) and not may_have_shell(frame.pid, agents):
             return Message(pieces)
     try:
         with prompt_file.open("x", encoding="utf-8", errors="backslashreplace") as file:
@@ -91,9 +98,14 @@ def compose(prompt: str, profile: Profile, frame: Frame, prompt_file: Path) -> M
     except OSError as error:
         message = f"cannot write the prompt to {prompt_file}: {error.strerror}"
         raise AgentError("injection_failed", message) from error
-    return Message(
-        (f"Read my request in this file and carry it out. Prompt file: {as_text(prompt_file)}",)
-    )
+    name = _harmless_name(prompt_file, Path(frame.cwd))
+    return Message((f"Read my request in this file and carry it out. Prompt file: {name}",))
+
+
+def _harmless_name(file: Path, cwd: Path) -> str:
+    """Name a file so that a shell finds no command in the name. Shells differ on quoting."""
+    paths = [file, file.relative_to(cwd)] if file.is_relative_to(cwd) else [file]
+    return next(filter(_PLAIN_PATH.fullmatch, map(as_text, paths)), file.as_uri())
 
 
 def is_leftover(draft: str, profile: Profile, note: str) -> bool:

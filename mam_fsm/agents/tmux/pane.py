@@ -16,10 +16,13 @@ IDENTITY = "#{pid}-#{start_time}-#{pane_id}"
 #: The format that `Pane.from_address` reads.
 ADDRESS = fields("#{socket_path}", "#{pane_id}", IDENTITY)
 
+#: A pane option that names the turn of the last paste, until that turn is over.
+_TURN = "@mam-fsm-turn"
 # What tmux can compare by itself, in the same step as it sends. An exit or a dialog changes it.
 _STAMP = (
     IDENTITY + " #{pane_pid} #{pane_dead} #{cursor_x} #{cursor_y} #{cursor_flag}"
     " #{s/[^A-Za-z0-9]/_/:pane_current_command}"
+    f" #{{s/[^A-Za-z0-9]/_/:{_TURN}}}"
 )
 _NOTE = "@mam-fsm-draft"
 # From 3.7, a stalled server cuts a format short. The last field shows that it has not.
@@ -42,6 +45,7 @@ _FRAME = {
     "cwd": "#{pane_current_path}",
     "title": "#{pane_title}",
     "note": f"#{{{_NOTE}}}",
+    "turn": f"#{{{_TURN}}}",
 }
 _PLACE = fields(
     "#{session_name}",
@@ -81,6 +85,7 @@ class Frame:
     cwd: str = attrs.field(converter=as_path)
     title: str
     note: str
+    turn: str
 
 
 @attrs.frozen
@@ -145,14 +150,14 @@ class Pane:
             found |= {"pid": "0", "dead": "1"}
         return Frame(screen=screen, **found)
 
-    def paste(self, seen: Frame, text: str, note: str | None = None) -> bool:
-        """Paste text, and keep a note with the pane. False means that nothing was sent."""
+    def paste(self, seen: Frame, text: str, note: str | None = None, turn: str = "") -> bool:
+        """Paste text, and keep a note and its turn with the pane. False means nothing was sent."""
         buffer = f"mam-fsm-{secrets.token_hex(6)}"
         try:
             self.server.run(["load-buffer", "-b", buffer, "-"], stdin=text.encode())
         except (Refused, NoAnswer):
             return False
-        notes = [] if note is None else [self._set(_NOTE, note)]
+        notes = [] if note is None else [self._set(_NOTE, note), self._set(_TURN, turn)]
         paste = ["paste-buffer", "-p", "-r", "-d", "-b", buffer, "-t", self.id]
         return self._send(seen, [*notes, paste], otherwise=[["delete-buffer", "-b", buffer]])
 
@@ -173,6 +178,12 @@ class Pane:
             self._when(f"#{{!=:#{{{option}}},1}}", script(self._set(option, "on"))),
         )
         return self._send(seen, [self._when(f"#{{{option}}}", alone, script(press))])
+
+    def forget_turn(self, turn: str) -> None:
+        """Record that the pane's later work is not this turn's."""
+        self.if_still_there(
+            self._when(f"#{{==:#{{{_TURN}}},{turn}}}", script(self._set(_TURN, "")))
+        )
 
     def if_still_there(self, *commands: list[str]) -> None:
         """Run commands unless the pane, or its server, has gone."""

@@ -2,15 +2,18 @@
 
 import fcntl
 import os
+import re
 import struct
 import subprocess
 import termios
+from collections.abc import Iterable
 from pathlib import Path
 
 SHELLS = frozenset(
     {"ash", "bash", "csh", "dash", "elvish", "fish", "ksh", "mksh", "nu", "sh", "tcsh", "zsh"}
 )
 _OPTIONS_WITH_A_VALUE = frozenset({"--init-file", "--rcfile", "-C", "-O", "+O", "-o", "+o"})
+_INTERPRETERS = ("bun", "deno", "node", "python")
 
 
 def unread_input(tty: str) -> int:
@@ -25,15 +28,26 @@ def unread_input(tty: str) -> int:
         return 0
 
 
-def foreground_argv(pid: int) -> list[str]:
-    """Return the command line in the foreground of a process's terminal; empty if unknown."""
+def foreground_pid(pid: int) -> int | None:
+    """Return the process that leads the foreground of a process's terminal, if that is known."""
     try:
         if Path("/proc/self/stat").exists():
-            leader = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[5]
-            line = Path(f"/proc/{int(leader)}/cmdline").read_bytes()
+            return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[5])
+        return int(_ps("-o", "tpgid=", "-p", str(pid)))
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def foreground_argv(pid: int) -> list[str]:
+    """Return the command line in the foreground of a process's terminal; empty if unknown."""
+    if (leader := foreground_pid(pid)) is None:
+        return []
+    try:
+        if Path("/proc/self/stat").exists():
+            line = Path(f"/proc/{leader}/cmdline").read_bytes()
             return [os.fsdecode(arg) for arg in line.split(b"\0") if arg]
-        return _ps("args", int(_ps("tpgid", pid))).split()
-    except (OSError, ValueError, IndexError, subprocess.SubprocessError):
+        return _ps("-o", "args=", "-p", str(leader)).split()
+    except OSError:
         return []
 
 
@@ -52,6 +66,32 @@ def is_shell(command: str, pid: int) -> bool:
     return True
 
 
-def _ps(column: str, pid: int) -> str:
-    argv = ["ps", "-o", f"{column}=", "-p", str(pid)]
-    return os.fsdecode(subprocess.run(argv, capture_output=True, check=True, timeout=2).stdout)
+def may_have_shell(pid: int, agents: Iterable[str]) -> bool:
+    """Say whether a shell may get what a pane's agent leaves unread when it dies.
+
+    None can if the pane's own program is one of these agents or an interpreter, is in the
+    foreground, and has no shell on a terminal below it. Any other program, such as `ssh` or
+    `sudo`, may lead to one.
+    """
+    listing = _ps("-A", "-ww", "-o", "pid=", "-o", "ppid=", "-o", "tty=", "-o", "args=")
+    rows = re.findall(r"^ *(\d+) +(\d+) +(\S+) +(\S+)", listing, re.MULTILINE)
+    names = {id: _program_name(program) for id, _, tty, program in rows if "?" not in tty}
+    family = [str(pid)]
+    if names.get(family[0]) not in {*_INTERPRETERS, *agents} or foreground_pid(pid) != pid:
+        return True
+    for member in family:
+        family += [id for id, parent, _, _ in rows if parent == member]
+    return any(names.get(member) in SHELLS for member in family)
+
+
+def _program_name(path: str) -> str:
+    """Return a program's name without marks or a version: `-bash` is bash, `python3` python."""
+    return re.split("[^a-z]", Path(path).name.lower().lstrip("-."))[0]
+
+
+def _ps(*options: str) -> str:
+    """Return what `ps` prints, or nothing if it fails."""
+    try:
+        return os.fsdecode(subprocess.run(["ps", *options], capture_output=True, timeout=2).stdout)
+    except (OSError, subprocess.SubprocessError):
+        return ""

@@ -43,6 +43,9 @@ def reserved(pane: Pane, turn: Turn, kind: Literal["job", "use", "turn"]) -> Ite
     key = (path, turn if kind == "turn" else turn.job_id)
     hold = _wait_for(key, pane, turn)
     try:
+        if kind == "turn":
+            with suppress(OSError):
+                path.write_text(turn.job_id, encoding="utf-8")
         yield
     finally:
         with _mutex:
@@ -54,6 +57,14 @@ def reserved(pane: Pane, turn: Turn, kind: Literal["job", "use", "turn"]) -> Ite
 
 def is_reserved(pane: Pane) -> bool:
     return any(locks.is_locked(_lock_path(pane, kind)) for kind in ("job", "use"))
+
+
+def is_in_turn_of(pane: Pane, job_id: str) -> bool:
+    """Say whether a living owner of this job is taking a turn in the pane."""
+    path = _lock_path(pane, "turn")
+    with suppress(OSError):
+        return locks.is_locked(path) and path.read_text(encoding="utf-8") == job_id
+    return False
 
 
 def _lock_path(pane: Pane, kind: str) -> Path:

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import attrs
 import click
 from rich.text import Text
 
-from mam_fsm.cli import drawing, options
+from mam_fsm.cli import drawing, options, orphans
 from mam_fsm.cli.drawing import cell
 from mam_fsm.cli.job_lines import task_of, usage_words
 from mam_fsm.cli.opening import command_prefix, registry_or_empty
@@ -39,7 +40,10 @@ def command(since: float, full: bool, as_json: bool) -> None:
       mam-fsm report
       mam-fsm report --since 12h --json | jq .totals
     """
-    lines = summary.report(registry_or_empty().core, since)
+    reg = registry_or_empty()
+    lines = summary.report(reg.core, since)
+    panes = orphans.at_work(reg, {line.job.id for line in lines})
+    lines = [attrs.evolve(line, panes_at_work=panes.get(line.job.id, [])) for line in lines]
     if as_json:
         say_json({"jobs": [*map(_record, lines)], "totals": _totals(lines)})
         return
@@ -64,6 +68,7 @@ def _record(line: Line) -> dict[str, Any]:
         "branch": line.job.data.get("branch"),
         "changed": line.job.data.get("changed"),
         "waits_for": line.waiting and line.waiting.words,
+        "panes_at_work": line.panes_at_work,
         "needs_a_person": line.needs_a_person,
     }
 
@@ -97,6 +102,11 @@ def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
         return
     yield from (Text(), Text("Needs you", "bold"))
     mam = command_prefix()
+    for line in lines:
+        if line.panes_at_work:
+            what = f"has no owner, and {'; '.join(line.panes_at_work)}"
+            yield from _to_do(line, what, f"{mam} cancel {line.job.id}")
+    lines = [line for line in lines if line.is_stuck]
     knocked_on = [line.job.id for line in lines if line.job.reason == "dependency_failed"]
     held = [(line.job.id, line.waiting) for line in lines if line.waiting and line.waiting.limit]
     if held:
@@ -117,14 +127,19 @@ def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
             )
         else:
             what, next_step = _failure(line), f"show {job.id}; {mam} retry {job.id}"
-        yield Text.assemble(drawing.mark(job.outcome), " ", cell(job.id, "bold"), " ", cell(what))
-        yield Text.assemble("    ", cell(f"{mam} {next_step}", "dim"))
+        yield from _to_do(line, what, f"{mam} {next_step}")
     if knocked_on:
         words = (
             f"{len(knocked_on):,} never started, for a failed dependency: {abridged(knocked_on)}"
         )
         yield Text.assemble(drawing.mark("failure"), " ", cell(words))
         yield Text.assemble("    ", cell(f"{mam} retry --failed", "dim"))
+
+
+def _to_do(line: Line, what: str, command: str) -> Iterator[Text]:
+    job = line.job
+    yield Text.assemble(drawing.mark(job.outcome), " ", cell(job.id, "bold"), " ", cell(what))
+    yield Text.assemble("    ", cell(command, "dim"))
 
 
 def _failure(line: Line) -> str:

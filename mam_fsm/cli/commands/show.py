@@ -10,10 +10,10 @@ import orjson
 from rich.cells import cell_len
 from rich.text import Text
 
-from mam_fsm.cli import drawing, options
+from mam_fsm.cli import drawing, options, orphans
 from mam_fsm.cli.drawing import between, cell, clock, padded, quoted, state_cell
 from mam_fsm.cli.job_lines import headline, task_of, usage_words
-from mam_fsm.cli.opening import existing_registry
+from mam_fsm.cli.opening import command_prefix, existing_registry
 from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import record, say_json
 from mam_fsm.registry import Clock, Entry, Job, Transition, summary
@@ -36,6 +36,7 @@ class Story:
     log: Sequence[Entry]
     clocks: Sequence[Clock]
     waits_for: str | None
+    panes_at_work: Sequence[str]
     now: datetime
     width: int | None
     #: The most lines shown of any one text.
@@ -46,6 +47,10 @@ class Story:
         yield from self._fields()
         yield Text()
         yield from self._timeline()
+        if self.panes_at_work:
+            yield Text()
+            yield cell(f"With no owner, {'; '.join(self.panes_at_work)}. To stop it:", "yellow")
+            yield Text.assemble("  ", cell(f"{command_prefix()} cancel {self.job.id}"))
         if left := reports_left(self.log):
             yield Text()
             why = "late, bad or cut" if self.job.outcome else "not yet read, or cut"
@@ -146,10 +151,13 @@ def command(id: str, full: bool, as_json: bool) -> None:
     history, log, clocks = reg.history(id)[: job.version], reg.log(id), reg.clocks(id)
     waiting = summary.waiting_of(reg.core, id)
     waits_for = waiting.words if waiting else None
+    panes = orphans.at_work(reg, [id]).get(id, [])
     if as_json:
         lists = {"history": history, "notes": reg.notes(id), "log": log, "clocks": clocks}
-        say_json(record(job) | lists | {"waits_for": waits_for, "reports_left": reports_left(log)})
+        left = {"reports_left": reports_left(log), "panes_at_work": panes}
+        say_json(record(job) | lists | {"waits_for": waits_for} | left)
         return
     width = drawing.terminal_width()
     most = None if full or width is None else _SHOWN_LINES
-    drawing.draw(Story(job, history, log, clocks, waits_for, drawing.now(reg), width, most).lines())
+    story = Story(job, history, log, clocks, waits_for, panes, drawing.now(reg), width, most)
+    drawing.draw(story.lines())

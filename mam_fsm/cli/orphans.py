@@ -1,0 +1,48 @@
+"""Finding the panes that work on for jobs that have no owner."""
+
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from mam_fsm.registry import Registry
+
+if TYPE_CHECKING:
+    from mam_fsm.agents.tmux.orphans import Orphan
+
+_UNCOLLECTED = (
+    "SELECT id, seat FROM open_turns JOIN jobs ON jobs.seq = open_turns.job "
+    "WHERE owner IS NULL OR outcome IS NOT NULL ORDER BY jobs.seq, seat"
+)
+#: How many panes are looked at together, since each look at a stalled server takes seconds.
+_AT_ONCE = 16
+
+
+def find(reg: Registry, ids: Collection[str]) -> list["Orphan"]:
+    """Return the turns of these jobs that a pane was given, and that no owner has collected."""
+    seats = [
+        (id, seat) for id, seat in reg.core.read(lambda tx: tx.query(_UNCOLLECTED)) if id in ids
+    ]
+    if not seats:
+        return []
+
+    from mam_fsm.agents.tmux.orphans import Orphan
+    from mam_fsm.running.turn_records import Past
+
+    pasts = ((id, Past.of(reg.log(id), seat)) for id, seat in seats)
+    return [
+        Orphan(id, past.saved)
+        for id, past in pasts
+        if past.saved.get("pane") and past.saved.get("report")
+        if past.end is None or past.end.facts.get("left_by")
+    ]
+
+
+def at_work(reg: Registry, ids: Collection[str]) -> dict[str, list[str]]:
+    """For each of these jobs that has any, say in words which panes work on."""
+    orphans = find(reg, ids)
+    found: dict[str, list[str]] = {}
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        for orphan, words in zip(orphans, pool.map(lambda o: o.work(), orphans), strict=True):
+            if words:
+                found.setdefault(orphan.job_id, []).append(words)
+    return found
