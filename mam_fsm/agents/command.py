@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import time
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.text import fit, one_line
+
+#: Seconds for which a program with a finished report may neither print nor change the report.
+LINGER_LIMIT = 10.0
 
 _SHOWN_BYTES = 4096
 _HOW_TO_ANSWER = (
@@ -116,15 +120,24 @@ class CommandAgent(BaseAgent):
         return _Run(started, prompt, report, witness)
 
     def _finish(self, run: _Run, turn: Turn) -> Report:
+        file = reports.WatchedReport(run.report)
+
+        def lingers() -> bool:
+            file.quiet_for()  # a change to the file is timed from the look that finds it
+            is_silent = time.monotonic() > run.process.last_output + LINGER_LIMIT
+            return is_silent and file.is_whole(turn.role, LINGER_LIMIT)
+
         try:
-            # A report does not end the wait, since the program may still go on to fail.
-            finished = run.process.wait(turn.stop)
+            finished = run.process.wait(turn.stop, lingers)
         finally:
+            reports.keep_private(run.report)
             could_report = reports.remove(run.witness)
         name, events = one_line(self.argv[0]), json_output.events_in(finished.stdout)
         if turn.stop.is_set():
             raise AgentError("agent_failed", f"{name} was stopped")
-        if finished.status != 0:
+        if finished.was_cut_short:
+            turn.job.note(f"{name} wrote its report and did not exit, so it was stopped")
+        elif finished.status != 0:
             detail = [f"{name} {process.ending(finished.status)}", *_output(finished)]
             if os.path.lexists(run.report):
                 detail.append(f"its report is in {run.report}")

@@ -195,6 +195,8 @@ class Process:
     ) -> None:
         words = [find_program(argv, cwd, env), *as_argv(argv)[1:]]
         self._turn = turn
+        #: When it last printed, on either stream, by `time.monotonic`.
+        self.last_output = time.monotonic()
         self._tag = _tag_for(turn) if turn else new_tag()
         # If this process is itself part of a turn, the end of that turn must find the command too.
         tags = f"{os.environ.get(strays.TAG, '')}:{self._tag}".lstrip(":")
@@ -257,7 +259,7 @@ class Process:
                 end = time.monotonic() + seconds
                 while not done() and time.monotonic() < end:
                     if pipes.get_map():
-                        _read_ready(pipes)
+                        self._read_ready(pipes)
                     else:
                         with suppress(subprocess.TimeoutExpired):
                             child.wait(_POLL)
@@ -294,6 +296,14 @@ class Process:
         status = -signal.SIGKILL if child.returncode is None else child.returncode
         return Finished(int(status), stdout.text(), stderr.text(), was_cut_short)
 
+    def _read_ready(self, pipes: selectors.BaseSelector) -> None:
+        for key, _ in pipes.select(_POLL):
+            if chunk := os.read(key.fd, 1 << 16):
+                self.last_output = time.monotonic()
+                key.data.add(chunk)
+            else:
+                pipes.unregister(key.fileobj)
+
     def _signal(self, number: int) -> None:
         # macOS refuses to signal a group that holds only zombies.
         with suppress(ProcessLookupError, PermissionError):
@@ -310,14 +320,6 @@ def _lifeline() -> tuple[PrivateFile, int]:
     finally:
         os.close(read_end)
         os.close(write_end)
-
-
-def _read_ready(pipes: selectors.BaseSelector) -> None:
-    for key, _ in pipes.select(_POLL):
-        if chunk := os.read(key.fd, 1 << 16):
-            key.data.add(chunk)
-        else:
-            pipes.unregister(key.fileobj)
 
 
 class _Output:

@@ -11,7 +11,7 @@ from pathlib import Path
 from mam_fsm.agents import verdicts
 from mam_fsm.agents.turn import Report, Turn
 from mam_fsm.errors import AgentError
-from mam_fsm.files import private_folder
+from mam_fsm.files import private_folder, restrict
 from mam_fsm.text import MIB, fit, one_line
 
 FOLDER = ".mam-fsm-reports"
@@ -50,6 +50,14 @@ def new_witness(report: Path) -> Path:
         message = f"cannot write in {report.parent}, where the agent reports: {error.strerror}"
         raise AgentError("injection_failed", message) from error
     return witness
+
+
+def keep_private(report: Path) -> None:
+    """Close a report and its folder to strangers. The agent may have made the folder anew."""
+    if os.path.lexists(report):
+        with suppress(OSError):
+            private_folder(report.parent)
+        restrict(report)
 
 
 def remove(path: Path) -> bool:
@@ -103,6 +111,7 @@ class WatchedReport:
         self.path = path
         self._state: object = None
         self._since = 0.0
+        self._unreadable_state: object = None
 
     def quiet_for(self) -> float | None:
         """Return the seconds since the file last changed, or None while there is no file."""
@@ -115,6 +124,17 @@ class WatchedReport:
             self._state, self._since = state, time.monotonic()
         return time.monotonic() - self._since
 
+    def is_whole(self, role: str, seconds: float) -> bool:
+        """Say whether the file holds a verdict, and has not changed for so long."""
+        if (self.quiet_for() or 0) <= seconds or self._state == self._unreadable_state:
+            return False
+        try:
+            _parse(_read(self.path), role, self.path)
+        except AgentError:
+            self._unreadable_state = self._state
+            return False
+        return True
+
 
 def has_text(path: Path) -> bool:
     """Say whether the agent has begun to write its report."""
@@ -126,11 +146,16 @@ def has_text(path: Path) -> bool:
 
 def take(path: Path, role: str) -> Report:
     """Read a report file, and delete it unless it was bad or had to be cut."""
+    keep_private(path)
     raw = _read(path)
-    report = verdicts.read(raw.decode(errors="replace"), role, str(path), is_file=True)
+    report = _parse(raw, role, path)
     if len(raw) <= verdicts.TEXT_LIMIT:
         remove(path)
     return report
+
+
+def _parse(raw: bytes, role: str, path: Path) -> Report:
+    return verdicts.read(raw.decode(errors="replace"), role, str(path), is_file=True)
 
 
 def _read(path: Path) -> bytes:

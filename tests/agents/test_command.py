@@ -1,11 +1,12 @@
+import os
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from mam_fsm import Agent, AgentError, BadInput, CommandAgent, Report, Turn
+from mam_fsm.agents import command
 from mam_fsm.text import MIB
 from tests.support import until
 
@@ -250,15 +251,32 @@ def test_a_report_that_may_have_been_cleaned_away_is_not_taken_for_done(trusted,
     assert fault(agent).reason == "bad_report"
 
 
-@pytest.mark.parametrize("meanwhile", ["echo working", ":"])
-def test_a_program_that_works_on_after_its_report_is_judged_by_its_exit(
-    shell, monkeypatch, meanwhile
+def test_a_whole_report_is_taken_from_a_program_that_never_exits(shell, tmp_path, monkeypatch):
+    assert command.LINGER_LIMIT + CommandAgent.stop_limit <= 15
+    monkeypatch.setattr(command, "LINGER_LIMIT", 0.3)
+    agent = shell('echo $$ >pid; printf "done\\nall of it" >"$MAM_REPORT"; exec sleep 600')
+    assert answer(agent) == Report("done", "all of it")
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+@pytest.mark.parametrize("stream", [1, 2])
+def test_a_program_that_prints_on_after_its_report_is_judged_by_its_exit(
+    shell, monkeypatch, stream
 ):
-    real = time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: real() * 100)  # its second seems 100 s long
-    work = f"for _ in 1 2 3 4 5; do {meanwhile}; sleep 0.2; done"
+    monkeypatch.setattr(command, "LINGER_LIMIT", 1.5)
+    work = f"for _ in $(seq 30); do echo working >&{stream}; sleep 0.1; done"
     error = fault(shell(f'echo done >"$MAM_REPORT"; {work}; exit 1'))
     assert error.reason == "agent_failed" and "exited with status 1" in error.detail
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_report_that_stays_is_private_even_in_a_folder_made_anew(shell, tmp_path, status):
+    anew = "umask 022; rm -r .mam-fsm-reports; mkdir .mam-fsm-reports"
+    fault(shell(f'{anew}; echo secret >"$MAM_REPORT"; exit {status}'))
+    [report] = (tmp_path / ".mam-fsm-reports").glob("*.md")
+    assert [path.stat().st_mode & 0o777 for path in (report.parent, report)] == [0o700, 0o600]
+    assert (report.parent / ".gitignore").read_text() == "*\n"
 
 
 def test_a_worker_that_cleans_its_reports_away_can_print_its_verdict(shell):
