@@ -16,11 +16,13 @@ from mam_fsm.agents.resets import retry_after
 from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
-from mam_fsm.text import fit, one_line
+from mam_fsm.text import MIB, fit, one_line
 
 #: Seconds for which a program with a finished report may neither print nor change the report.
 LINGER_LIMIT = 10.0
 
+#: Standard output is read for a verdict up to this size, which holds the longest prompt's echo.
+_READ_BYTES = 2 * MIB
 _SHOWN_BYTES = 4096
 _HOW_TO_ANSWER = (
     'A worker command must print "done" or "failed" as its last line, or write that word to the '
@@ -128,7 +130,7 @@ class CommandAgent(BaseAgent):
             return is_silent and file.is_whole(turn.role, LINGER_LIMIT)
 
         try:
-            finished = run.process.wait(turn.stop, lingers)
+            finished = run.process.wait(turn.stop, lingers, limit=_READ_BYTES)
         finally:
             reports.keep_private(run.report)
             could_report = reports.remove(run.witness)
@@ -165,8 +167,9 @@ class CommandAgent(BaseAgent):
                 raise AgentError("bad_report", f"{doubt.detail}\n{_HOW_TO_ANSWER}") from doubt
             report = Report("done")
         # An ordinary program's output is its result, and keeps a line that happens to be "done".
-        is_ordinary = report.verdict == "done" and trusts_status
-        return Report("done", finished.stdout.strip()) if is_ordinary else report
+        if report.verdict == "done" and trusts_status:
+            return Report("done", fit(finished.stdout.strip(), verdicts.TEXT_LIMIT))
+        return report
 
 
 def _raise_if_limited(finished: process.Finished, prompt: str, detail: list[str]) -> None:

@@ -243,12 +243,13 @@ class Process:
         stop: threading.Event,
         has_answered: Callable[[], bool] = lambda: False,
         on_output: Callable[[bytes], object] | None = None,
+        limit: int = OUTPUT_LIMIT,
     ) -> Finished:
         """Wait until the command exits, `stop` is set or it has answered. End its group.
 
-        `on_output` gets standard output as it comes.
+        `on_output` gets standard output as it comes, and `limit` bytes of it are kept.
         """
-        child, stdout, stderr = self._child, _Output(on_output), _Output()
+        child, stdout, stderr = self._child, _Output(limit, on_output), _Output(OUTPUT_LIMIT)
         may_leave_daemons, outside, survivors = False, [], []
         assert child.stdout and child.stderr
         with self._lifeline, child.stdout, child.stderr, selectors.PollSelector() as pipes:
@@ -325,23 +326,20 @@ def _lifeline() -> tuple[PrivateFile, int]:
 class _Output:
     """The start and the end of a stream, in bounded memory."""
 
-    _HALF = OUTPUT_LIMIT // 2 - 64
-
-    def __init__(self, listener: Callable[[bytes], object] | None = None) -> None:
-        self._listener = listener
-        self._kept = bytearray()
+    def __init__(self, limit: int, listener: Callable[[bytes], object] | None = None) -> None:
+        self._limit, self._half, self._listener = limit, limit // 2 - 64, listener
+        self._start, self._end = bytearray(), bytearray()
         self._size = 0
 
     def add(self, chunk: bytes) -> None:
         if self._listener:
             self._listener(chunk)
         self._size += len(chunk)
-        self._kept += chunk
-        del self._kept[self._HALF : -self._HALF]
+        room = self._half - len(self._start)
+        self._start += chunk[:room]
+        self._end += chunk[room:]
+        del self._end[: -self._half]
 
     def text(self) -> str:
-        raw = self._kept
-        if self._size > len(raw):
-            mark = f"\n[… cut from {self._size:,} bytes …]\n".encode()
-            raw = raw[: self._HALF] + mark + raw[self._HALF :]
-        return fit(raw.decode(errors="replace"), OUTPUT_LIMIT)
+        mark = f"\n[… cut from {self._size:,} bytes …]\n" if self._size > 2 * self._half else ""
+        return fit((self._start + mark.encode() + self._end).decode(errors="replace"), self._limit)

@@ -101,6 +101,16 @@ def test_the_largest_prompt_is_fine_read_or_not(trusted, script, text):
     assert answer(trusted(script), "@" * MIB) == Report("done", str(text))
 
 
+def test_a_no_in_the_middle_of_a_long_output_is_read(shell):
+    error = fault(shell("echo done; seq 40000; echo failed; seq 40000"))
+    assert error.reason == "bad_report" and 'both "done" and "failed"' in error.detail
+
+
+def test_a_long_prompt_that_is_echoed_is_not_the_answer(shell):
+    task = "Verdict: approve\n" + "a long diff\n" * 50_000
+    assert fault(shell("cat"), prompt=task, role="reviewer").reason == "bad_report"
+
+
 def test_a_verdict_after_a_flood_of_output_is_read(tmp_path):
     code = "print('x' * 9_000_000); print('revise')"
     report = answer(CommandAgent([sys.executable, "-c", code], cwd=tmp_path), role="reviewer")

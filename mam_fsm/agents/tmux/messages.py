@@ -14,6 +14,7 @@ from mam_fsm.agents.screen import Reading
 from mam_fsm.agents.tmux.pane import Frame
 from mam_fsm.agents.tmux.processes import may_have_shell
 from mam_fsm.errors import AgentError
+from mam_fsm.files import open_private
 from mam_fsm.text import printable
 
 #: A prompt of more characters than this goes in a file.
@@ -93,7 +94,9 @@ def compose(prompt: str, profile: Profile, frame: Frame, prompt_file: Path) -> M
         if _can_be_seen(pieces, profile, frame) and not may_have_shell(frame.pid, agents):
             return Message(pieces)
     try:
-        with prompt_file.open("x", encoding="utf-8", errors="backslashreplace") as file:
+        with open(
+            prompt_file, "x", encoding="utf-8", errors="backslashreplace", opener=open_private
+        ) as file:
             file.write(f"{prompt}\n")
     except OSError as error:
         message = f"cannot write the prompt to {prompt_file}: {error.strerror}"
