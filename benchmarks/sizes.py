@@ -72,6 +72,8 @@ def migration(lab):
             with closing(sqlite3.connect(f"{location}/registry.db")) as db:
                 db.executescript(copy)
             Path(location, ".mirror").unlink()
+            # Without this, the registry would list its files in the project's .git/info/exclude.
+            Path(location, ".gitignore").write_text("*\n")
         lab.judge(store, timed(lambda at: Registry(at).create(), location), "under", 10, " s")
 
 

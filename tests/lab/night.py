@@ -62,7 +62,7 @@ def run(folder, count):
         for id, needs, extra in jobs:
             task = f"Add {id} [[write {id}.txt]] {extra} [[and report]]"
             ties = [word for needed in needs for word in ("--needs", needed)]
-            sh("mam-fsm", "create", "--spec", "unattended", "--id", id, "--task", task, *ties)
+            sh("mam-fsm", "create", "--id", id, "--task", task, *ties)
         sh("mam-fsm", "limits", "--turns-per-day", "200")
 
         # A killed CLI never tells what it had used. So that the totals can be exact, each kill
@@ -71,7 +71,7 @@ def run(folder, count):
             with work(1):
                 until(lambda v=victim: any(f"Add {v}" in p["text"] for p in lab.prompts()), 400)
         with work(3) as last:
-            assert last.wait(1500) == 0
+            assert last.wait(1500) == 1  # "hopeless" fails
 
         print(sh("mam-fsm", "report"))
         report = json.loads(sh("mam-fsm", "report", "--json"))

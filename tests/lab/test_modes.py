@@ -21,7 +21,6 @@ def lab(tmp_path):
 
 
 def review(lab, argv, prompt="Review it"):
-    # A reviewer, since a worker that exits 0 is done even without a report.
     agent, turn = CommandAgent(argv, cwd=lab.work), Turn(prompt, role="reviewer")
     agent.deliver(turn)
     return agent.collect(turn)
