@@ -85,16 +85,16 @@ def small_night():
     os.chdir("shop")
     for words in ("init -q", "commit -q --allow-empty -m Start"):
         subprocess.run(["git", *words.split()], check=True)
-    Path("../coder").write_text('sleep 1; echo "round $MAM_ROUND" >> "$MAM_JOB_ID.txt"')
-    run('create --task "Add the parser" --spec unattended --id parser', expect=0)
-    run('create --task "Use the parser" --spec unattended --id use-parser --needs parser', expect=0)
-    run('create --task "Square the circle" --spec unattended --id circle', expect=0)
+    Path("../coder").write_text('sleep 1; echo "round $MAM_ROUND" >> "$MAM_JOB_ID.txt"; echo done')
+    run('create --task "Add the parser" --id parser', expect=0)
+    run('create --task "Use the parser" --id use-parser --needs parser', expect=0)
+    run('create --task "Square the circle" --id circle', expect=0)
     work = "work --worktree --worker-cmd 'sh ../../coder' --validate 'test ! -e circle.txt'"
     with Registry() as reg, started(work) as first:
         next(step for step in reg.follow(job="parser") if step.dst == "running" or step.outcome)
         first.kill()
     click.secho(f"$ kill -9 {first.pid}", fg="blue")
-    run(f"{work} -c 2 --until-idle", expect=0)
+    run(f"{work} -c 2 --until-idle", expect=1)
     run("report", expect=0)
 
 

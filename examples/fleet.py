@@ -21,6 +21,7 @@ TASKS = [f"Upgrade the {name} service" for name in ("auth", "billing", "mail", "
 def host(reg, folder, agent, concurrency):
     """Run a worker whose agent is a shell command. SIGTERM lets it finish the jobs that it has."""
     work = [sys.executable, "-m", "mam_fsm", "work", "--concurrency", str(concurrency)]
+    work += ["--shared-folder", "--trust-exit-status"]  # these agents only sleep, and edit nothing
     with subprocess.Popen(
         [*work, "--worker-cmd", f"sh -c '{agent}'", "--reviewer-cmd", "echo approve"],
         env=os.environ | {"MAM_REGISTRY_DIR": reg.location},

@@ -20,7 +20,7 @@ REGISTRY = "MAM_REGISTRY_DIR"
 #: "worker" or "reviewer", during an agent's turn.
 ROLE = "MAM_ROLE"
 ROUND = "MAM_ROUND"
-#: The id of a job whose checks are still to come. Code inside it cannot make it succeed.
+#: The ids, with spaces between, of the jobs whose turns this code is inside of, outermost first.
 CHECKED_JOB = "MAM_CHECKED_JOB"
 #: The token of the job's owner, for a script that the owner runs and that may act for it.
 OWNER = "MAM_OWNER"
@@ -44,6 +44,11 @@ def variables() -> Mapping[str, str | None]:
     return os.environ
 
 
+def jobs_in_turn() -> list[str]:
+    """The jobs whose turns this code is inside of. It cannot make them succeed, or raise limits."""
+    return (variables().get(CHECKED_JOB) or "").split()
+
+
 @contextmanager
 def entered(job_variables: Mapping[str, str | None]) -> Iterator[None]:
     """Within the block, this thread or task is inside the job."""
@@ -62,7 +67,6 @@ def publish_for_pane(
     path = _pane_file(socket, server_pid, pane_id)
     draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
     with ExitStack() as stack:
-        # Only its owner may read the file, since a registry's URL can hold a password.
         draft.touch(0o600, exist_ok=False)
         stack.callback(draft.unlink, missing_ok=True)
         draft.write_bytes(orjson.dumps({"format": _PANE_FILE_FORMAT, "env": dict(job_variables)}))

@@ -271,10 +271,11 @@ ADMISSION = Spec(
     ],
 )
 
+#: The built-in tables that a delegated job can have, by name.
+LIFECYCLES = {"lifecycle": job_lifecycle(), "unattended": unattended_lifecycle()}
 #: The machines that the command knows by name.
 BUILT_IN = {
-    "lifecycle": job_lifecycle(),
-    "unattended": unattended_lifecycle(),
+    **LIFECYCLES,
     "injection": INJECTION,
     "gates": GATES,
     "admission": ADMISSION,

@@ -1,7 +1,7 @@
 """`ask` and `delegate`, awaited, with agents that may be coroutines."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from mam_fsm.delegation.asking import take_turn
 from mam_fsm.delegation.delegating import Order
 from mam_fsm.delegation.prompts import Brief
 from mam_fsm.delegation.team import Team
+from mam_fsm.delegation.validator import Commands
 from mam_fsm.errors import BadInput, MamError
 from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec
@@ -41,7 +42,7 @@ async def delegate(
     *,
     worker: AnyAgent,
     reviewers: Iterable[AnyAgent] = (),
-    validate: Sequence[StrPath] | None = None,
+    validate: Commands | None = None,
     validate_cwd: StrPath | None = None,
     spec: Spec | None = None,
     id: str | None = None,

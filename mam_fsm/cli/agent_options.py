@@ -17,17 +17,20 @@ from mam_fsm.delegation.team import Team
 F = TypeVar("F", bound=Callable[..., Any])
 
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
-_OPERATOR = re.compile(r"[|&;<>]+")
+_OPERATOR = re.compile(r"[|&;<>]+|\$\(|[`\r\n]")
 
 
 def command(text: str) -> list[str]:
     """Split a command into words as a shell would. No shell runs it."""
+    # A backslash at the end of a line joins it to the next.
+    text = _QUOTED.sub(lambda quoted: "" if quoted[0] == "\\\n" else quoted[0], text.strip())
     words = shlex.split(text)
     if not words:
         raise ValueError("the command is empty")
     # Passed on as an argument, "&& make lint" would let work pass that was never linted.
     if operator := _OPERATOR.search(_QUOTED.sub("", text)):
-        raise ValueError(f"\"{operator[0]}\" needs a shell; write sh -c '…'")
+        what = "a second line" if operator[0].isspace() else f'"{operator[0]}"'
+        raise ValueError(f"{what} needs a shell; write sh -ec '…'")
     return words
 
 
@@ -42,13 +45,20 @@ def agent_options(function: F) -> F:
         click.option(
             "--worker-agent", **cli, help="A headless worker: codex, claude, opencode or gemini."
         ),
-        click.option("--worker-cmd", **cmd, help="A worker that reads its prompt on stdin."),
+        click.option(
+            "--worker-cmd",
+            **cmd,
+            help="A worker that reads its prompt on stdin, and prints done or failed.",
+        ),
+        click.option(
+            "--trust-exit-status",
+            is_flag=True,
+            help="A --worker-cmd that exits 0 with no verdict is done.",
+        ),
         click.option("--reviewer", **pane, help="A reviewer in a pane. Repeatable."),
         click.option("--reviewer-agent", **cli, help="A headless reviewer. Repeatable."),
         click.option("--reviewer-cmd", **cmd, help="A reviewer that is a command. Repeatable."),
-        click.option(
-            "--validate", metavar="CMD", type=command, help="Must pass before reviewers are asked."
-        ),
+        click.option("--validate", **cmd, help="Must pass before reviewers are asked. Repeatable."),
         click.option("--worktree", is_flag=True, help="Give each job a git worktree and a branch."),
         click.option("--socket", metavar="PATH|NAME", help="The panes' tmux server."),
         click.option(
@@ -72,10 +82,11 @@ class Agents:
     worker: tuple[str, ...]
     worker_agent: tuple[list[str], ...]
     worker_cmd: tuple[list[str], ...]
+    trust_exit_status: bool
     reviewer: tuple[str, ...]
     reviewer_agent: tuple[list[str], ...]
     reviewer_cmd: tuple[list[str], ...]
-    validate: list[str] | None
+    validate: tuple[list[str], ...]
     worktree: bool
     socket: str | None
     profile: str | None
@@ -96,13 +107,13 @@ class Agents:
         return [
             *map(self._in_pane, panes),
             *(HeadlessAgent(name, args) for name, *args in headless),
-            *map(CommandAgent, commands),
+            *(CommandAgent(argv, require_report=not self.trust_exit_status) for argv in commands),
         ]
 
     def teams(self) -> list[Team]:
         """One for each worker. Raises `BadInput` if an agent cannot be reached."""
         reviewers = self.reviewers()
-        return [Team.of(worker, reviewers, self.validate) for worker in self.workers()]
+        return [Team.of(worker, reviewers, self.validate or None) for worker in self.workers()]
 
     def _in_pane(self, target: str) -> Agent:
         from mam_fsm.agents.tmux import TmuxAgent

@@ -1,6 +1,5 @@
 """Options that several subcommands take."""
 
-import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -10,24 +9,16 @@ import click
 
 from mam_fsm.cli.completion import complete_job
 from mam_fsm.files import read_stream, read_text
-from mam_fsm.text import MIB, one_line
+from mam_fsm.text import MIB, one_line, parse_duration
 
 if TYPE_CHECKING:
     from mam_fsm.machine import Spec
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_SPAN = re.compile(r"(\d+\.?\d*|\.\d+)\s*([smhd])\s*", re.ASCII)
 
 Deadlines = Sequence[tuple[str, float]]
 
 
 def seconds(text: str) -> float:
-    """Read `90`, `1.5s`, `5m`, `1h 30m` or `7d`."""
-    # Only a number that stands alone is seconds: "1h30" may mean minutes.
-    span = re.sub(r"\A[\d.]+\Z", r"\g<0>s", str(text).strip().lower())
-    if not span or len(span) > 40 or _SPAN.sub("", span):
-        raise ValueError(f'"{one_line(text, 40)}" is not a time such as 90, 90s, 5m, 1h30m or 7d')
-    return sum(float(number) * _UNITS[unit] for number, unit in _SPAN.findall(span))
+    return parse_duration(text)
 
 
 def deadline(text: str) -> tuple[str, float]:
@@ -70,20 +61,10 @@ def choose_spec(
     if source is None and not deadlines:
         return default
 
-    import attrs
-
-    from mam_fsm.cli.spec_loading import load_spec
+    from mam_fsm.cli.spec_loading import load_spec, with_deadlines
 
     spec = default if default and source is None else load_spec(source or "lifecycle")
-    wanted, whole = {}, spec.deadline
-    for name, span in deadlines:
-        if name == "job" and name not in (*spec.table.states, *spec.table.groups):
-            whole = span
-        else:
-            wanted[name if name in spec.table.groups else spec.state(name).name] = span
-    states = [attrs.evolve(s, deadline=wanted.get(s.name, s.deadline)) for s in spec.states]
-    groups = [attrs.evolve(g, deadline=wanted.get(g.name, g.deadline)) for g in spec.groups]
-    return attrs.evolve(spec, states=states, groups=groups, deadline=whole)
+    return with_deadlines(spec, deadlines)
 
 
 def takes_job(command: Callable[..., None]) -> Callable[..., None]:
@@ -148,7 +129,7 @@ data_option = click.option(
 spec_option = click.option(
     "--spec",
     metavar="SPEC",
-    help="unattended, a JSON or TOML file, or module:name. Default: lifecycle.",
+    help="lifecycle, unattended, a JSON or TOML file, or module:name.",
 )
 deadline_option = click.option(
     "--deadline",

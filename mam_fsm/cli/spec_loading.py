@@ -4,16 +4,19 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from operator import attrgetter
 from pathlib import Path
 
+import attrs
+
 from mam_fsm.errors import BadInput, SpecError
 from mam_fsm.files import read_document
-from mam_fsm.machine import Spec
+from mam_fsm.machine import Edge, Spec
 from mam_fsm.machine.wording import quoted
 from mam_fsm.specs import BUILT_IN
-from mam_fsm.text import describe, suggest
+from mam_fsm.text import describe, duration, suggest
 
 SPEC_HELP = f"SPEC is {', '.join(BUILT_IN)}, a JSON or TOML file, or module:name."
 
@@ -36,6 +39,36 @@ def load_spec(source: str) -> Spec:
         return Spec.from_dict(document)
     except SpecError as error:
         raise SpecError(f"{source}: {error}") from None
+
+
+def name_of_spec(source: str) -> str:
+    """Return the name of the spec in a file or a module. Any other text is a name already."""
+    return load_spec(source).name if re.search(r"[/:]|\.(toml|json)$", source) else source
+
+
+def with_deadlines(spec: Spec, deadlines: Sequence[tuple[str, float]]) -> Spec:
+    """Return the spec with other clocks for some of its states and groups, or for the `job`."""
+    table, wanted = spec.table, dict(deadlines)
+    if len(wanted) < len(deadlines):
+        raise BadInput("--deadline sets one clock twice; give each once")
+    whole = spec.deadline
+    if "job" not in (*table.states, *table.groups):
+        whole = wanted.pop("job", whole)
+    edges = list(spec.edges)
+    for name, span in wanted.items():
+        if whole is not None and span > whole:
+            raise BadInput(
+                f"{name} cannot have {duration(span)}, since the whole job has {duration(whole)}; "
+                "add --deadline job=TIME"
+            )
+        if name not in table.groups:
+            # A state that had no clock has no `timeout` edge, so its new clock fails the job.
+            its_edges = table.edges[spec.state(name).name]
+            if "timeout" not in its_edges and "fail" in its_edges:
+                edges.append(Edge(name, "timeout", its_edges["fail"].dst))
+    states = [attrs.evolve(s, deadline=wanted.get(s.name, s.deadline)) for s in spec.states]
+    groups = [attrs.evolve(g, deadline=wanted.get(g.name, g.deadline)) for g in spec.groups]
+    return attrs.evolve(spec, states=states, groups=groups, edges=edges, deadline=whole)
 
 
 def _imported(source: str) -> Spec:

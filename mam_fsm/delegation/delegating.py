@@ -1,20 +1,21 @@
 """`delegate`: `run`, with the standard handlers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import attrs
 
 from mam_fsm.agents.turn import AgentLike
-from mam_fsm.delegation import prompts, worktrees
+from mam_fsm.delegation import prompts, tasks, worktrees
 from mam_fsm.delegation.prompts import Brief
 from mam_fsm.delegation.standard import Delegation
 from mam_fsm.delegation.team import Team
+from mam_fsm.delegation.validator import Commands
 from mam_fsm.errors import BadInput, JobOwned, SpecError, StaleVersion
 from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec
-from mam_fsm.registry import Job, Registry, Scope, creating, log, stored_specs
+from mam_fsm.registry import Job, Registry, Scope, creating, inputs, log, steps, stored_specs
 from mam_fsm.registry.creating import NewJob
-from mam_fsm.registry.rows import Row, as_job
+from mam_fsm.registry.rows import Row, as_job, read_data
 from mam_fsm.registry.store import Tx
 from mam_fsm.running import handlers as handling
 from mam_fsm.running import turn_records
@@ -25,10 +26,7 @@ from mam_fsm.running.runtime import Runtime, Threads, drive
 from mam_fsm.running.turn_records import Past
 from mam_fsm.running.turns import check_request
 from mam_fsm.specs import ROUNDS, job_lifecycle
-from mam_fsm.text import fit
-
-#: How much of the task is kept in the data of a job that no other owner can take over.
-_TASK_KEPT = 16 * 1024
+from mam_fsm.text import one_line
 
 
 def delegate(
@@ -37,7 +35,7 @@ def delegate(
     *,
     worker: AgentLike,
     reviewers: Iterable[AgentLike] = (),
-    validate: Sequence[StrPath] | None = None,
+    validate: Commands | None = None,
     validate_cwd: StrPath | None = None,
     spec: Spec | None = None,
     id: str | None = None,
@@ -52,10 +50,11 @@ def delegate(
 ) -> Job:
     """Have a worker do a task until it passes review, and return the ended job.
 
-    `validate` is a command that must pass before the reviewers are asked; it runs in the worker's
-    folder. An `id` that names a waiting, unowned job runs that job, under the spec and data that
-    it has. So does a scope in place of the registry. `handlers` adds to the standard ones, or
-    replaces some. With `worktree`, the job gets a git worktree and a branch of its own.
+    `validate` is a command, or a list of commands, that must pass before the reviewers are asked;
+    it runs in the worker's folder. An `id` that names a waiting, unowned job runs that job, under
+    the spec and data that it has, unless it has another task. So does a scope in place of the
+    registry. `handlers` adds to the standard ones, or replaces some. With `worktree`, the job gets
+    a git worktree and a branch of its own.
     """
     if not isinstance(reg, Registry | Scope):
         raise BadInput(f"delegate needs a Registry, not {reg!r:.80}")
@@ -93,6 +92,7 @@ class Order:
                 "do not apply"
             )
         target.ownership.check_not_released("delegate")
+        team.check_limits(target.registry.limits())
         row = target.ownership.refresh()
         program_for = self._programs(team, target.spec)
         return InScope(target, program_for(target.spec, None if row.outcome else row.state))
@@ -102,23 +102,19 @@ class Order:
             raise BadInput(
                 "give spec or max_rounds, not both: job_lifecycle(max_rounds=…) is a spec"
             )
-        spec, data = self.spec, self.data
+        spec, data = self.spec, tasks.with_task(self.data, self.task, self.worktree)
         if spec is None:
             spec = team.stretched(
                 job_lifecycle(ROUNDS if self.max_rounds is None else self.max_rounds)
             )
         if not isinstance(spec, Spec):
             raise SpecError(f"spec must be a Spec, not {type(spec).__name__}")
-        if data is None or isinstance(data, Mapping):
-            if spec.table.is_simple:
-                data = {"task": fit(self.task, _TASK_KEPT), **(data or {})}
-            else:  # whoever takes the job over has only its data to tell it the task
-                data = {**(data or {}), "task": self.task}
+        team.check_limits(reg.limits())
         program_for = self._programs(team, spec)
         # Called only to raise: a missing event explains more than the verifier's faults would.
         program_for(spec)
         new = NewJob.of(spec, self.id, data, self.parent, self.needs).made_here(reg.location)
-        return DelegatedJob(reg, new, program_for, team)
+        return DelegatedJob(reg, new, program_for, team, self)
 
     def _programs(self, team: Team, spec: Spec) -> Callable[..., Program]:
         given = {} if self.handlers is None else self.handlers
@@ -134,17 +130,30 @@ class Order:
 
 class DelegatedJob(OneJob):
     def __init__(
-        self, reg: Registry, new: NewJob, program_for: Callable[[Spec], Program], team: Team
+        self,
+        reg: Registry,
+        new: NewJob,
+        program_for: Callable[[Spec], Program],
+        team: Team,
+        order: Order,
     ) -> None:
         super().__init__(reg.core, new, program_for)
-        self._team = team
+        self._team, self._order = team, order
 
-    def check_existing(self, tx: Tx, row: Row) -> None:
+    def go_on_with(self, tx: Tx, row: Row) -> Row:
         if not may_go_on(tx, row, self.program):
             raise creating.has_started(row)
+        data, task = read_data(row), self._order.task
+        # A live job with no task, such as a governor's spawn, is given this one.
+        stored = data.get("task", None if row.outcome else task)
+        if not isinstance(stored, str) or stored.strip() != task.strip():
+            raise creating.is_another(row, f"its task is {one_line(repr(stored), 80)}")
+        if row.version == 0 and (problem := tasks.why_not_to_start(data, worktree=False)):
+            raise BadInput(f"job {row.id}: {problem}")
         if not row.outcome and not self.can_take(tx, row):
             panes = ", ".join(turn_records.open_turns(tx, row).values())
             raise JobOwned(f"job {row.id} is in the middle of a turn in {panes}; give that pane")
+        return steps.update(tx, row, row._replace(data=inputs.merge_data(data, {"task": stored})))
 
     def can_take(self, tx: Tx, row: Row) -> bool:
         return self._team.has_panes_of(turn_records.open_turns(tx, row))

@@ -29,11 +29,10 @@ def for_worker(brief: Brief) -> str:
         return brief.task
     objections = "\n\n".join(text or "(No reason was given.)" for text in brief.objections)
     whose = "An earlier try at" if brief.round == 1 else "Your work on"
-    return fit(
+    return _filled(
         f"{whose} this task was reviewed, and needs changes (round {brief.round}).\n\n"
-        f"The task:\n{brief.task}\n\n"
-        f"What to change:\n{objections}",
-        PROMPT_LIMIT,
+        f"The task:\n{brief.task}\n\nWhat to change:\n",
+        objections,
     )
 
 
@@ -41,11 +40,14 @@ def for_reviewer(brief: Brief) -> str:
     where = f"The work is in the folder {brief.folder}\n" if brief.folder else ""
     if brief.base:
         where += f"The whole change is `git diff {brief.base}`, and any untracked files.\n"
-    return fit(
+    return _filled(
         f"Review another agent's work on this task (round {brief.round}). "
         "Check the work itself, and do not change it.\n"
-        f"{where}\n"
-        f"The task:\n{brief.task}\n\n"
-        f"Its report:\n{brief.result or '(It gave no details.)'}",
-        PROMPT_LIMIT,
+        f"{where}\nThe task:\n{brief.task}\n\nIts report:\n",
+        brief.result or "(It gave no details.)",
     )
+
+
+def _filled(start: str, rest: str) -> str:
+    """Cut the rest to the room that a prompt has left. The start, with the task, stays whole."""
+    return start + fit(rest, PROMPT_LIMIT - len(start.encode(errors="replace")))

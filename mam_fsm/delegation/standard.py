@@ -140,7 +140,6 @@ class Delegation(Program):
             name="worker",
             key=f"round {brief.round}",
             folder=folder,
-            is_checked=self._known.finish == "review" or self.folder is not None,
             can_block=bool(self._known.blocked),
         )
         self._turn = AgentTurn(runtime, stay.ownership, request, past)

@@ -1,16 +1,18 @@
 """Those who will do a task and judge it, checked before there is a job to fail."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import attrs
 
 from mam_fsm.agents.turn import Agent
 from mam_fsm.delegation import prompts
 from mam_fsm.delegation.prompts import Brief
-from mam_fsm.delegation.validator import Validator
+from mam_fsm.delegation.validator import Commands, Validator
 from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec
+from mam_fsm.registry import Limits
+from mam_fsm.registry.limits import why_uncounted
 from mam_fsm.running.adapters import as_agent, extras
 
 
@@ -27,7 +29,7 @@ class Team:
         cls,
         worker: object,
         reviewers: Iterable[object] = (),
-        validate: Sequence[StrPath] | None = None,
+        validate: Commands | None = None,
         validate_cwd: StrPath | None = None,
         worker_prompt: Callable[[Brief], str] = prompts.for_worker,
         reviewer_prompt: Callable[[Brief], str] = prompts.for_reviewer,
@@ -53,6 +55,16 @@ class Team:
     def judges(self) -> list[Agent]:
         """The validator and the reviewers."""
         return [agent for panel in self.panels for agent in panel.values()]
+
+    def why_uncounted(self, limits: Limits) -> str | None:
+        """Say which of the agents a limit on money or tokens would count nothing for."""
+        agents = (extras(a) for a in (self.worker, *self.judges) if not isinstance(a, Validator))
+        problems = (why_uncounted(limits, a.label(), a.reported_usage()) for a in agents)
+        return next(filter(None, problems), None)
+
+    def check_limits(self, limits: Limits) -> None:
+        if problem := self.why_uncounted(limits):
+            raise BadInput(problem)
 
     def has_panes_of(self, open_turns: Mapping[str, str]) -> bool:
         """Say whether each of a job's uncollected turns is in the pane that has that seat here."""

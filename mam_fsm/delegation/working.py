@@ -1,26 +1,28 @@
 """`work`: `serve`, with the standard handlers and a pool of workers that protects its queue."""
 
+import fcntl
 import logging
 import os
 import resource
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import attrs
 
-from mam_fsm.delegation import worktrees
+from mam_fsm import inside
+from mam_fsm.delegation import tasks, worktrees
 from mam_fsm.delegation.delegating import may_go_on
 from mam_fsm.delegation.standard import Delegation
 from mam_fsm.delegation.team import Team
-from mam_fsm.errors import BadInput, SpecError
+from mam_fsm.errors import BadInput, JobNotFound, SpecError
+from mam_fsm.locks import PrivateFile
 from mam_fsm.machine import Spec
 from mam_fsm.machine.gates import Budget
-from mam_fsm.registry import Job, Registry, changes, claiming, limits, log, queries, stored_specs
+from mam_fsm.registry import Job, Registry, claiming, limits, log, queries, stored_specs
 from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_data
-from mam_fsm.registry.rules import Message
 from mam_fsm.registry.schema import WAITING
 from mam_fsm.registry.store import Tx
 from mam_fsm.running import turn_records
@@ -29,6 +31,7 @@ from mam_fsm.running.handlers import Program
 from mam_fsm.running.runner import Runner
 from mam_fsm.running.serve import Server
 from mam_fsm.running.turn_records import Past
+from mam_fsm.specs import LIFECYCLES
 from mam_fsm.text import duration, one_line
 
 logger = logging.getLogger("mam_fsm")
@@ -60,17 +63,30 @@ class _Worker:
 
 
 class Work(Server):
-    """`teams` differ only in their worker. `on_end` is called with each job that ends here."""
+    """`teams` differ only in their worker. `on_end` is called with each job that ends here.
+
+    It takes the jobs that have a task, on a built-in lifecycle or on a spec named in `specs`.
+    """
 
     def __init__(
         self,
         reg: Registry,
         teams: Sequence[Team],
         *,
+        specs: Collection[str] = (),
         worktree: bool = False,
+        shared_folder: bool = False,
         on_end: Callable[[Job], object] = lambda job: None,
     ) -> None:
         super().__init__(reg.core, self._shape_of)
+        for team in teams:
+            team.check_limits(reg.limits())
+        self._specs = {*LIFECYCLES, *specs}
+        # A turn that runs `work` is waiting for it, and has the folder already.
+        self._needs_folder_alone = not (worktree or shared_folder or inside.jobs_in_turn())
+        self._has_failure = False
+        #: The jobs that were let go here before they had ended.
+        self._unfinished: set[str] = set()
         self._workers = [_Worker(team, extras(team.worker).address()) for team in teams]
         self._any_team, self._on_end = teams[0], on_end
         found = [worktrees.Repository.for_team(team) for team in teams if worktree]
@@ -79,6 +95,7 @@ class Work(Server):
         self._faults = 0
         self._resume_at = 0.0
         self._told: str | None = None
+        self._told_once: set[str] = set()
 
     def room_for(self, concurrency: int) -> int:
         """Return how many jobs this process has descriptors for. No job must fail for want."""
@@ -93,8 +110,13 @@ class Work(Server):
         return min(room, concurrency)
 
     def _shape_of(self, spec: Spec) -> Program | None:
-        with suppress(SpecError):
-            return Delegation(spec, self._any_team, "", {})
+        try:
+            program = Delegation(spec, self._any_team, "", {})
+        except SpecError:
+            return None
+        if spec.name in self._specs:
+            return program
+        logger.warning("leaving jobs of the spec %s alone; to take them, add --spec", spec.name)
         return None
 
     def would_take(self, tx: Tx, row: Row) -> bool:
@@ -134,12 +156,10 @@ class Work(Server):
             logger.warning("%s", error)
             return []
         program = self.program_for(spec)
-        is_anothers_spawn = "task" not in data and {"task_id", "terminal_state"} <= data.keys()
         if not program or row.state not in program.actions or not may_go_on(tx, row, program):
             return []
-        if is_anothers_spawn or (
-            worktrees.has_worktree(data) and "base" in data and not self._repository
-        ):
+        if problem := self._why_not_ours(row, data):
+            self._tell_once(problem)
             return []
         open_turns = turn_records.open_turns(tx, row)
         able = [worker for worker in self._workers if worker.team.has_panes_of(open_turns)]
@@ -148,11 +168,41 @@ class Work(Server):
         same = [worker for worker in able if began and worker.address == began]
         return sorted(same or able, key=lambda worker: (worker.jobs, worker.address is None))
 
+    def _why_not_ours(self, row: Row, data: dict[str, object]) -> str | None:
+        if tasks.task_in(data) is None:
+            return 'leaving jobs with no "task" in their data alone'
+        has_worktree = worktrees.has_worktree(data)
+        if has_worktree and "base" in data and not self._repository:
+            return f"leaving job {row.id} alone: it has a worktree, so add --worktree"
+        gets_worktree = self._repository is not None and not has_worktree
+        problem = None if row.version else tasks.why_not_to_start(data, gets_worktree)
+        return problem and f"leaving job {row.id} alone: {problem}"
+
     def _try(self, row: Row, check: bool) -> Runner | None:
         for worker in self.core.read(lambda tx: self._workers_for(tx, row)):
             if worker.is_free and not (check and self._obstacle(worker, row)):
-                return self._start(row, worker)
+                with ExitStack() as folder:
+                    if worker.address or self._lock_folder(worker, folder):
+                        if runner := self._start(row, worker):
+                            runner.ownership.hold(folder.pop_all())
+                        return runner
         return None
+
+    def _lock_folder(self, worker: _Worker, until: ExitStack) -> bool:
+        """Keep other jobs of any `work` out of a worker's folder, and say whether it was free."""
+        folder = extras(worker.team.worker).folder()
+        if self._needs_folder_alone and folder:
+            lock = until.enter_context(PrivateFile(folder, os.O_RDONLY))
+            try:
+                fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not self.running:
+                    self._tell(
+                        f"waiting while another `work` has a job in {folder}; to run both at once, "
+                        "add --worktree or --shared-folder"
+                    )
+                return False
+        return True
 
     def _obstacle(self, worker: _Worker, row: Row) -> str | None:
         """Say why a worker cannot start a turn. One that has gone for good leaves the pool."""
@@ -166,7 +216,8 @@ class Work(Server):
             if others := [id for id in others if id != row.id]:
                 found: str | None = f"{address} is in the middle of a turn of job {others[0]}"
             else:
-                found = extras(worker.team.worker).obstacle()
+                uncounted = worker.team.why_uncounted(self.core.read(limits.load))
+                found = uncounted or extras(worker.team.worker).obstacle()
         except BadInput as error:
             self._workers.remove(worker)
             if not self._workers:
@@ -183,18 +234,15 @@ class Work(Server):
         def take(tx: Tx, owner: str) -> Row | None:
             if (row := claiming.take(tx, seen, owner)) is None:
                 return None
-            if _task_of(row) is None:
-                detail = 'work claimed it, and its data has no text under "task"'
-                return changes.send(tx, row, Message("fail", "no_task", detail))
             log.add(tx, row, "note", f"Claimed by process {os.getpid()} on {socket.gethostname()}")
             return row
 
         if (ownership := self.own(take)) is None:
             return None
         row = ownership.row
-        if task := _task_of(row) or "":
-            taken_over = " (taken over)" * (row.reason == "owner_lost")
-            logger.info("job %s%s: %s", row.id, taken_over, one_line(task, 80))
+        task = read_data(row)["task"]
+        taken_over = " (taken over)" if row.reason == "owner_lost" else ""
+        logger.info("job %s%s: %s", row.id, taken_over, one_line(task, 80))
         program = Delegation(self.core.spec(row), worker.team, task, {})
         if self._repository:
             program = worktrees.in_worktree(program, self._repository)
@@ -206,7 +254,10 @@ class Work(Server):
     def on_done(self, runner: Runner) -> None:
         self._busy.pop(runner).jobs -= 1
         row = runner.ownership.row
+        self._has_failure |= row.outcome == "failure"
+        self._unfinished.add(row.id)
         if row.outcome:
+            self._unfinished.remove(row.id)
             self._on_end(as_job(row))
         elif row.deadline_at is not None and row.reason:
             until = time.strftime("%H:%M:%S", time.localtime(row.deadline_at))
@@ -221,6 +272,13 @@ class Work(Server):
             message = "%d faults in a row, the last %s; slowing down: the next job is taken in %s"
             logger.warning(message, self._faults, row.reason, duration(pause))
 
+    def has_failure(self) -> bool:
+        """Say whether a job that was taken here has failed, here or after it was let go."""
+        for id in self._unfinished:
+            with suppress(JobNotFound):
+                self._has_failure |= self.core.current(id).outcome == "failure"
+        return self._has_failure
+
     def is_idle(self) -> bool:
         if super().is_idle():
             return True
@@ -234,6 +292,11 @@ class Work(Server):
             raise BadInput(f"no worker can take a job, so the queue is untouched: {reasons}")
         return False
 
+    def _tell_once(self, message: str) -> None:
+        if message not in self._told_once:
+            self._told_once.add(message)
+            logger.warning("%s", message)
+
     def _tell(self, message: str) -> None:
         if message != self._told:
             logger.warning("%s", message)
@@ -246,8 +309,3 @@ def _patience(worker: _Worker) -> float:
 
 def _spent(tx: Tx) -> list[Budget]:
     return [budget for budget in limits.daily_budgets(tx) if budget.spent]
-
-
-def _task_of(row: Row) -> str | None:
-    task = read_data(row).get("task")
-    return task if isinstance(task, str) and task.strip() else None

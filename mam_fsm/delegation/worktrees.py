@@ -15,6 +15,7 @@ import attrs
 from mam_fsm import locks
 from mam_fsm.agents import process
 from mam_fsm.delegation.standard import Delegation
+from mam_fsm.delegation.tasks import WORKTREE_KEYS
 from mam_fsm.delegation.team import Team
 from mam_fsm.errors import AgentError, BadInput, JobNotFound
 from mam_fsm.registry import rules, steps
@@ -163,7 +164,7 @@ class _Worktree:
     def _choose(self, stay: Stay) -> None:
         """Store the names before they are used, so that what has them later is known as ours."""
         top, id = self.repository.top, stay.row.id
-        if used := sorted({"worktree", "base"} & stay.job.data.keys()):
+        if used := [key for key in WORKTREE_KEYS if key in stay.job.data]:
             raise GitFailed(
                 f'the key "{used[0]}" in its data is needed for its worktree; rename it'
             )

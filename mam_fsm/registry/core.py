@@ -105,7 +105,7 @@ class Core:
 
     def step(self, id: str, message: Message) -> Row:
         """Take a step. The message may make it depend on the job's owner and version."""
-        if inside.variables().get(inside.CHECKED_JOB) == id:
+        if id in inside.jobs_in_turn():
             message = message._replace(from_its_agent=True)
         return self.change(id, lambda tx, row: changes.send(tx, row, message))
 

@@ -10,7 +10,7 @@ from mam_fsm import inside
 from mam_fsm.errors import BadInput, JobExists, JobFinished, JobNotFound
 from mam_fsm.machine import Spec
 from mam_fsm.registry import changes, clocks, families, inputs, queries, rules, steps, stored_specs
-from mam_fsm.registry.location import resolve
+from mam_fsm.registry.location import is_same
 from mam_fsm.registry.rows import Row
 from mam_fsm.registry.schema import placeholders
 from mam_fsm.registry.store import Tx
@@ -31,6 +31,8 @@ class NewJob:
     origin: str | None = None
     in_agents_turn: bool = False
     reserved: bool = False
+    #: The job that it does again. It takes that job's place in its tree, and so shares its budgets.
+    replaces: Row | None = None
 
     @classmethod
     def of(
@@ -58,7 +60,7 @@ class NewJob:
         if not (origin := found.get(inside.JOB_ID)):
             return self
         with suppress(BadInput):
-            if str(resolve(found.get(inside.REGISTRY) or location)) == location:
+            if is_same(found.get(inside.REGISTRY) or location, location):
                 is_turn = bool(found.get(inside.ROLE))
                 return attrs.evolve(self, origin=inputs.check_id(origin), in_agents_turn=is_turn)
         return self
@@ -95,6 +97,8 @@ def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
         unmet=sum(job.outcome is None for job in needed),
         reserved=int(new.reserved),
     )
+    if old := new.replaces:
+        row = row._replace(root=old.root or old.seq, depth=old.depth)
     # Columns that keep their defaults are left out, which is most of them for most jobs.
     values = {
         name: value
@@ -152,20 +156,33 @@ def _link(tx: Tx, row: Row, parent: Row | None, needed: list[Row], origin: Row |
 
 def adopt(tx: Tx, new: NewJob, owner: str) -> Row:
     """Own the job with this id if it is waiting to start, and create it if there is none."""
-    if (row := existing(tx, new.id)) is None:
+    if (row := existing(tx, new)) is None:
         return create(tx, new, owner)
     if row.owner is None and (row.outcome or row.state != stored_specs.load(tx, row).initial):
         raise has_started(row)
     return changes.own(tx, row, owner)
 
 
-def existing(tx: Tx, id: str) -> Row | None:
-    """Lock and settle the job with this id. If there is none, nobody else will adopt one."""
-    tx.lock(f"job {id}")
-    with suppress(JobNotFound):
-        return changes.settled(tx, id)
-    return None
+def existing(tx: Tx, new: NewJob) -> Row | None:
+    """Lock and settle the job that has this one's id. If there is none, nobody else will make one.
+
+    A stored job that lacks one of this one's ties is another job, and is refused.
+    """
+    tx.lock(f"job {new.id}")
+    try:
+        row = changes.settled(tx, new.id)
+    except JobNotFound:
+        return None
+    if new.parent not in (None, row.parent):
+        raise is_another(row, f"is no child of {new.parent}")
+    if lacking := set(new.needs).difference(orjson.loads(row.needs or "[]")):
+        raise is_another(row, f"does not need {min(lacking)}")
+    return row
+
+
+def is_another(row: Row, difference: str) -> JobExists:
+    return JobExists(f"job {row.id} exists already, and {difference}; choose another id")
 
 
 def has_started(row: Row) -> JobExists:
-    return JobExists(f"job {row.id} exists already, and is {row.state}; choose another id")
+    return is_another(row, f"is {row.state}")

@@ -1,15 +1,16 @@
 """The limits that every agent's turn must pass, and the count of what turns have used."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import attrs
 import orjson
 
-from mam_fsm.errors import AgentError, RegistryError
+from mam_fsm import inside
+from mam_fsm.errors import AgentError, BadInput, RegistryError
 from mam_fsm.machine.gates import Budget, Use, not_before, sliding_window, stop_if_spent, walk
 from mam_fsm.numbers import check_count, check_number
-from mam_fsm.registry import log, steps
+from mam_fsm.registry import log, queries, steps
 from mam_fsm.registry.rows import Row, as_job
 from mam_fsm.registry.store import Tx
 from mam_fsm.specs import ADMISSION
@@ -49,7 +50,18 @@ def load(tx: Tx) -> Limits:
         raise RegistryError(f"the registry's limits are damaged: {error}") from error
 
 
-def save(tx: Tx, limits: Limits) -> None:
+def change(tx: Tx, changes: Mapping[str, Any]) -> None:
+    """Store new values for some limits. Code inside a turn in this registry may only lower."""
+    lock(tx)
+    old = load(tx)
+    limits = attrs.evolve(old, **changes)
+    in_turn = [id for id in inside.jobs_in_turn() if queries.rows(tx, "id = ?", id)]
+    for name, new in changes.items():
+        was = getattr(old, name)
+        if in_turn and was is not None and (new is None or new > was):
+            raise BadInput(
+                f"cannot raise {name} from inside a turn of job {in_turn[0]}; a person must do that"
+            )
     tx.execute(
         "INSERT INTO settings (name, value) VALUES ('limits', ?) "
         "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
@@ -57,9 +69,18 @@ def save(tx: Tx, limits: Limits) -> None:
     )
 
 
-def change(tx: Tx, changes: Mapping[str, Any]) -> None:
-    lock(tx)
-    save(tx, attrs.evolve(load(tx), **changes))
+def why_uncounted(limits: Limits, agent: str, reported: Collection[str]) -> str | None:
+    """Say which limit would count nothing for an agent that reports only some of its usage."""
+    if limits.turns_per_day is not None:
+        return None
+    for name in ("tokens_per_day", "usd_per_day", "usd_per_job"):
+        figure = name.partition("_")[0]
+        if getattr(limits, name) is not None and figure not in reported:
+            return (
+                f"{agent} reports no {'cost' if figure == 'usd' else figure}, so {name} cannot "
+                "bound it; limit its turns too, as with `mam-fsm limits --turns-per-day 200`"
+            )
+    return None
 
 
 def lock(tx: Tx) -> None:
@@ -67,10 +88,13 @@ def lock(tx: Tx) -> None:
     tx.lock("limits")
 
 
-def admit(tx: Tx, row: Row) -> None:
-    """Count a turn of this job, or log why not and raise that as an `AgentError`."""
+def admit(tx: Tx, row: Row, agent: str, reported: Collection[str]) -> None:
+    """Count an agent's turn in this job, or log why not and raise that as an `AgentError`."""
     _correct_clock(tx)
     limits, totals = load(tx), _totals(tx)
+    if problem := why_uncounted(limits, agent, reported):
+        log.add(tx, row, "refusal", problem, {"reason": "over_budget", "gate": "turns_per_day"})
+        raise AgentError("over_budget", f"its turn was refused: {problem}")
     budgets = {b.name: b for b in (*_of_the_tree(tx, limits, row), *_daily(tx, limits, totals))}
     path, stop = walk(ADMISSION, lambda gate: stop_if_spent(filter(None, [budgets.get(gate)])))
     if stop:

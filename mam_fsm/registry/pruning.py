@@ -14,7 +14,8 @@ from mam_fsm.registry.store import Tx
 #: Rows are read whole, and each can hold 1 MiB of data.
 _AT_ONCE = 100
 
-# A tree is kept whole while any of it is live, and so is a job that a live one needs.
+# A tree is kept whole while any of it is live. A job is also kept for a job that needs it, if that
+# one is live, or is too recent to prune and can still be retried.
 _IS_UNUSED = """has_dependents = 0
     AND NOT EXISTS (SELECT 1 FROM jobs AS top WHERE top.seq = jobs.root AND top.outcome IS NULL)
     AND NOT EXISTS (
@@ -23,8 +24,16 @@ _IS_UNUSED = """has_dependents = 0
     )
     AND NOT EXISTS (
         SELECT 1 FROM links JOIN jobs AS later ON later.seq = links.job
-        WHERE links.source = jobs.seq AND links.kind = 'needs' AND later.outcome IS NULL
+        WHERE links.source = jobs.seq AND links.kind = 'needs' AND (
+            later.outcome IS NULL
+            OR (later.entered_at > ? AND later.outcome <> 'success' AND later.retried_as IS NULL)
+        )
     )"""
+
+# A tree's budgets outlive its root, since any job that is left of the tree can be retried.
+_FORGET_TREE = """DELETE FROM trees WHERE root = ?
+    AND NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.seq = trees.root)
+    AND NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.root = trees.root)"""
 
 
 def prune(core: Core, older_than: float) -> Iterator[Row]:
@@ -44,15 +53,16 @@ def prune(core: Core, older_than: float) -> Iterator[Row]:
 
 def _delete_some(before: float, after: int, tx: Tx) -> list[Row]:
     where = f"seq > ? AND outcome IS NOT NULL AND entered_at <= ? AND {_IS_UNUSED} ORDER BY seq"
-    found = queries.rows(tx, f"{where} LIMIT ?{tx.skip_locked}", after, before, _AT_ONCE)
+    found = queries.rows(tx, f"{where} LIMIT ?{tx.skip_locked}", after, before, before, _AT_ONCE)
     if seqs := [row.seq for row in found]:
         for table, column in (
             *((table, "job") for table in ("history", "notes", "open_turns", "links")),
             ("links", "source"),
-            ("trees", "root"),
             ("jobs", "seq"),
         ):
             tx.execute(f"DELETE FROM {table} WHERE {column} IN {placeholders(seqs)}", seqs)
+    for root in {row.root or row.seq for row in found}:
+        tx.execute(_FORGET_TREE, (root,))
     return found
 
 

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import attrs
+
 from mam_fsm.errors import BadInput, WaitTimeout
 from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec
@@ -29,7 +31,7 @@ from mam_fsm.registry.core import Core
 from mam_fsm.registry.creating import NewJob
 from mam_fsm.registry.job import Clock, Entry, Job, Note, Transition
 from mam_fsm.registry.limits import Limits
-from mam_fsm.registry.limits import save as _save_limits
+from mam_fsm.registry.limits import change as _change_limits
 from mam_fsm.registry.location import resolve
 from mam_fsm.registry.rows import as_job, moment
 from mam_fsm.registry.rules import Message
@@ -50,7 +52,8 @@ class Registry:
     """Jobs in a folder (SQLite) or at a `postgresql://` URL. Safe across threads and `fork`.
 
     Every read and write first settles the jobs that it touches: it records their passed deadlines
-    and lost owners. The default location is `$MAM_REGISTRY_DIR`, else `.mam-fsm`.
+    and lost owners. The default location is `$MAM_REGISTRY_DIR`; else, in a git repository,
+    `mam-fsm` in git's own folder; else `.mam-fsm`.
 
     `clock` gives epoch seconds, and must be quick. `mirror` also keeps plain files in the folder,
     from then on. `lease` is how long a PostgreSQL owner may be silent.
@@ -184,10 +187,10 @@ class Registry:
         return self.core.read(limits.load)
 
     def set_limits(self, limits: Limits) -> None:
-        """Store limits for every process that uses this registry."""
+        """Store limits for every process that uses this registry. A turn can only lower them."""
         if not isinstance(limits, Limits):
             raise BadInput(f"limits must be a Limits, not {limits!r:.80}")
-        self.core.write(partial(_save_limits, limits=limits))
+        self.core.write(partial(_change_limits, changes=attrs.asdict(limits)))
 
     def get(self, id: str) -> Job:
         row = self.core.current(id)
@@ -304,7 +307,7 @@ class Registry:
     def prune(self, older_than: float) -> int:
         """Delete jobs that ended at least this many seconds ago, and return how many.
 
-        A job is kept while it is in a live job's tree, or a live job needs it.
+        A job is kept while it is in a live job's tree, or is needed by a job that may still run.
         """
         return sum(1 for _ in pruning.prune(self.core, older_than))
 

@@ -2,7 +2,7 @@
 
 import re
 
-import attrs
+import orjson
 
 from mam_fsm.errors import InvalidTransition, JobExists
 from mam_fsm.registry import creating, inputs, log, queries, reviews, steps, stored_specs
@@ -21,16 +21,19 @@ def retry(tx: Tx, row: Row) -> Row:
         raise InvalidTransition(f"{cannot}; it {'succeeded' if row.outcome else 'is still live'}")
     if row.retried_as:
         raise JobExists(f"{cannot} twice; its retry is {row.retried_as}")
-    needed = [_latest_try(tx, job) for job in _sources(tx, row, "needs")]
+    needed = _sources(tx, row, "needs")
+    if pruned := set(orjson.loads(row.needs or "[]")) - {job.id for job in needed}:
+        raise InvalidTransition(
+            f"{cannot}; it needs {min(pruned)}, which was pruned, so create both again"
+        )
+    needed = [_latest_try(tx, job) for job in needed]
     if failed := [job.id for job in needed if job.outcome not in (None, "success")]:
         raise InvalidTransition(f"{cannot} yet; it needs {failed[0]}, so retry that first")
     parents = [_latest_try(tx, job) for job in _sources(tx, row, "parent")]
 
-    data = {
-        key: value
-        for key, value in read_data(row).items()
-        if key not in ("result", "commit", "changed")
-    }
+    data = read_data(row)
+    if "objections" in data and "retry_of" not in data:
+        raise InvalidTransition(f'{cannot}; a retry would overwrite "objections" in its data')
     if objections := reviews.last_objections(log.entries(tx, row)):
         data["objections"] = [fit(text, _OBJECTIONS_KEPT // len(objections)) for text in objections]
     new = creating.NewJob(
@@ -39,10 +42,10 @@ def retry(tx: Tx, row: Row) -> Row:
         inputs.merge_data(data, {"retry_of": row.id}),
         parent=next((job.id for job in parents if job.outcome is None), None),
         needs=tuple(job.id for job in needed),
-        # It stays in its tree, so that retrying refills no budget.
         origin=next((job.id for job in _sources(tx, row, "origin")), None),
+        replaces=row,
     )
-    made = creating.create(tx, attrs.evolve(new, in_agents_turn=row.depth > 0))
+    made = creating.create(tx, new)
     steps.update(tx, row, row._replace(retried_as=made.id))
     return made
 

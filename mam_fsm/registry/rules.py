@@ -33,7 +33,7 @@ class Message(NamedTuple):
     own_reason: bool = False
     #: If the step enters one of these states, the job loses its owner.
     unowned_in: Collection[str] = ()
-    #: Set when the sender is an agent of this job, whose work is still to be checked.
+    #: Set when the sender is inside one of this job's turns, and so may not judge its own work.
     from_its_agent: bool = False
 
     @classmethod
@@ -161,7 +161,7 @@ def _checked_move(row: Row, spec: Spec, message: Message) -> _Move:
     cannot = f'job {row.id}: cannot "{message.event}"'
     if message.from_its_agent and (move.outcome == "success" or move.event == "approve"):
         raise InvalidTransition(
-            f"{cannot} from inside its own agent's turn; give a report, and its checks will follow"
+            f'{cannot} from inside its own agent\'s turn; report "done" and let the turn end'
         )
     if row.unmet and not message.own_reason and move.outcome in (None, "success"):
         raise InvalidTransition(f"{cannot} until the jobs that it needs have succeeded")

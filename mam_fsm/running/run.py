@@ -71,8 +71,9 @@ class OneJob:
         # A script that runs under a job may run that job, on behalf of its owner.
         self._callers_token = inside.variables().get(inside.OWNER)
 
-    def check_existing(self, tx: Tx, row: Row) -> None:
-        """Raise if the job that has the id already must not be gone on with."""
+    def go_on_with(self, tx: Tx, row: Row) -> Row:
+        """Return the job that has the id already, or raise if it must not be gone on with."""
+        return row
 
     def can_take(self, tx: Tx, row: Row) -> bool:
         """Say whether an unowned job in a state with a handler is one that we can go on with."""
@@ -104,14 +105,14 @@ class OneJob:
         self.on_start(ownership.row)
 
     def _create_or_resume(self, tx: Tx, owner: str) -> Row:
-        if (row := creating.existing(tx, self.new.id)) is None:
+        if (row := creating.existing(tx, self.new)) is None:
             starts_waiting = self.new.spec.initial in self.program.waits
             return creating.create(tx, self.new, None if starts_waiting else owner)
         is_callers = row.owner is not None and row.owner == self._callers_token
         if row.owner is None or is_callers:
             if row.outcome is None:
                 self.program = self._program_for(stored_specs.load(tx, row))
-            self.check_existing(tx, row)
+            row = self.go_on_with(tx, row)
             if is_callers or row.outcome or row.state in self.program.waits:
                 return row
         return changes.own(tx, row, owner)

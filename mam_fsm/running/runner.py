@@ -15,7 +15,7 @@ from mam_fsm.registry.queries import Progress
 from mam_fsm.registry.rows import Row
 from mam_fsm.registry.rules import Message
 from mam_fsm.running.handlers import Action, Program, event_of
-from mam_fsm.running.runtime import Flag, Runtime
+from mam_fsm.running.runtime import Flag, Runtime, exiting_if_forked
 from mam_fsm.running.turns import stop_all
 from mam_fsm.running.visit import Stay, Step
 from mam_fsm.text import one_line, traced
@@ -113,9 +113,13 @@ class Runner:
 
     async def _attend(self, runtime: Runtime, stay: Stay, action: Action) -> None:
         """Call a handler, and take the step that it comes to."""
-        variables = {inside.JOB_ID: stay.row.id, inside.REGISTRY: self.ownership.core.location}
+        variables = {
+            inside.JOB_ID: stay.row.id,
+            inside.REGISTRY: self.ownership.core.location,
+            inside.CHECKED_JOB: " ".join(inside.jobs_in_turn()),
+        }
         try:
-            with inside.entered(variables):
+            with inside.entered(variables), exiting_if_forked():
                 message = self._message_for(stay, await action.attend(runtime, stay))
         except BaseException as error:
             if stay.stop.is_set() or await runtime.call(lambda: self._has_moved(stay)):

@@ -6,9 +6,11 @@ asyncio's would suspend, so `drive` can run such a coroutine to its end with no 
 
 import contextvars
 import inspect
+import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from mam_fsm.errors import BadInput
@@ -118,6 +120,29 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
         result: T = end.value
         return result
     raise RuntimeError("a coroutine was suspended outside an event loop")
+
+
+@contextmanager
+def exiting_if_forked() -> Iterator[None]:
+    """End a child process that a user's code forks in the block, when the child leaves the block.
+
+    The child would otherwise go on as the runner, and its answer would move its parent's job.
+    """
+    parent, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() == parent:
+            raise
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = error.code or 0
+        else:
+            sys.excepthook(type(error), error, error.__traceback__)
+            status = 1
+    if os.getpid() != parent:
+        with suppress(Exception):
+            sys.stdout.flush()
+        os._exit(status)
 
 
 def not_awaited(value: object, advice: str) -> BadInput:

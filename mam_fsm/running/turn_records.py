@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from mam_fsm.agents.turn import JobLink, Report, Resumption
+from mam_fsm.agents.turn import BaseAgent, JobLink, Report, Resumption
 from mam_fsm.errors import AgentError, InvalidTransition
 from mam_fsm.registry import Entry, changes, limits, log, rules
 from mam_fsm.registry.ownership import Ownership
@@ -75,15 +75,16 @@ class TurnRecord(JobLink):
         #: The visit that the turn now belongs to. None is any, while the job is this owner's.
         self.version: int | None = None
 
-    def begin(self, counted: bool) -> None:
+    def begin(self, agent: BaseAgent, counted: bool) -> None:
         """Store the turn before its prompt is sent. If it is `counted`, pass the limits first."""
+        label, reported = agent.label(), agent.reported_usage()
 
         def begin(tx: Tx) -> None:
             limits.lock(tx)
             row = changes.settled(tx, self._id)
             rules.check_held(row, "ask", self._ownership.token, self.version)
             if counted:
-                limits.admit(tx, row)
+                limits.admit(tx, row, label, reported)
             log.add(tx, row, "turn", facts=self._facts)
             if address := self._facts["address"]:
                 self._close(tx, row)

@@ -18,7 +18,7 @@ from mam_fsm.registry import Entry
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.running import turn_records
 from mam_fsm.running.adapters import blocks, extras, is_async
-from mam_fsm.running.runtime import Flag, Runtime
+from mam_fsm.running.runtime import Flag, Runtime, exiting_if_forked
 from mam_fsm.running.turn_records import Past, TurnRecord
 from mam_fsm.text import MIB, fit, one_line, traced
 from mam_fsm.usage import Usage
@@ -58,8 +58,6 @@ class Request:
     #: If the seat's last turn had this key and was left unfinished, this one picks it up.
     key: str
     folder: Path | None = None
-    #: Whether something is still to judge the work, so that the agent may not end the job itself.
-    is_checked: bool = True
     can_block: bool = False
     #: False for a validator, which the limits do not count.
     is_agent: bool = True
@@ -126,7 +124,8 @@ class AgentTurn:
                 turn.resumes in ("takeover", "dialog") and extras(self.request.agent).address()
             )
             record.version = self._version
-            await runtime.call(lambda: record.begin(self.request.is_agent and not goes_on))
+            is_counted = self.request.is_agent and not goes_on
+            await runtime.call(lambda: record.begin(extras(self.request.agent), is_counted))
             try:
                 report = await self._ask(runtime, turn, record)
             except AgentError as error:
@@ -159,8 +158,8 @@ class AgentTurn:
             self.stop,
             folder=request.folder,
             env={
-                inside.REGISTRY: self._ownership.core.location,
-                inside.CHECKED_JOB: row.id if request.is_checked else None,
+                **self._ownership.core.child_variables(),
+                inside.CHECKED_JOB: " ".join([*inside.jobs_in_turn(), row.id]),
                 inside.OWNER: None,
             },
             saved=self._past.saved,
@@ -274,7 +273,8 @@ def _left_quietly(reservation: AbstractContextManager[object], turn: Turn) -> It
 def _blame(reason: str, name: str) -> Iterator[None]:
     """Turn whatever an agent's own code raises into an `AgentError`."""
     try:
-        yield
+        with exiting_if_forked():
+            yield
     except (AgentError, KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:

@@ -15,7 +15,8 @@ HUNG = "sh -c 'echo $$ >pid; exec sleep 600'"
 
 
 def test_progress_goes_to_stderr_in_plain_lines_and_the_result_to_stdout(mam, jobs):
-    team = ["--worker-cmd", "echo Fixed.", "--reviewer-cmd", PICKY, "--validate", "test '&&'"]
+    team = ["--worker-cmd", "echo Fixed.", "--trust-exit-status"]
+    team += ["--reviewer-cmd", PICKY, "--validate", "test '&&'"]
     status, out, err = mam("delegate", "Fix it", "--id", "a", *team)
     assert status == 0
     assert out.startswith("job a completed in ")
@@ -27,7 +28,7 @@ def test_progress_goes_to_stderr_in_plain_lines_and_the_result_to_stdout(mam, jo
 
 
 def test_a_job_that_fails_has_status_1_and_says_why(mam, jobs):
-    team = ["--worker-cmd", "true", "--reviewer-cmd", PICKY, "--max-rounds", "1"]
+    team = ["--worker-cmd", "echo done", "--reviewer-cmd", PICKY, "--max-rounds", "1"]
     status, out, err = mam("delegate", "Fix it", "--json", "--data", '{"pr": 1}', *team)
     job = json.loads(out)
     assert (status, job["reason"], job["data"]["pr"]) == (1, "limit", 1)
@@ -72,7 +73,9 @@ def test_a_signal_cancels_the_job_and_stops_its_agent(jobs, here, number, status
 
 
 def test_a_job_goes_on_when_nobody_reads_its_progress(jobs):
-    with started("delegate", "x", "--worker-cmd", "true", stdout=subprocess.DEVNULL) as process:
+    with started(
+        "delegate", "x", "--worker-cmd", "echo done", stdout=subprocess.DEVNULL
+    ) as process:
         process.stderr.close()
         assert process.wait(60) == 0
 

@@ -46,7 +46,7 @@ def test_the_installed_command_delegates_a_job(tmp_path, source, origin):
     run(*PIP, "--python", "venv/bin/python", "install", "--no-compile", package, cwd=tmp_path)
     shutil.rmtree(source)
 
-    team = ["--worker-cmd", "echo Fixed.", "--reviewer-cmd", "echo approve"]
+    team = ["--worker-cmd", "echo done", "--reviewer-cmd", "echo approve"]
     out = run("venv/bin/mam-fsm", "delegate", "Fix it", "--id", "a", *team, cwd=tmp_path)
     assert out.startswith("job a completed")
     code = "import mam_fsm; print(mam_fsm.__file__, mam_fsm.Profile.named('codex').name)"

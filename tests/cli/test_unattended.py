@@ -59,7 +59,7 @@ def test_a_pane_with_an_uncollected_turn_takes_no_other_job(jobs, tmux):
 def test_a_reviewers_turn_is_picked_up_too(jobs, tmux):
     reviewer = tmux.misbehaving("works-until-go")
     queue(jobs, "j")
-    words = ["work", "--worker-cmd", "true", *on(tmux, reviewer, role="--reviewer")]
+    words = ["work", "--worker-cmd", "echo done", *on(tmux, reviewer, role="--reviewer")]
     with started(*words):
         until(lambda: [e for e in jobs.log("j") if e.kind == "delivery" and e.version == 3], 60)
     with started(*words):
@@ -73,14 +73,14 @@ def test_a_command_is_asked_again_and_told_that_it_was_interrupted(jobs, here):
     queue(jobs, "j")
     with started("work", "--worker-cmd", GATED):
         reaches(jobs, "j", "running")
-    with started("work", "--worker-cmd", "grep -c interrupted"):
+    with started("work", "--worker-cmd", "grep -c interrupted", "--trust-exit-status"):
         reaches(jobs, "j", "completed")
     assert jobs.get("j").data["result"] == "1"
 
 
 def test_a_death_in_injecting_or_one_too_many_ends_the_job(jobs, tmux):
     queue(jobs, "risky")
-    with started("delegate", "Go", "--id", "risky", *on(tmux, tmux.scripted("--freeze"))):
+    with started("delegate", "Task risky", "--id", "risky", *on(tmux, tmux.scripted("--freeze"))):
         reaches(jobs, "risky", "injecting")
     queue(jobs, "unlucky", takeovers=1)
     for _ in range(2):
@@ -93,7 +93,7 @@ def test_a_death_in_injecting_or_one_too_many_ends_the_job(jobs, tmux):
 
 def test_a_death_in_pending_starts_that_state_again(jobs, mam):
     jobs.create(id="first")
-    words = ["delegate", "Go", "--spec", "unattended", "--id", "j", "--worker-cmd", "true"]
+    words = ["delegate", "Go", "--spec", "unattended", "--id", "j", "--worker-cmd", "echo done"]
     with started(*words, "--needs", "first"):
         reaches(jobs, "j", "pending")
     assert mam("status", "first", "--set", "completed").status == mam(*words).status == 0

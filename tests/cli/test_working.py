@@ -12,7 +12,7 @@ from tests.machine.samples import DEPLOY
 from tests.support import until
 
 #: Works until a file named for its job appears.
-GATED = "sh -c 'until [ -e $MAM_JOB_ID.go ]; do sleep 0.05; done'"
+GATED = "sh -c 'until [ -e $MAM_JOB_ID.go ]; do sleep 0.05; done; echo done'"
 
 
 def queue(reg, *ids):
@@ -20,21 +20,21 @@ def queue(reg, *ids):
         reg.create(id=id, data={"task": f"Task {id}"})
 
 
-def test_each_job_gets_its_own_task_and_one_with_none_says_so(mam, reg, location):
+def test_each_job_gets_its_own_task_and_one_with_none_is_left_alone(mam, reg, location):
     queue(reg, "a", "b")
     reg.create(id="c")
-    words = ["work", "--until-idle", "--json", "--worker-cmd", "grep Task"]
-    status, out, _ = mam("--registry-dir", location, *words, "--reviewer-cmd", "echo approve")
+    words = ["work", "--until-idle", "--json", "--worker-cmd", "grep Task", "--trust-exit-status"]
+    status, out, err = mam("--registry-dir", location, *words, "--reviewer-cmd", "echo approve")
     ended = [json.loads(line) for line in out.splitlines()]
     assert status == 0
-    assert [job["data"].get("result") for job in ended] == ["Task a", "Task b", None]
-    assert [job["reason"] for job in ended] == [None, None, "no_task"]
+    assert [job["data"].get("result") for job in ended] == ["Task a", "Task b"]
+    assert (reg.get("c").version, err.count('with no "task"')) == (0, 1)
     assert "Claimed by process" in reg.notes("a")[0].text
 
 
 def test_work_keeps_to_its_limit_and_the_first_signal_lets_running_jobs_finish(jobs, here):
     queue(jobs, "a", "b", "c", "d")
-    with started("work", "--worker-cmd", GATED, "-c", "2") as process:
+    with started("work", "--worker-cmd", GATED, "-c", "2", "--shared-folder") as process:
         reaches(jobs, "a", "running")
         reaches(jobs, "b", "running")
         (here / "a.go").touch()
@@ -92,14 +92,14 @@ def test_a_pane_that_cannot_take_a_job_claims_none(jobs, tmux, mam):
     assert all(
         why in err for why in ("in progress", "dialog", "a shell", "exited", "is gone", "untouched")
     )
-    assert mam(*words, "--worker-cmd", "true").status == 0
+    assert mam(*words, "--worker-cmd", "echo done").status == 0
     assert [job.state for job in jobs.jobs()] == ["completed"] * 3
 
 
 def test_a_run_of_faults_slows_it_down(jobs, mam):
     queue(jobs, *"abcde")
     status, _, err = mam("work", "--until-idle", "--worker-cmd", "false")
-    assert (status, "3 faults in a row" in err) == (0, True)
+    assert (status, "3 faults in a row" in err) == (1, True)
     ends = [job.entered_at for job in jobs.jobs()]
     starts = [jobs.history(id)[0].at for id in "abcde"]
     assert (starts[3] - ends[2]).total_seconds() >= 1
@@ -109,7 +109,8 @@ def test_a_run_of_faults_slows_it_down(jobs, mam):
 def test_its_own_lack_of_descriptors_fails_no_job(jobs):
     queue(jobs, *"abcdefghijkl")
     argv = ["sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *MAM, "work", "--until-idle", "-c", "12"]
-    ran = subprocess.run([*argv, "--worker-cmd", "sleep 0.2"], capture_output=True, text=True)
+    argv += ["--shared-folder", "--trust-exit-status", "--worker-cmd", "sleep 0.2"]
+    ran = subprocess.run(argv, capture_output=True, text=True)
     assert "ulimit -n" in ran.stderr
     assert [job.state for job in jobs.jobs()] == ["completed"] * 12
 
@@ -121,14 +122,14 @@ def test_it_leaves_alone_what_is_not_its_work(jobs, mam):
     Governor(jobs, policy).evaluate(result)
     Governor(jobs, policy, reserve=True).evaluate(result | {"head_sha": "2", "task": "Theirs"})
     ours = Governor(jobs, policy).evaluate(result | {"head_sha": "3", "task": "Ours"})
-    assert mam("work", "--until-idle", "--worker-cmd", "true").status == 0
+    assert mam("work", "--until-idle", "--worker-cmd", "echo done").status == 0
     assert [job.id for job in jobs.jobs() if job.version] == [ours.job_id]
 
 
 def test_it_claims_nothing_while_a_daily_limit_is_spent(jobs, mam):
     queue(jobs, "a", "b")
     assert mam("limits", "--turns-per-day", "1").status == 0
-    status, _, err = mam("work", "--until-idle", "--worker-cmd", "true")
+    status, _, err = mam("work", "--until-idle", "--worker-cmd", "echo done")
     assert (status, "claiming nothing: 1 turn in the last 24 hours" in err) == (0, True)
     assert [job.state for job in jobs.jobs()] == ["completed", "pending"]
     assert "spent until" in mam("limits").out
@@ -146,12 +147,12 @@ def test_notify_gets_each_end_as_text_and_its_failure_affects_no_job(jobs, mam, 
         ("b", "dependency_failed"),
     ]
     assert told[0]["data"]["task"] == jobs.get("a").data["task"]
-    assert (status, "status 9" in err, (here / "owned").exists()) == (0, True, False)
+    assert (status, "status 9" in err, (here / "owned").exists()) == (1, True, False)
 
 
 @pytest.mark.parametrize(
     "words",
-    [["work", "--worker-cmd", "true"], ["govern", "run", "--follow", "--", "true"]],
+    [["work", "--worker-cmd", "echo done"], ["govern", "run", "--follow", "--", "true"]],
     ids=["work", "govern"],
 )
 def test_a_running_process_stops_when_its_registry_is_replaced(jobs, here, words):
@@ -171,7 +172,7 @@ def test_a_spawn_can_be_delegated_by_the_command_that_was_started_for_it(jobs, m
         mam("govern", "submit", "--task-id", "t", "--head-sha", "1", "--state", "completed").status
         == 0
     )
-    script = 'mam-fsm delegate Go --worker-cmd true --validate true --id "$MAM_JOB_ID"'
+    script = 'mam-fsm delegate Go --worker-cmd "echo done" --validate true --id "$MAM_JOB_ID"'
     with started("govern", "run", "--", "sh", "-c", script) as process:
         assert process.wait(60) == 0, process.stderr.read()
     [job] = jobs.jobs()

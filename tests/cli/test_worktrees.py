@@ -10,7 +10,7 @@ from tests.cli.shell import started
 from tests.support import until
 
 #: Adds a line with its job's id to the file that the task names.
-WORKER = "sh -c 'file=$(grep -om1 \"[a-z]*[.]txt\") && echo $MAM_JOB_ID >>$file; true'"
+WORKER = "sh -c 'file=$(grep -om1 \"[a-z]*[.]txt\") && echo $MAM_JOB_ID >>$file; echo done'"
 WORK = ["work", "--until-idle", "--worktree", "--worker-cmd", WORKER]
 
 
@@ -181,11 +181,10 @@ def test_a_users_own_data_is_never_taken_for_a_worktree(repo, jobs, mam, create,
     theirs = {"worktree": str(repo.with_name("mine")), "branch": "mine", "base": "main"}
     data = json.dumps({key: theirs[key] for key in keys})
     create("j", "Write a.txt", "--data", data)
-    mam(*WORK)
-    assert (jobs.get("j").reason, "rename it" in jobs.get("j").detail) == ("worktree_failed", True)
-    create("plain", "Go", "--data", data)
-    mam("work", "--until-idle", "--worker-cmd", "true")
-    assert jobs.get("plain").state == "completed"
+    assert "rename it" in mam(*WORK).err
+    assert jobs.get("j").version == 0
+    mam("work", "--until-idle", "--worker-cmd", "echo done")
+    assert jobs.get("j").state == "completed"
     mam("prune", "--older-than", "0")
     assert (repo.with_name("mine") / "base.txt").exists()
 

@@ -95,7 +95,7 @@ def test_reviewers_run_in_parallel(reg):
 
 
 def test_validation_runs_first_in_the_workers_folder_and_its_output_is_the_objection(reg, tmp_path):
-    worker = CommandAgent(["sh", "-c", "cat > prompt.$MAM_ROUND"], cwd=tmp_path)
+    worker = CommandAgent(["sh", "-c", "cat > prompt.$MAM_ROUND; echo done"], cwd=tmp_path)
     reviewer = Says(("approve",))
     validate = ["sh", "-c", "test -f prompt.2 || { echo 3 tests failed >&2; exit 1; }"]
     delegate(reg, "x", worker=worker, reviewers=[reviewer], validate=validate).check()
@@ -224,7 +224,7 @@ def test_fault_in_the_callers_wording_surfaces_and_ends_the_job(reg):
 def test_waiting_job_is_run_by_its_id_or_its_scope(reg):
     reg.create(id="waits", data={"mine": 1})
     job = delegate(reg, "x", worker=Says(("done", "r")), id="waits")
-    assert job.check().data == {"mine": 1, "result": "r"}
+    assert job.check().data == {"mine": 1, "task": "x", "result": "r"}
     with pytest.raises(JobExists, match="completed"):
         delegate(reg, "x", worker=Says(("done",)), id="waits")
     reg.create()
@@ -238,8 +238,9 @@ def test_huge_reports_are_cut_to_fit(reg):
         Says(("done", "\1" * 2 * MIB)),
         Says(("revise", "\udcff" * MIB), ("approve",)),
     )
-    data = {"big": "x" * (MIB - 20_000)}
-    job = delegate(reg, "t" * MIB, worker=worker, reviewers=[reviewer] * 5, data=data)
+    task = "t" * (MIB - 20_000)
+    job = delegate(reg, task, worker=worker, reviewers=[reviewer] * 5)
+    assert all(task in turn.prompt for turn in worker.turns + reviewer.turns)
     assert "cut from" in job.check().data["result"]
     assert max(len(turn.prompt.encode()) for turn in worker.turns + reviewer.turns) <= MIB
 

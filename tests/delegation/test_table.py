@@ -134,11 +134,11 @@ def test_two_jobs_whose_panes_review_each_other_both_complete(reg, tmp_path):
         "send complete",
         "status --set completed",
         "send review; {mam} send approve",
-        "delegate x --id $MAM_JOB_ID --worker-cmd true",
+        "delegate Go --id $MAM_JOB_ID --worker-cmd 'echo done'",
     ],
 )
 def test_nothing_that_a_worker_sends_skips_the_validator(reg, tmp_path, words):
-    script = f"cd /; {MAM} {words.format(mam=MAM)}; true"
+    script = f"cd /; {MAM} {words.format(mam=MAM)}; echo done"
     job = delegate(
         reg,
         "Go",

@@ -235,7 +235,7 @@ def test_a_retry_has_the_task_and_objections_and_needs_the_retries(timed):
     again = timed.retry("a")
     assert (again.id, timed.spec(again.id)) == ("a-r1", timed.spec("a"))
     assert "Add a test." in again.data.pop("objections")[0]
-    assert again.data == {"task": "Do it", "retry_of": "a"}
+    assert again.data == {"task": "Do it", "result": "old", "retry_of": "a"}
     assert timed.retry("b").needs == ("a-r1",)
     with pytest.raises(JobExists, match="its retry is a-r1"):
         timed.retry("a")

@@ -12,6 +12,7 @@ from mam_fsm import (
     AgentError,
     BadInput,
     CommandAgent,
+    InvalidTransition,
     JobFailed,
     Limits,
     Report,
@@ -161,6 +162,7 @@ def test_sixteen_processes_that_race_for_fifty_turns_get_fifty(reg, location):
 STORM = """#!/bin/sh
 mkdir -p elsewhere && cd elsewhere || exit
 for n in 1 2 3 4 5; do mam-fsm {} ; done
+echo done
 """
 
 
@@ -206,7 +208,15 @@ def test_cancelling_the_tree_in_a_storm_leaves_no_job_and_no_process(
     script.write_text(script.read_text() + "sleep 600\n")
     reg.create(id="top", data={"task": "Go"})
     with started(
-        "--registry-dir", location, "work", "-c", "4", "--worker-cmd", script, cwd=tmp_path
+        "--registry-dir",
+        location,
+        "work",
+        "-c",
+        "4",
+        "--shared-folder",
+        "--worker-cmd",
+        script,
+        cwd=tmp_path,
     ) as work:
         until(lambda: len(reg.jobs()) > 8, 120)
         reg.cancel("top", tree=True)
@@ -219,3 +229,57 @@ def test_cancelling_the_tree_in_a_storm_leaves_no_job_and_no_process(
         work.send_signal(signal.SIGTERM)
         assert work.wait(60) == 0
     assert (len(reg.jobs()), reg.jobs(live=True)) == (count, [])
+
+
+def costs_five(turn):
+    return Report("failed", usage=Usage(usd=5))
+
+
+def test_retries_share_their_jobs_money_even_after_prune(timed, clock):
+    timed.set_limits(Limits(usd_per_job=5))
+    job = delegate(timed, "T", worker=costs_five)
+    for _ in range(3):
+        clock.advance(100)
+        job = delegate(timed, "T", worker=costs_five, id=timed.retry(job.id).id)
+        assert (job.reason, job.usage.usd) == ("over_budget", None)
+        assert timed.prune(50) == 1
+
+
+def test_a_childs_budget_outlives_its_pruned_root(timed, clock):
+    timed.set_limits(Limits(usd_per_job=5))
+    timed.create(id="root")
+    child = delegate(timed, "T", worker=costs_five, parent="root")
+    timed.cancel("root")
+    clock.advance(100)
+    child = delegate(timed, "T", worker=costs_five, id=timed.retry(child.id).id)
+    assert timed.prune(50) == 2
+    assert (
+        delegate(timed, "T", worker=costs_five, id=timed.retry(child.id).id).reason == "over_budget"
+    )
+
+
+def test_a_turn_can_lower_a_limit_and_cannot_raise_one_even_from_a_job_that_it_made(reg):
+    reg.set_limits(Limits(turns_per_day=10))
+
+    def inner(turn):
+        for wider in (Limits(turns_per_day=11), Limits(), Limits(10, spawned_turns=None)):
+            with pytest.raises(BadInput, match="a person must"):
+                reg.set_limits(wider)
+        with pytest.raises(InvalidTransition, match="own agent's turn"):
+            reg.send("outer", "complete")
+        reg.set_limits(Limits(turns_per_day=9))
+        return Report("done")
+
+    def outer(turn):
+        delegate(reg, "T", worker=inner).check()
+        return Report("done")
+
+    delegate(reg, "T", worker=outer, id="outer").check()
+    assert reg.limits() == Limits(turns_per_day=9)
+
+
+def test_a_handlers_agent_that_cannot_report_is_refused_by_name(reg):
+    reg.set_limits(Limits(tokens_per_day=100))
+    with pytest.raises(JobFailed, match="reports no tokens") as failure, reg.job() as job:
+        ask(job, CommandAgent(["echo", "done"]), "T")
+    assert failure.value.job.reason == "over_budget"

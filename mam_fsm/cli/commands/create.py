@@ -8,7 +8,7 @@ from mam_fsm.cli import options
 from mam_fsm.cli.opening import open_registry
 from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import record, say, say_json
-from mam_fsm.errors import BadInput
+from mam_fsm.delegation.tasks import task_in, with_task
 
 
 @click.command("create")
@@ -32,19 +32,20 @@ def command(
 ) -> None:
     """Create a job with no owner, and print its id.
 
-    Only its deadlines bound it: by default it fails if nobody starts it within 5 minutes.
+    Only its deadlines bound it. A job with a task is by default unattended, and has 12 hours. Any
+    other is on the lifecycle, and fails if nobody starts it within 5 minutes.
 
     \b
     Examples:
       job=$(mam-fsm create --data '{"pr": 12}')
-      mam-fsm create --task "Fix the flaky login test" --deadline pending=8h
-      mam-fsm create --task "Use the parser" --spec unattended --needs parser
+      mam-fsm create --task "Fix the flaky login test" --deadline job=2d
+      mam-fsm create --task "Use the parser" --needs parser
       mam-fsm create --id release-7 --spec deploy.toml
     """
     if task is not None:
-        data = (data or {}) | {"task": options.read_task(task)}
-        if not data["task"].strip():
-            raise BadInput("the task is blank")
+        data = with_task(data, options.read_task(task))
+    if spec is None and task_in(data or {}):
+        spec = "unattended"
     chosen = options.choose_spec(spec, deadlines)
     job = open_registry().create(chosen, id, data, parent=parent, needs=needs)
     if as_json:

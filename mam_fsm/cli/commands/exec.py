@@ -12,6 +12,7 @@ from mam_fsm.cli import options
 from mam_fsm.cli.opening import open_registry
 from mam_fsm.cli.output import complain, exit_with
 from mam_fsm.launch.script import GRACE, run_script
+from mam_fsm.launch.spawn import COMMAND_SPEC
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -44,7 +45,7 @@ def command(
 
     CMD finds its job in $MAM_JOB_ID and $MAM_REGISTRY_DIR, so its own mam-fsm calls need no
     options. It keeps the terminal and is passed any signal. If the job ends first, CMD and its
-    children are stopped.
+    children are stopped. By default the job has an hour in pending, and an hour in running.
 
     \b
     Examples:
@@ -53,7 +54,7 @@ def command(
       mam-fsm exec -- sh -c 'make test && mam-fsm status --set completed'
     """
     find_program(argv)
-    chosen = options.choose_spec(spec, deadlines)
+    chosen = options.choose_spec(spec, deadlines, COMMAND_SPEC)
     scope = open_registry().job(chosen, id, data, adopt=True, parent=parent, needs=needs)
     ran = run_script(scope, argv, grace=grace)
     if ran.interrupt == signal.SIGINT and (ran.status or ran.job.outcome != "success"):

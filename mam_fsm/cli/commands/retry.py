@@ -11,15 +11,17 @@ from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import REFUSED, complain, record, say, say_json
 from mam_fsm.errors import InvalidTransition, JobExists
 from mam_fsm.registry import listing
+from mam_fsm.registry.limits import DAY
+from mam_fsm.text import duration
 
 
 @click.command("retry")
 @click.argument(
     "ids", metavar="[ID]...", nargs=-1, type=options.job_id, shell_complete=complete_job
 )
-@click.option("--failed", is_flag=True, help="Every job that failed and has not been retried.")
+@click.option("--failed", is_flag=True, help="Each recent failure that has not been retried.")
 @click.option(
-    "--since", metavar="TIME", type=options.seconds, help="With --failed: only recent ends."
+    "--since", metavar="TIME", type=options.seconds, help="How recent a failure is. Default: 1d."
 )
 @json_option
 def command(ids: tuple[str, ...], failed: bool, since: float | None, as_json: bool) -> None:
@@ -31,14 +33,14 @@ def command(ids: tuple[str, ...], failed: bool, since: float | None, as_json: bo
     \b
     Examples:
       mam-fsm retry parser use-parser
-      mam-fsm retry --failed --since 1d
+      mam-fsm retry --failed --since 7d
     """
     if bool(ids) == failed or (since is not None and not failed):
         raise click.UsageError("Give the jobs' ids, or --failed with or without --since.")
     reg = existing_registry()
     if failed:
-        after = None if since is None else reg.now() - since
-        ended = listing.select(reg.core, live=False)._replace(entered_after=after)
+        since = DAY if since is None else since
+        ended = listing.select(reg.core, live=False)._replace(entered_after=reg.now() - since)
         rows = (
             r for r in listing.rows(reg.core, ended) if r.outcome == "failure" and not r.retried_as
         )
@@ -60,5 +62,5 @@ def command(ids: tuple[str, ...], failed: bool, since: float | None, as_json: bo
     if made and sys.stderr.isatty():
         say("queued for `mam-fsm work`; start it if it is not running", err=True)
     if not chosen:
-        say("no failed job is waiting for a retry", err=True)
+        say(f"no failure of the last {duration(since or 0)} awaits a retry; see --since", err=True)
     sys.exit(REFUSED if len(made) < len(chosen) else 0)

@@ -17,6 +17,7 @@ from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import as_json as to_json
 from mam_fsm.cli.output import discard, record, say, say_json
 from mam_fsm.cli.progress import show_library_progress
+from mam_fsm.cli.spec_loading import name_of_spec
 from mam_fsm.delegation.notifying import notifying
 from mam_fsm.delegation.working import Work
 from mam_fsm.registry import Job
@@ -33,10 +34,22 @@ log = logging.getLogger("mam_fsm")
     "--concurrency",
     metavar="N",
     type=click.IntRange(1, 1000),
-    help="The most jobs at once. Default: one for each worker.",
+    help="The most jobs at once. Default: one for each pane, and one for all other workers.",
 )
 @click.option(
-    "--until-idle", is_flag=True, help="Exit once only a person could give it more to do."
+    "--shared-folder", is_flag=True, help="Let jobs edit this folder at once, without --worktree."
+)
+@click.option(
+    "--spec",
+    "specs",
+    metavar="SPEC",
+    multiple=True,
+    help="Also take jobs of this spec: its name, its file or module:name. Repeatable.",
+)
+@click.option(
+    "--until-idle",
+    is_flag=True,
+    help="Exit once only a person could give it more to do: with 1 if a job has failed.",
 )
 @click.option(
     "--notify",
@@ -46,26 +59,46 @@ log = logging.getLogger("mam_fsm")
 )
 @json_option
 def command(
-    concurrency: int | None, until_idle: bool, notify: list[str] | None, as_json: bool, **named: Any
+    concurrency: int | None,
+    shared_folder: bool,
+    specs: tuple[str, ...],
+    until_idle: bool,
+    notify: list[str] | None,
+    as_json: bool,
+    **named: Any,
 ) -> None:
     """Claim waiting jobs, and delegate them to this host's agents.
 
-    A job's task is its data's "task", which create --task sets. Repeat --worker for each pane; a
-    --worker-cmd can run several jobs at once. The first Ctrl-C or SIGTERM lets running jobs
-    finish, and the second cancels them.
+    It takes the jobs that have a task, as create --task makes them, and leaves all others alone.
+    Repeat --worker for each pane. Any other worker can run several jobs at once, with --worktree.
+    The first Ctrl-C or SIGTERM lets running jobs finish, and the second cancels them.
 
     \b
     Examples:
       mam-fsm work --worker work:0.0 --worker work:0.1 --validate "pytest -q"
-      mam-fsm --registry-dir "$DATABASE_URL" work --worker-cmd "codex exec -" -c 4
+      mam-fsm --registry-dir "$DATABASE_URL" work --worker-agent codex --worktree -c 4
     """
     agents = Agents(**named)
     teams = agents.teams()
-    limit = concurrency or len(teams)
+    usual = min(len(agents.worker) + 1, len(teams))
+    limit = concurrency or usual
     if len(agents.worker) == len(teams) < limit:
         raise click.UsageError(f"A pane runs one job at a time, so -c {limit} needs {limit} panes.")
+    if limit > usual and not (agents.worktree or shared_folder):
+        raise click.UsageError(
+            f"With -c {limit}, jobs would overwrite each other's edits. Add --worktree, or "
+            "--shared-folder if they cannot clash."
+        )
+    names = [name_of_spec(source) for source in specs]
     reg = open_registry()
-    work = Work(reg, teams, worktree=agents.worktree, on_end=partial(_say_end, as_json=as_json))
+    work = Work(
+        reg,
+        teams,
+        specs=names,
+        worktree=agents.worktree,
+        shared_folder=shared_folder,
+        on_end=partial(_say_end, as_json=as_json),
+    )
     limit = work.room_for(limit)
     stop, caught = threading.Event(), []
 
@@ -90,6 +123,8 @@ def command(
             drive(work.serve(Threads(), limit, until_idle, stop))
     except Interrupted as interrupt:
         interrupt.leave()
+    if until_idle and work.has_failure():
+        sys.exit(1)
 
 
 def _say_end(job: Job, as_json: bool) -> None:
