@@ -27,7 +27,7 @@ from mam_fsm.governor.tables import GovernorState
 from mam_fsm.governor.tally import Tally
 from mam_fsm.machine import Spec
 from mam_fsm.numbers import check_count, check_seconds
-from mam_fsm.registry import Registry, stored_specs
+from mam_fsm.registry import Registry, limits, stored_specs
 from mam_fsm.registry.creating import NewJob
 from mam_fsm.registry.store import Tx, install, is_installed
 
@@ -130,6 +130,7 @@ class Governor:
         """Close the circuit, from no samples, and say if it was tripped. No budget is refilled."""
 
         def reset(state: GovernorState) -> bool:
+            limits.refuse_inside_turn(state.tx, "reset the governor")
             was_tripped = state.tripped_at is not None
             state.clear_samples(None)
             tables.record(state.tx, {"event": "reset", "at": state.tx.now})

@@ -55,18 +55,22 @@ def change(tx: Tx, changes: Mapping[str, Any]) -> None:
     lock(tx)
     old = load(tx)
     limits = attrs.evolve(old, **changes)
-    in_turn = [id for id in inside.jobs_in_turn() if queries.rows(tx, "id = ?", id)]
     for name, new in changes.items():
         was = getattr(old, name)
-        if in_turn and was is not None and (new is None or new > was):
-            raise BadInput(
-                f"cannot raise {name} from inside a turn of job {in_turn[0]}; a person must do that"
-            )
+        if was is not None and (new is None or new > was):
+            refuse_inside_turn(tx, f"raise {name}")
     tx.execute(
         "INSERT INTO settings (name, value) VALUES ('limits', ?) "
         "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
         (orjson.dumps(attrs.asdict(limits)).decode(),),
     )
+
+
+def refuse_inside_turn(tx: Tx, action: str) -> None:
+    """Raise if the calling code is inside a turn of one of this registry's jobs."""
+    for id in inside.jobs_in_turn():
+        if queries.rows(tx, "id = ?", id):
+            raise BadInput(f"cannot {action} from inside a turn of job {id}; a person must do that")
 
 
 def why_uncounted(limits: Limits, agent: str, reported: Collection[str]) -> str | None:

@@ -12,6 +12,7 @@ from mam_fsm import (
     AgentError,
     BadInput,
     CommandAgent,
+    Governor,
     InvalidTransition,
     JobFailed,
     Limits,
@@ -265,6 +266,8 @@ def test_a_turn_can_lower_a_limit_and_cannot_raise_one_even_from_a_job_that_it_m
         for wider in (Limits(turns_per_day=11), Limits(), Limits(10, spawned_turns=None)):
             with pytest.raises(BadInput, match="a person must"):
                 reg.set_limits(wider)
+        with pytest.raises(BadInput, match="a person must"):
+            Governor(reg).reset()
         with pytest.raises(InvalidTransition, match="own agent's turn"):
             reg.send("outer", "complete")
         reg.set_limits(Limits(turns_per_day=9))
