@@ -71,7 +71,8 @@ _WORDINGS = {
     "worker": _Wording.of(
         yes="done",
         clause=r"(?:i(?: have|['\u2019]ve)? )?(?:fixed|added|implemented|updated|removed|renamed"
-        rf"|replaced|refactored|resolved|corrected|created|wrote) (?:(?!{_CLAUSE_BREAK}| \().)+",
+        rf"|replaced|refactored|resolved|corrected|created|wrote|changed|moved) "
+        rf"(?:(?!{_CLAUSE_BREAK}| \().)+",
         no="fail(?:ed|ure)?|not[ _]done|(?:task|i) failed",
         hedge=rf"{_NOT} (?:complete|finish|do) (?:it|this|(?:the|your) (?:task|work|request))\b"
         r"|^\W*(?:i )?failed (?:to|because|due)\b",

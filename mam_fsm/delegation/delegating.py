@@ -148,7 +148,8 @@ class DelegatedJob(OneJob):
         stored = data.get("task", None if row.outcome else task)
         if not isinstance(stored, str) or stored.strip() != task.strip():
             raise creating.is_another(row, f"its task is {one_line(repr(stored), 80)}")
-        if row.version == 0 and (problem := tasks.why_not_to_start(data, worktree=False)):
+        gets_worktree = self._order.worktree and not worktrees.has_worktree(data)
+        if row.version == 0 and (problem := tasks.why_not_to_start(data, gets_worktree)):
             raise BadInput(f"job {row.id}: {problem}")
         if not row.outcome and not self.can_take(tx, row):
             panes = ", ".join(turn_records.open_turns(tx, row).values())

@@ -45,4 +45,5 @@ def why_not_to_start(data: Mapping[str, object], worktree: bool) -> str | None:
         return key_clash(data, worktree)
     if _CUT.fullmatch(task_in(data) or ""):
         return "its task was stored without its middle; create the job again with the whole task"
-    return None
+    # A retry's `result` is the earlier try's, and no key of the user's.
+    return key_clash({key: None for key in data if key != "result"}, worktree)

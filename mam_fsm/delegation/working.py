@@ -192,6 +192,10 @@ class Work(Server):
         """Keep other jobs of any `work` out of a worker's folder, and say whether it was free."""
         folder = extras(worker.team.worker).folder()
         if self._needs_folder_alone and folder:
+            # Every subfolder of a checkout shares one queue, and can edit all of the checkout.
+            folder = next(
+                (top for top in (folder, *folder.parents) if (top / ".git").exists()), folder
+            )
             lock = until.enter_context(PrivateFile(folder, os.O_RDONLY))
             try:
                 fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -40,10 +40,12 @@ class GitFailed(BadInput):
     """A git command failed. The message has what it printed."""
 
 
-def git(folder: Path, *args: str, stdin: str = "", stop: threading.Event = _NEVER) -> str:
+def git(folder: Path, *args: str, stdin: str = "", stay: Stay | None = None) -> str:
+    """Give `stay` if the command can run hooks: they end with the visit, and get no password."""
+    stop, env = (stay.stop, stay.ownership.core.child_variables()) if stay else (_NEVER, {})
     # With no upkeep of its own, git leaves no process behind, and no lock that we do not know.
     argv = ["git", "-c", "gc.auto=0", "-c", "maintenance.auto=false", "-c", "core.quotePath=false"]
-    ran = process.run([*argv, *args], stdin=stdin, cwd=folder, env=_OWN_REPOSITORY, stop=stop)
+    ran = process.run([*argv, *args], stdin=stdin, cwd=folder, env=env | _OWN_REPOSITORY, stop=stop)
     if ran.status != 0:
         output = fit((ran.stdout + ran.stderr).strip(), 16 * 1024)
         raise GitFailed(f"git {args[0]} {process.ending(ran.status)}:\n{output}".rstrip(":\n"))
@@ -156,7 +158,7 @@ class _Worktree:
                 self._make_afresh(stay, path, branch)
             elif not (path / ".git").exists():
                 _forget_missing(repository, path)
-                git(repository.top, "worktree", "add", "--", str(path), branch, stop=stay.stop)
+                git(repository.top, "worktree", "add", "--", str(path), branch, stay=stay)
         folder = path / repository.prefix
         self.program.folder = folder if folder.is_dir() else path
         self.program.base, self.ready_for = stay.job.data["base"], stay.ownership
@@ -182,15 +184,15 @@ class _Worktree:
         if path.exists():
             shutil.rmtree(path)
         _forget_missing(self.repository, path)
-        git(top, "worktree", "add", "-B", branch, "--", str(path), "HEAD", stop=stay.stop)
+        git(top, "worktree", "add", "-B", branch, "--", str(path), "HEAD", stay=stay)
         for id, needed in _branches_needed(stay):
             try:
                 message = f"Merge {needed}"
                 merge = ("merge", "--ff", "--no-verify", "-m", message, f"refs/heads/{needed}")
-                git(path, *merge, stop=stay.stop)
+                git(path, *merge, stay=stay)
             except GitFailed as error:
                 if files := git(path, "diff", "--name-only", "--diff-filter=U").splitlines():
-                    git(path, "merge", "--abort")
+                    git(path, "merge", "--abort", stay=stay)
                     detail = f"the branch of {id} conflicts with what came before, in these files:"
                     raise AgentError("merge_conflict", "\n".join([detail, *files])) from error
                 raise
@@ -202,16 +204,14 @@ class _Worktree:
         if (head := _answer(path, "symbolic-ref", "--quiet", "HEAD")) != f"refs/heads/{branch}":
             raise GitFailed(f"{path} has left {branch} for {head or 'a detached HEAD'}")
         _remove_stale_locks(self.repository, path, branch)
-        git(path, "add", "--all", stop=stay.stop)
+        git(path, "add", "--all", stay=stay)
         if _answer(path, "diff", "--cached", "--quiet") is None:
             task = printable(fit(str(data.get("task") or stay.row.id), 16 * 1024)).strip()
             subject = one_line(task.partition("\n")[0], 72)
             body = [task] * (task != subject)
             message = "\n\n".join([subject, *body, f"Job: {stay.row.id}"])
             try:
-                git(
-                    path, "commit", "--cleanup=whitespace", "-F", "-", stdin=message, stop=stay.stop
-                )
+                git(path, "commit", "--cleanup=whitespace", "-F", "-", stdin=message, stay=stay)
             except GitFailed as error:
                 raise GitFailed(f"{error}\nThe work is kept in {path}") from error
         changed = git(path, "diff", "--shortstat", data["base"], "HEAD", "--").strip()

@@ -1,6 +1,7 @@
 """With no option given, the command loses nothing and reports no false success."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -100,13 +101,15 @@ def test_jobs_do_not_share_a_folder_unless_that_is_asked_for(mam, jobs, here):
     assert status == 2
     assert "--worktree" in err
     queue(jobs, "a", "b")
+    subprocess.run(["git", "init", "-q"], check=True)
+    (below := here / "below").mkdir()
     with started("work", "--until-idle", "--worker-cmd", GATED) as first:
         reaches(jobs, "a", "running")
-        with started("work", "--until-idle", "--worker-cmd", GATED) as second:
+        with started("work", "--until-idle", "--worker-cmd", GATED, cwd=below) as second:
             next(line for line in second.stderr if "waiting while another" in line)
             assert jobs.get("b").state == "pending"
             (here / "a.go").touch()
-            (here / "b.go").touch()
+            (here / "b.go").touch(), (below / "b.go").touch()
             assert (first.wait(60), second.wait(60)) == (0, 0)
     assert jobs.history("b")[0].at >= jobs.get("a").entered_at
 

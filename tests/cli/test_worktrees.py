@@ -209,3 +209,21 @@ def test_the_report_gives_the_last_objection_of_a_job_that_never_passed(repo, ma
     line = mam("report").out.splitlines()[3]
     assert line.startswith("✗ a ran out of tries (3 rounds")
     assert "`false` exited" in line
+
+
+def test_a_key_that_a_worktree_needs_spends_neither_a_stored_job_nor_a_retry(
+    repo, jobs, mam, create
+):
+    create("j", "Write a.txt", "--data", '{"commit": "mine"}')
+    refused = mam("delegate", "Write a.txt", "--id", "j", "--worktree", "--worker-cmd", WORKER)
+    assert (refused.status, jobs.get("j").version) == (2, 0)
+    jobs.retry(jobs.cancel("j").id)
+    assert ("rename it" in mam(*WORK).err, jobs.get("j-r1").version) == (True, 0)
+
+
+def test_a_hook_is_not_given_the_registrys_password(repo, mam, cluster, monkeypatch):
+    url = cluster.new_registry() + "&password=made-up-password"
+    monkeypatch.setenv("MAM_REGISTRY_DIR", url)
+    hook(repo, "pre-commit", "env; exit 1")
+    told = mam("delegate", "Write a.txt", "--json", "--worktree", "--worker-cmd", WORKER).out
+    assert ("MAM_REGISTRY_DIR" in told, "made-up-password" in told) == (True, False)

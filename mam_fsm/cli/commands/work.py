@@ -49,7 +49,7 @@ log = logging.getLogger("mam_fsm")
 @click.option(
     "--until-idle",
     is_flag=True,
-    help="Exit once only a person could give it more to do: with 1 if a job has failed.",
+    help="Exit once only a person could give it more to do: with 1 if one of its jobs failed.",
 )
 @click.option(
     "--notify",
@@ -69,7 +69,7 @@ def command(
 ) -> None:
     """Claim waiting jobs, and delegate them to this host's agents.
 
-    It takes the jobs that have a task, as create --task makes them, and leaves all others alone.
+    It takes the jobs that have a task and a built-in spec, as create --task makes them.
     Repeat --worker for each pane. Any other worker can run several jobs at once, with --worktree.
     The first Ctrl-C or SIGTERM lets running jobs finish, and the second cancels them.
 
