@@ -71,7 +71,7 @@ def run(folder, count):
             with work(1):
                 until(lambda v=victim: any(f"Add {v}" in p["text"] for p in lab.prompts()), 400)
         with work(3) as last:
-            assert last.wait(1500) == 1  # "hopeless" fails
+            assert last.wait(1500) == 0  # "hopeless" failed under an earlier one
 
         print(sh("mam-fsm", "report"))
         report = json.loads(sh("mam-fsm", "report", "--json"))
