@@ -49,10 +49,12 @@ class Core:
     ) -> None:
         self.location = str(where)
         if isinstance(where, str):
-            passwords.opened.add(where := passwords.restored(where))
+            where = passwords.restored(where)
         #: The location with the passwords that a parent process took out. Only for our own code.
         self.where = where
         self.store = open_store(where, clock, lease)
+        if isinstance(where, str):
+            passwords.opened.add(where)
         self.watcher = Watcher(self.store, self.current)
         self.mirror = Mirror(self.store, where) if isinstance(where, Path) else None
         if self.mirror:

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 import psycopg
 import pytest
 
-from mam_fsm import Registry, TmuxAgent
+from mam_fsm import MamError, Registry, TmuxAgent
 from mam_fsm.registry import passwords
 from mam_fsm.registry.location import is_same
 from tests.agents.panes import private_tmux
@@ -139,3 +139,10 @@ def test_a_detached_command_connects_after_its_parent_has_gone(url, temp):
             theirs = parent.communicate()[0].strip()
     assert len(list(temp.iterdir())) == 1
     assert Registry(theirs).jobs() == []
+
+
+def test_a_url_that_could_not_be_opened_does_not_stop_a_pane_from_starting(tmp_path):
+    with pytest.raises(MamError):
+        Registry(f"postgresql://orch:marker\udcff@/db?host={tmp_path}")
+    with private_tmux(tmp_path) as tmux:
+        assert tmux.start(["cat"]).target
