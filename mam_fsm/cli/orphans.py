@@ -1,7 +1,6 @@
 """Finding the panes that work on for jobs that have no owner."""
 
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from mam_fsm.registry import Registry
@@ -39,6 +38,8 @@ def find(reg: Registry, ids: Collection[str]) -> list["Orphan"]:
 
 def at_work(reg: Registry, ids: Collection[str]) -> dict[str, list[str]]:
     """For each of these jobs that has any, say in words which panes work on."""
+    from concurrent.futures import ThreadPoolExecutor
+
     orphans = find(reg, ids)
     found: dict[str, list[str]] = {}
     with ThreadPoolExecutor(_AT_ONCE) as pool:

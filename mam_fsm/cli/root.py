@@ -1,21 +1,22 @@
-"""The table of subcommands, and how errors become one line and an exit status."""
+"""The table of commands, and how an error becomes one line and an exit status."""
 
+import importlib
 import io
 import logging
 import os
 import signal
 import sys
+from collections import Counter
 from typing import Any
 
 import click
 
-from mam_fsm.cli.lazy_group import LazyGroup
 from mam_fsm.cli.opening import registry_name
 from mam_fsm.cli.output import REFUSED, LogPrinter, complain, discard
 from mam_fsm.errors import InvalidTransition, JobNotFound, JobOwned, MamError, WaitTimeout
-from mam_fsm.text import describe
+from mam_fsm.text import describe, suggest
 
-#: The commands, as `--help` lists them. Each is a module of `mam_fsm.cli.commands`.
+#: The commands, as `--help` lists them.
 SECTIONS = {
     "Run jobs": ["delegate", "exec", "work"],
     "Drive a job": ["create", "send", "beat", "status", "wait", "cancel", "retry"],
@@ -24,11 +25,83 @@ SECTIONS = {
     "Machines": ["verify", "diagram"],
     "Upkeep": ["sweep", "prune"],
 }
-
+#: The commands in each module of this package. The function for NAME is `NAME_command`.
+MODULES = {
+    "delegating": ["delegate", "work"],
+    "doctor": ["doctor"],
+    "driving": SECTIONS["Drive a job"],
+    "govern": ["govern"],
+    "looking": ["list", "watch"],
+    "machines": ["verify", "diagram"],
+    "report": ["report"],
+    "scripts": ["exec", "pickup"],
+    "show": ["show"],
+    "upkeep": ["limits", "sweep", "prune"],
+}
 EXIT_STATUS = {WaitTimeout: 124, InvalidTransition: REFUSED, JobOwned: REFUSED}
 
 
-class RootGroup(LazyGroup):
+class SectionedGroup(click.Group):
+    """Commands that `--help` lists under titles. A mistyped name gets a suggestion."""
+
+    def __init__(self, *, sections: dict[str, list[str]], **options: Any) -> None:
+        super().__init__(**options)
+        self._sections = sections
+
+    def load(self, name: str) -> click.Command:
+        return self.commands[name]
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for names in self._sections.values() for name in names]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in self.list_commands(ctx):
+            return self.load(cmd_name)
+        if ctx.resilient_parsing or cmd_name.startswith("-"):
+            return None
+        hint = suggest(cmd_name, self.list_commands(ctx))
+        raise click.UsageError(f'there is no command "{cmd_name}"; {hint}', ctx)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _refuse_repeats(self, ctx, args)
+        return super().parse_args(ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, its_args = super().resolve_command(ctx, args)
+        if command is not None and not ctx.resilient_parsing:
+            its_ctx = click.Context(command, ctx, name, **command.context_settings)
+            _refuse_repeats(command, its_ctx, its_args)
+        return name, command, its_args
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in self._sections.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{name:8}", self.load(name).get_short_help_str(80)) for name in names]
+                )
+
+
+def _refuse_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
+    """Given an option twice, click would keep the last value and drop the first in silence."""
+    probe = click.Context(command, resilient_parsing=True, **command.context_settings)
+    _, _, given = command.make_parser(probe).parse_args(list(args))
+    for option, count in Counter(given).items():
+        takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+        if takes_one and count > 1 and not ctx.resilient_parsing:
+            raise click.UsageError(f"{option.opts[-1]} takes one value; give it once.", ctx)
+
+
+class RootGroup(SectionedGroup):
+    """`mam-fsm` itself. To start quickly, it imports only the module of the command that is run."""
+
+    def load(self, name: str) -> click.Command:
+        [home] = (module for module, names in MODULES.items() if name in names)
+        module = importlib.import_module(f"mam_fsm.cli.{home}")
+        command: click.Command = getattr(module, f"{name}_command")
+        return command
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -42,7 +115,6 @@ class RootGroup(LazyGroup):
 
 @click.group(
     cls=RootGroup,
-    package="mam_fsm.cli.commands",
     sections=SECTIONS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""\b

@@ -1,17 +1,16 @@
 """What holds for every command: errors, help, completion, pipes and Ctrl-C."""
 
 import os
-import pkgutil
 import shlex
 import signal
 import socket
 
 import pytest
 
-from mam_fsm.cli import commands
+from mam_fsm.cli.root import MODULES
 from tests.cli.shell import started
 
-COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+COMMANDS = [name for names in MODULES.values() for name in names]
 
 BAD_INPUT = {
     "stats": 'did you mean "status"',

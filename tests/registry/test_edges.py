@@ -469,7 +469,7 @@ def test_a_fault_is_never_the_event_that_leads_to_a_success():
 
 def test_an_agent_whose_work_is_to_be_checked_can_neither_succeed_nor_approve(timed):
     timed.create(PIPELINE, "j")
-    refusal = "from inside its own agent's turn; report \"done\" and let the turn end"
+    refusal = 'from inside its own agent\'s turn; report "done" and let the turn end'
 
     def send_as_agent(event):
         with inside.entered({inside.CHECKED_JOB: "j", inside.REGISTRY: timed.location}):

@@ -1,4 +1,4 @@
-"""`mam-fsm show`: each state and how long it took, each round's reports, and why it ended."""
+"""`show`: each state of a job and how long it took, each round's reports, and why it ended."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,9 +10,9 @@ import orjson
 from rich.cells import cell_len
 from rich.text import Text
 
-from mam_fsm.cli import drawing, options, orphans
-from mam_fsm.cli.drawing import between, cell, clock, padded, quoted, state_cell
+from mam_fsm.cli import layout, options, orphans
 from mam_fsm.cli.job_lines import headline, task_of, usage_words
+from mam_fsm.cli.layout import between, cell, clock, padded, quoted, state_cell
 from mam_fsm.cli.opening import command_prefix, existing_registry
 from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import record, say_json
@@ -92,7 +92,7 @@ class Story:
 
     def _clock(self, clock: Clock) -> str:
         whose = {"job": "the job", "heartbeat": "its heartbeat"}.get(clock.kind, clock.name)
-        return f"{whose}: {clock.event} in {drawing.roughly(self.now, clock.due_at)}"
+        return f"{whose}: {clock.event} in {layout.roughly(self.now, clock.due_at)}"
 
     def _is_told(self, key: str, value: object) -> bool:
         """Say whether a key of the data is shown elsewhere."""
@@ -127,7 +127,7 @@ class Story:
         job = self.job
         line = Text.assemble(clock(job.entered_at), "  ", state_cell(job.state, job.outcome))
         if job.deadline_at is not None:
-            return line.append(f"  times out in {drawing.roughly(self.now, job.deadline_at)}")
+            return line.append(f"  times out in {layout.roughly(self.now, job.deadline_at)}")
         return line.append(f": {cell(job.reason).plain}" if job.reason else "")
 
     def _quoted(self, text: str | None, margin: str) -> Iterator[Text]:
@@ -138,7 +138,7 @@ class Story:
 @options.takes_job
 @click.option("--full", is_flag=True, help="Do not shorten long texts on a terminal.")
 @json_option
-def command(id: str, full: bool, as_json: bool) -> None:
+def show_command(id: str, full: bool, as_json: bool) -> None:
     """Tell a job's story: its states, its reports, and why it ended.
 
     \b
@@ -157,7 +157,7 @@ def command(id: str, full: bool, as_json: bool) -> None:
         left = {"reports_left": reports_left(log), "panes_at_work": panes}
         say_json(record(job) | lists | {"waits_for": waits_for} | left)
         return
-    width = drawing.terminal_width()
+    width = layout.terminal_width()
     most = None if full or width is None else _SHOWN_LINES
-    story = Story(job, history, log, clocks, waits_for, panes, drawing.now(reg), width, most)
-    drawing.draw(story.lines())
+    story = Story(job, history, log, clocks, waits_for, panes, layout.now(reg), width, most)
+    layout.draw(story.lines())

@@ -1,4 +1,4 @@
-"""`mam-fsm report`: how the night went, and what to do next."""
+"""`report`: how recent jobs went, and what a person should do next."""
 
 import shutil
 from collections import Counter
@@ -9,9 +9,9 @@ import attrs
 import click
 from rich.text import Text
 
-from mam_fsm.cli import drawing, options, orphans
-from mam_fsm.cli.drawing import cell
+from mam_fsm.cli import layout, options, orphans
 from mam_fsm.cli.job_lines import task_of, usage_words
+from mam_fsm.cli.layout import cell
 from mam_fsm.cli.opening import command_prefix, registry_or_empty
 from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import record, say_json
@@ -32,7 +32,7 @@ from mam_fsm.text import duration
 )
 @click.option("--full", is_flag=True, help="Do not shorten it to fit a terminal.")
 @json_option
-def command(since: float, full: bool, as_json: bool) -> None:
+def report_command(since: float, full: bool, as_json: bool) -> None:
     """Sum up recent work, with what needs a person first.
 
     \b
@@ -47,7 +47,7 @@ def command(since: float, full: bool, as_json: bool) -> None:
     if as_json:
         say_json({"jobs": [*map(_record, lines)], "totals": _totals(lines)})
         return
-    width = drawing.terminal_width()
+    width = layout.terminal_width()
     top = [_headline(lines, since), *_needing_a_person([n for n in lines if n.needs_a_person])]
     rest = [line for line in lines if not line.needs_a_person]
     has_work = any(n.job.data.get("changed", "nothing") != "nothing" and _branch(n) for n in rest)
@@ -58,7 +58,7 @@ def command(since: float, full: bool, as_json: bool) -> None:
         if full or not width
         else max(shutil.get_terminal_size().lines - len(top + end) - 4, 5)
     )
-    drawing.draw(drawing.cut(text, width) for text in (*top, *_others(rest, room, width), *end))
+    layout.draw(layout.cut(text, width) for text in (*top, *_others(rest, room, width), *end))
 
 
 def _record(line: Line) -> dict[str, Any]:
@@ -112,7 +112,7 @@ def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
     if held:
         ids, first = [id for id, _ in held], held[0][1]
         yield Text.assemble(
-            drawing.mark(None), " ", cell(f"{abridged(ids)}: waiting for {first.words}")
+            layout.mark(None), " ", cell(f"{abridged(ids)}: waiting for {first.words}")
         )
         option = str(first.limit).replace("_", "-")
         yield Text.assemble("    ", cell(f"{mam} limits --{option} N", "dim"))
@@ -132,13 +132,13 @@ def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
         words = (
             f"{len(knocked_on):,} never started, for a failed dependency: {abridged(knocked_on)}"
         )
-        yield Text.assemble(drawing.mark("failure"), " ", cell(words))
+        yield Text.assemble(layout.mark("failure"), " ", cell(words))
         yield Text.assemble("    ", cell(f"{mam} retry --failed", "dim"))
 
 
 def _to_do(line: Line, what: str, command: str) -> Iterator[Text]:
     job = line.job
-    yield Text.assemble(drawing.mark(job.outcome), " ", cell(job.id, "bold"), " ", cell(what))
+    yield Text.assemble(layout.mark(job.outcome), " ", cell(job.id, "bold"), " ", cell(what))
     yield Text.assemble("    ", cell(command, "dim"))
 
 
@@ -159,7 +159,7 @@ def _others(lines: Sequence[Line], room: int, width: int | None) -> Iterator[Tex
     )
     rows = [
         [
-            (f"{drawing.MARKS[line.job.outcome]} {line.job.id}", drawing.COLOURS[line.job.outcome]),
+            (f"{layout.MARKS[line.job.outcome]} {line.job.id}", layout.COLOURS[line.job.outcome]),
             (str(line.rounds or ""), ""),
             (_took(line), "dim"),
             (usage_words(line.job.usage), "dim"),
@@ -170,7 +170,7 @@ def _others(lines: Sequence[Line], room: int, width: int | None) -> Iterator[Tex
     ]
     yield Text()
     names = ("JOB", "ROUNDS", "TOOK", "USED", "BRANCH", "RESULT")
-    yield from drawing.as_texts(drawing.table(names, rows, width, ["TOOK", "USED", "ROUNDS"]))
+    yield from layout.as_texts(layout.table(names, rows, width, ["TOOK", "USED", "ROUNDS"]))
     if len(lines) > room:
         yield Text(f"… and {len(lines) - room:,} more: {command_prefix()} report --full", "dim")
 

@@ -1,4 +1,4 @@
-"""`mam-fsm doctor`: what the library sees in a pane, and why. It sends nothing."""
+"""`doctor`: what the library sees in a pane, and why. It sends nothing."""
 
 import shlex
 import time
@@ -30,7 +30,9 @@ _ADVICE = {
 @click.option("--socket", metavar="PATH|NAME", help="The tmux server's socket.")
 @click.option("--profile", metavar="NAME|FILE", help="Default: MAM_INPUT_*, else detected.")
 @json_option
-def command(pane: str | None, socket: str | None, profile: str | None, as_json: bool) -> None:
+def doctor_command(
+    pane: str | None, socket: str | None, profile: str | None, as_json: bool
+) -> None:
     """Show the registry and the agent CLIs here, or what a tmux pane shows.
 
     PANE is a target such as work:0.1 or %3. Nothing is typed into it.

@@ -1,1 +1,0 @@
-"""A module for each command, named after it. Its `command` only parses and prints."""

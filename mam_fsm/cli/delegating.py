@@ -1,0 +1,353 @@
+"""`delegate` and `work`, and the options that name their agents."""
+
+import logging
+import re
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import attrs
+import click
+
+from mam_fsm.agents.command import CommandAgent
+from mam_fsm.agents.headless import HeadlessAgent
+from mam_fsm.agents.turn import Agent
+from mam_fsm.cli import layout, options
+from mam_fsm.cli.job_lines import headline, progress, show_library_progress
+from mam_fsm.cli.opening import command_prefix, open_registry, registry_name
+from mam_fsm.cli.options import json_option, name_of_spec, seconds
+from mam_fsm.cli.output import as_json as to_json
+from mam_fsm.cli.output import discard, record, say, say_json
+from mam_fsm.delegation.delegating import Order
+from mam_fsm.delegation.notifying import notifying
+from mam_fsm.delegation.team import Team
+from mam_fsm.delegation.working import Work
+from mam_fsm.registry import Job, Registry
+from mam_fsm.registry.rows import Row
+from mam_fsm.running.runtime import Threads, drive
+from mam_fsm.running.turns import check_request
+from mam_fsm.signals import STOPS, Interrupted, fatal, handling, interruptible
+from mam_fsm.specs import ROUNDS, job_lifecycle, unattended_lifecycle
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_OPERATOR = re.compile(r"[|&;<>]+|\$\(|[`\r\n]")
+
+
+def command_words(text: str) -> list[str]:
+    """Split a command into words as a shell would. No shell runs it."""
+    # A backslash at the end of a line joins it to the next.
+    text = _QUOTED.sub(lambda quoted: "" if quoted[0] == "\\\n" else quoted[0], text.strip())
+    words = shlex.split(text)
+    if not words:
+        raise ValueError("the command is empty")
+    # Passed on as an argument, "&& make lint" would let work pass that was never linted.
+    if operator := _OPERATOR.search(_QUOTED.sub("", text)):
+        what = "a second line" if operator[0].isspace() else f'"{operator[0]}"'
+        raise ValueError(f"{what} needs a shell; write sh -ec '…'")
+    return words
+
+
+def agent_options(function: F) -> F:
+    """Add the options whose values make an `Agents`."""
+    pane: dict[str, Any] = {"metavar": "PANE", "multiple": True}
+    cmd: dict[str, Any] = {"metavar": "CMD", "multiple": True, "type": command_words}
+    cli: dict[str, Any] = cmd | {"metavar": '"NAME ARGS…"'}
+    time: dict[str, Any] = {"metavar": "TIME", "type": seconds}
+    added = [
+        click.option("--worker", **pane, help="A worker in a tmux pane, such as work:0.1."),
+        click.option(
+            "--worker-agent", **cli, help="A headless worker: codex, claude, opencode or gemini."
+        ),
+        click.option(
+            "--worker-cmd",
+            **cmd,
+            help="A worker that reads its prompt on stdin, and prints done or failed.",
+        ),
+        click.option(
+            "--trust-exit-status",
+            is_flag=True,
+            help="A --worker-cmd that exits 0 with no verdict is done.",
+        ),
+        click.option("--reviewer", **pane, help="A reviewer in a pane. Repeatable."),
+        click.option("--reviewer-agent", **cli, help="A headless reviewer. Repeatable."),
+        click.option("--reviewer-cmd", **cmd, help="A reviewer that is a command. Repeatable."),
+        click.option("--validate", **cmd, help="Must pass before reviewers are asked. Repeatable."),
+        click.option("--worktree", is_flag=True, help="Give each job a git worktree and a branch."),
+        click.option("--socket", metavar="PATH|NAME", help="The panes' tmux server."),
+        click.option(
+            "--profile", metavar="NAME|FILE", help="How to read the panes. Default: detect each."
+        ),
+        click.option("--settle", **time, help="For each of two tries at a pane. Default: 20s."),
+        click.option(
+            "--idle-timeout",
+            **time,
+            default="2m",
+            help="How long a pane may sit idle with no report. Default: 2m.",
+        ),
+    ]
+    for option in reversed(added):
+        function = option(function)
+    return function
+
+
+@attrs.frozen
+class Agents:
+    worker: tuple[str, ...]
+    worker_agent: tuple[list[str], ...]
+    worker_cmd: tuple[list[str], ...]
+    trust_exit_status: bool
+    reviewer: tuple[str, ...]
+    reviewer_agent: tuple[list[str], ...]
+    reviewer_cmd: tuple[list[str], ...]
+    validate: tuple[list[str], ...]
+    worktree: bool
+    socket: str | None
+    profile: str | None
+    settle: float | None
+    idle_timeout: float
+
+    def workers(self) -> list[Agent]:
+        if not (found := self._agents(self.worker, self.worker_agent, self.worker_cmd)):
+            raise click.UsageError("Give --worker PANE, --worker-agent NAME or --worker-cmd CMD.")
+        return found
+
+    def reviewers(self) -> list[Agent]:
+        return self._agents(self.reviewer, self.reviewer_agent, self.reviewer_cmd)
+
+    def _agents(
+        self, panes: Sequence[str], headless: Sequence[list[str]], commands: Sequence[list[str]]
+    ) -> list[Agent]:
+        return [
+            *map(self._in_pane, panes),
+            *(HeadlessAgent(name, args) for name, *args in headless),
+            *(CommandAgent(argv, require_report=not self.trust_exit_status) for argv in commands),
+        ]
+
+    def teams(self) -> list[Team]:
+        """One for each worker. Raises `BadInput` if an agent cannot be reached."""
+        reviewers = self.reviewers()
+        return [Team.of(worker, reviewers, self.validate or None) for worker in self.workers()]
+
+    def _in_pane(self, target: str) -> Agent:
+        from mam_fsm.agents.tmux import TmuxAgent
+
+        return TmuxAgent(
+            target,
+            self.profile,
+            socket=self.socket,
+            settle=self.settle,
+            idle_timeout=self.idle_timeout,
+        )
+
+
+_SHOWN_LINES = 12
+_LIFECYCLES = {None: job_lifecycle, "lifecycle": job_lifecycle, "unattended": unattended_lifecycle}
+
+
+@click.command("delegate")
+@click.argument("task")
+@agent_options
+@click.option(
+    "--max-rounds", metavar="N", type=click.IntRange(1), help="The most tries. Default: 3."
+)
+@options.id_option
+@options.data_option
+@options.spec_option
+@options.deadline_option
+@options.parent_option
+@options.needs_option
+@json_option
+def delegate_command(
+    task: str,
+    max_rounds: int | None,
+    id: str | None,
+    data: dict[str, Any] | None,
+    spec: str | None,
+    deadlines: options.Deadlines,
+    parent: str | None,
+    needs: list[str],
+    as_json: bool,
+    **named: Any,
+) -> None:
+    """Have an agent do a task until it passes review.
+
+    A TASK of "-" is read from standard input. Progress goes to standard error; the job's end and
+    the worker's last report go to standard output. Ctrl-C cancels the job. With --spec unattended,
+    SIGTERM and SIGHUP leave it for the same command, with --id, to go on with.
+
+    \b
+    Examples:
+      mam-fsm delegate "Fix the flaky login test" --worker work:0.1
+      mam-fsm delegate "Add paging" --worker work:0.1 --reviewer work:0.2 --validate "pytest -q"
+      mam-fsm delegate - --worker-cmd "codex exec -" --deadline running=20m < task.md
+    """
+    agents = Agents(**named)
+    if len(agents.workers()) > 1:
+        raise click.UsageError(
+            "Give one worker: --worker PANE, --worker-agent NAME or --worker-cmd CMD."
+        )
+    if spec not in (None, "unattended") and max_rounds is not None:
+        raise click.UsageError("Give --spec or --max-rounds, not both: a spec has its own limit.")
+    text, [team] = options.read_task(task), agents.teams()
+    check_request(text, what="the task")  # before a registry is made for it
+    if lifecycle := _LIFECYCLES.get(spec):
+        # Stretched here, and not by `Order`, so that --deadline has the last word.
+        stretched = team.stretched(lifecycle(max_rounds or ROUNDS))
+        chosen = options.choose_spec(None, deadlines, stretched)
+    else:
+        chosen = options.choose_spec(spec, deadlines)
+    reg = open_registry()
+    order = Order(text, chosen, id, data, parent=parent, needs=needs, worktree=agents.worktree)
+    plan = order.for_registry(reg, team)
+    show_library_progress()
+    try:
+        with ExitStack() as while_running, interruptible(), ExitStack() as signal_handlers:
+
+            def on_start(row: Row) -> None:
+                while_running.enter_context(progress(reg, row.id))
+                if "owner_lost" in (edge.event for edge in plan.program.spec.edges):
+                    signal_handlers.enter_context(fatal([signal.SIGTERM, signal.SIGHUP]))
+
+            plan.on_start = on_start
+            job = drive(plan.see_through(Threads()))
+    except Interrupted as interrupt:
+        if plan.has_job:
+            with suppress(OSError):  # after SIGHUP there may be no terminal
+                _say_end(reg, reg.get(plan.new.id), as_json)
+        interrupt.leave()
+    _say_end(reg, job, as_json)
+    sys.exit(0 if job.outcome == "success" else 1)
+
+
+def _say_end(reg: Registry, job: Job, as_json: bool) -> None:
+    if as_json:
+        say_json(record(job))
+    else:
+        layout.draw([headline(job, layout.now(reg))])
+    if job.outcome != "success":
+        width = layout.terminal_width()
+        for line in layout.quoted(job.detail or "", "  │ ", width, _SHOWN_LINES):
+            say(line.plain.rstrip(), err=True)
+        say(f"The whole story: {command_prefix()} show --job {job.id}", err=True)
+    elif not as_json and (result := job.data.get("result")):
+        say(str(result))
+
+
+log = logging.getLogger("mam_fsm")
+
+
+@click.command("work")
+@agent_options
+@click.option(
+    "-c",
+    "--concurrency",
+    metavar="N",
+    type=click.IntRange(1, 1000),
+    help="The most jobs at once. Default: one for each pane, and one for all other workers.",
+)
+@click.option(
+    "--shared-folder", is_flag=True, help="Let jobs edit this folder at once, without --worktree."
+)
+@click.option(
+    "--spec",
+    "specs",
+    metavar="SPEC",
+    multiple=True,
+    help="Also take jobs of this spec: its name, its file or module:name. Repeatable.",
+)
+@click.option(
+    "--until-idle",
+    is_flag=True,
+    help="Exit once only a person could give it more to do: with 1 if one of its jobs failed.",
+)
+@click.option(
+    "--notify",
+    metavar="CMD",
+    type=command_words,
+    help="Run with the job as JSON on stdin when one ends, pauses or is blocked.",
+)
+@json_option
+def work_command(
+    concurrency: int | None,
+    shared_folder: bool,
+    specs: tuple[str, ...],
+    until_idle: bool,
+    notify: list[str] | None,
+    as_json: bool,
+    **named: Any,
+) -> None:
+    """Claim waiting jobs, and delegate them to this host's agents.
+
+    It takes the jobs that have a task and a built-in spec, as create --task makes them.
+    Repeat --worker for each pane. Any other worker can run several jobs at once, with --worktree.
+    The first Ctrl-C or SIGTERM lets running jobs finish, and the second cancels them.
+
+    \b
+    Examples:
+      mam-fsm work --worker work:0.0 --worker work:0.1 --validate "pytest -q"
+      mam-fsm --registry-dir "$DATABASE_URL" work --worker-agent codex --worktree -c 4
+    """
+    agents = Agents(**named)
+    teams = agents.teams()
+    usual = min(len(agents.worker) + 1, len(teams))
+    limit = concurrency or usual
+    if len(agents.worker) == len(teams) < limit:
+        raise click.UsageError(f"A pane runs one job at a time, so -c {limit} needs {limit} panes.")
+    if limit > usual and not (agents.worktree or shared_folder):
+        raise click.UsageError(
+            f"With -c {limit}, jobs would overwrite each other's edits. Add --worktree, or "
+            "--shared-folder if they cannot clash."
+        )
+    names = [name_of_spec(source) for source in specs]
+    reg = open_registry()
+    work = Work(
+        reg,
+        teams,
+        specs=names,
+        worktree=agents.worktree,
+        shared_folder=shared_folder,
+        on_end=partial(_say_headline, as_json=as_json),
+    )
+    limit = work.room_for(limit)
+    stop, caught = threading.Event(), []
+
+    def on_signal(number: int) -> None:
+        caught.append(number)
+        if len(caught) == 2:
+            raise Interrupted(number)
+        stop.set()
+
+    work.on_stop = lambda count: say(
+        f"stopping once {count} running job(s) end; signal again to cancel", err=True
+    )
+    show_library_progress()
+    try:
+        with (
+            notifying(reg, notify, lambda job: to_json(record(job)).decode())
+            if notify
+            else nullcontext(),
+            handling(STOPS, on_signal),
+        ):
+            log.info("taking jobs from %s, %d at a time", registry_name(), limit)
+            drive(work.serve(Threads(), limit, until_idle, stop))
+    except Interrupted as interrupt:
+        interrupt.leave()
+    if until_idle and work.has_failure():
+        sys.exit(1)
+
+
+def _say_headline(job: Job, as_json: bool) -> None:
+    try:
+        if as_json:
+            say_json(record(job))
+        else:
+            layout.draw([headline(job, job.entered_at)])
+    except OSError:
+        discard(sys.stdout)

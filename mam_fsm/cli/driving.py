@@ -1,0 +1,267 @@
+"""The commands that create one job, move it and wait for it.
+
+Shell loops call these often, so whatever `status` does not need is imported where it is used.
+"""
+
+import sys
+from typing import Any
+
+import click
+
+from mam_fsm.cli import options, orphans
+from mam_fsm.cli.opening import existing_registry, open_registry
+from mam_fsm.cli.options import complete_event, complete_job, complete_state, json_option
+from mam_fsm.cli.output import REFUSED, complain, exit_with, record, say, say_json, say_state
+from mam_fsm.errors import InvalidTransition, JobExists, JobFinished
+from mam_fsm.registry import Registry, families, listing
+from mam_fsm.registry.limits import DAY
+from mam_fsm.registry.moving import move_to
+from mam_fsm.text import duration
+
+
+@click.command("create")
+@click.option("--id", metavar="ID", type=options.job_id, help="A name for the job.")
+@click.option("--task", metavar="TEXT", help='What work should do; "-" reads standard input.')
+@options.data_option
+@options.spec_option
+@options.deadline_option
+@options.parent_option
+@options.needs_option
+@json_option
+def create_command(
+    id: str | None,
+    task: str | None,
+    data: dict[str, Any] | None,
+    spec: str | None,
+    deadlines: options.Deadlines,
+    parent: str | None,
+    needs: list[str],
+    as_json: bool,
+) -> None:
+    """Create a job with no owner, and print its id.
+
+    Only its deadlines bound it. A job with a task is by default unattended, and has 12 hours. Any
+    other is on the lifecycle, and fails if nobody starts it within 5 minutes.
+
+    \b
+    Examples:
+      job=$(mam-fsm create --data '{"pr": 12}')
+      mam-fsm create --task "Fix the flaky login test" --deadline job=2d
+      mam-fsm create --task "Use the parser" --needs parser
+      mam-fsm create --id release-7 --spec deploy.toml
+    """
+    from mam_fsm.delegation.tasks import task_in, with_task
+
+    if task is not None:
+        data = with_task(data, options.read_task(task))
+    if spec is None and task_in(data or {}):
+        spec = "unattended"
+    chosen = options.choose_spec(spec, deadlines)
+    job = open_registry().create(chosen, id, data, parent=parent, needs=needs)
+    if as_json:
+        say_json(record(job))
+    else:
+        say(job.id)
+
+
+@click.command("send")
+@options.job_option
+@click.argument("event", shell_complete=complete_event)
+@options.reason_option
+@options.detail_option
+@options.data_option
+@click.option("--version", type=int, metavar="N", help="Only if the job is still at this version.")
+@click.option(
+    "--within", metavar="TIME", type=options.seconds, help="Time the next state out by then."
+)
+@json_option
+def send_command(
+    id: str,
+    event: str,
+    reason: str | None,
+    detail: str | None,
+    data: dict[str, Any] | None,
+    version: int | None,
+    within: float | None,
+    as_json: bool,
+) -> None:
+    """Send a job an event, and print its new state.
+
+    The exit status is 3 if the event is refused, and 1 if it ends the job by using up a limit.
+
+    \b
+    Examples:
+      mam-fsm send --job 7f3a inject
+      mam-fsm send --job 7f3a complete --data '{"pr": 12}'
+      mam-fsm send --job 7f3a back_off --within 5m
+      mam-fsm send fail --reason no_disk --detail "$(df -h .)"
+    """
+    job = existing_registry().send(id, event, reason, detail, data, version, within=within)
+    say_state(job, as_json)
+    if job.outcome and job.reason == "limit":
+        exit_with(job)
+
+
+@click.command("beat")
+@options.takes_job
+@json_option
+def beat_command(id: str, as_json: bool) -> None:
+    """Restart the heartbeat of a job's state, and print the state.
+
+    It is not a step, and extends no other clock. The exit status is 3 if the job has ended.
+
+    \b
+    Examples:
+      mam-fsm beat 7f3a
+      while mam-fsm beat >/dev/null; do sleep 60; done &
+    """
+    say_state(existing_registry().beat(id), as_json)
+
+
+@click.command("status")
+@options.takes_job
+@click.option(
+    "--set",
+    "goal",
+    metavar="STATE",
+    shell_complete=complete_state,
+    help="First take the shortest legal way there, never by timeout.",
+)
+@options.reason_option
+@options.detail_option
+@json_option
+def status_command(
+    id: str, goal: str | None, reason: str | None, detail: str | None, as_json: bool
+) -> None:
+    """Print a job's state, or move it to one.
+
+    The exit status is 0 whatever the state, and 3 if there is no way to the one asked for.
+
+    \b
+    Examples:
+      mam-fsm status --job 7f3a
+      mam-fsm status --job 7f3a --set running
+      mam-fsm status --set error --reason no_disk
+    """
+    if goal is None and (reason or detail):
+        raise click.UsageError("--reason and --detail go with --set.")
+    reg = existing_registry()
+    say_state(reg.get(id) if goal is None else move_to(reg, id, goal, reason, detail), as_json)
+
+
+@click.command("wait")
+@options.takes_job
+@click.option("--timeout", metavar="TIME", type=options.seconds, help="Give up, with status 124.")
+@json_option
+def wait_command(id: str, timeout: float | None, as_json: bool) -> None:
+    """Wait for a job to end, and print its final state.
+
+    The exit status is 0 for a success and 1 for any other end. Giving up leaves the job untouched.
+
+    \b
+    Examples:
+      mam-fsm wait --job 7f3a && git push
+      mam-fsm wait --job 7f3a --timeout 10m --json
+    """
+    job = existing_registry().wait(id, timeout)
+    say_state(job, as_json)
+    exit_with(job)
+
+
+@click.command("cancel")
+@options.takes_job
+@options.reason_option
+@options.detail_option
+@click.option("--tree", is_flag=True, help="Also all that was made from it, now and later.")
+@json_option
+def cancel_command(
+    id: str, reason: str | None, detail: str | None, tree: bool, as_json: bool
+) -> None:
+    """End a job now. Its owner stops its agent or script.
+
+    A pane that works on with no owner is interrupted, even if the job has ended.
+
+    \b
+    Examples:
+      mam-fsm cancel --job 7f3a --reason superseded
+      mam-fsm cancel 7f3a --tree
+    """
+    reg = existing_registry()
+    try:
+        cancelled = reg.cancel(id, reason, detail, tree=tree)
+    except JobFinished:
+        if not orphans.at_work(reg, [id]):
+            raise
+        cancelled = reg.get(id)
+    say_state(cancelled, as_json)
+    row = reg.core.current(id)
+    below = reg.core.read(lambda tx: families.descendants(tx, row))
+    if live := sum(job.outcome is None for job in below):
+        count = "1 descendant lives" if live == 1 else f"{live:,} descendants live"
+        say(f"{count} on; to end them too: mam-fsm cancel --tree {id}", err=True)
+    if not _interrupt_panes(reg, {id, *(job.id for job in below if tree)}):
+        sys.exit(1)
+
+
+def _interrupt_panes(reg: Registry, ids: set[str]) -> bool:
+    """Interrupt the panes that no owner will. Say whether all have stopped."""
+    have_stopped = True
+    for orphan in orphans.find(reg, ids):
+        if orphan.interrupt():
+            reg.note(orphan.job_id, f"Pane {orphan.pane.name} had no owner, and was interrupted")
+            say(f"interrupted pane {orphan.pane.name}", err=True)
+        elif words := orphan.work():
+            say(f"{words}, and could not be interrupted from here; stop it in tmux", err=True)
+            have_stopped = False
+    return have_stopped
+
+
+@click.command("retry")
+@click.argument(
+    "ids", metavar="[ID]...", nargs=-1, type=options.job_id, shell_complete=complete_job
+)
+@click.option("--failed", is_flag=True, help="Each recent failure that has not been retried.")
+@click.option(
+    "--since", metavar="TIME", type=options.seconds, help="How recent a failure is. Default: 1d."
+)
+@json_option
+def retry_command(ids: tuple[str, ...], failed: bool, since: float | None, as_json: bool) -> None:
+    """Queue new jobs in place of ones that did not succeed, and print their ids.
+
+    Each has the old one's spec, task, branch and last objections, and needs the retries of the jobs
+    that it needed. The exit status is 3 if one was refused.
+
+    \b
+    Examples:
+      mam-fsm retry parser use-parser
+      mam-fsm retry --failed --since 7d
+    """
+    if bool(ids) == failed or (since is not None and not failed):
+        raise click.UsageError("Give the jobs' ids, or --failed with or without --since.")
+    reg = existing_registry()
+    if failed:
+        since = DAY if since is None else since
+        ended = listing.select(reg.core, live=False)._replace(entered_after=reg.now() - since)
+        rows = (
+            r for r in listing.rows(reg.core, ended) if r.outcome == "failure" and not r.retried_as
+        )
+        chosen = [row.id for row in rows]
+    else:
+        # A job is younger than those that it needs, so their retries are there before its own.
+        chosen = sorted(set(ids), key=lambda id: reg.core.current(id).seq)
+    made = []
+    for id in chosen:
+        try:
+            made.append(reg.retry(id))
+        except (InvalidTransition, JobExists) as refusal:
+            complain(str(refusal))
+        else:
+            if not as_json:
+                say(made[-1].id)
+    if as_json:
+        say_json([record(job) for job in made])
+    if made and sys.stderr.isatty():
+        say("queued for `mam-fsm work`; start it if it is not running", err=True)
+    if not chosen:
+        say(f"no failure of the last {duration(since or 0)} awaits a retry; see --since", err=True)
+    sys.exit(REFUSED if len(made) < len(chosen) else 0)

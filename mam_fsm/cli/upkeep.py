@@ -1,0 +1,164 @@
+"""`limits`, `sweep` and `prune`: the commands that act on the whole registry."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import click
+
+from mam_fsm.cli import options
+from mam_fsm.cli.opening import (
+    find_registry,
+    find_registry_or_complain,
+    open_registry,
+    registry_or_empty,
+)
+from mam_fsm.cli.options import json_option
+from mam_fsm.cli.output import record, say, say_json
+from mam_fsm.errors import RegistryError, RegistryReplaced
+from mam_fsm.registry import Job, Limits, limits, pruning
+
+_HELP = {
+    "turns_per_day": "Agents' turns in any 24 hours.",
+    "tokens_per_day": "Input and output tokens in any 24 hours.",
+    "usd_per_day": "Dollars in any 24 hours.",
+    "usd_per_job": "Dollars for a job and all that was made from it.",
+    "spawned_turns": "Turns of the jobs that agents make, under one root. Default: 100.",
+    "max_depth": "Generations of the jobs that agents make.",
+}
+
+
+def _limit_options(function: Callable[..., None]) -> Callable[..., None]:
+    for name, words in reversed(_HELP.items()):
+        option = click.option(f"--{name.replace('_', '-')}", metavar="N|none", help=words)
+        function = option(function)
+    return function
+
+
+def _number(name: str, text: str) -> float | None:
+    if text.strip().lower() == "none":
+        return None
+    try:
+        return float(text) if name.startswith("usd") else int(text)
+    except ValueError:
+        kind = "a number" if name.startswith("usd") else "a whole number"
+        hint = f"--{name.replace('_', '-')}"
+        raise click.BadParameter(
+            f'{text!r:.40} is not {kind}, or "none"', param_hint=hint
+        ) from None
+
+
+@click.command("limits")
+@_limit_options
+@json_option
+def limits_command(as_json: bool, **given: str | None) -> None:
+    """Show or change the limits that every agent's turn must pass.
+
+    They are stored in the registry. Those that you leave out stay as they are.
+
+    \b
+    Examples:
+      mam-fsm limits
+      mam-fsm limits --turns-per-day 200 --usd-per-job 5
+      mam-fsm limits --turns-per-day none
+    """
+    changes: dict[str, Any] = {n: _number(n, text) for n, text in given.items() if text is not None}
+    Limits(**changes)  # a bad one must not create a registry
+    reg = open_registry() if changes else registry_or_empty()
+    if changes:
+        reg.core.write(lambda tx: limits.change(tx, changes))
+    stored = attrs.asdict(reg.limits())
+    if as_json:
+        say_json(stored)
+        return
+    budgets = {budget.name: budget for budget in reg.core.read(limits.daily_budgets)}
+    for name, value in stored.items():
+        use = ""
+        if budget := budgets.get(name):
+            until = budget.frees_at and f"; spent until {budget.frees_at.astimezone():%a %H:%M}"
+            use = budget.what + (until or "")
+        say(f"{name:15} {'none' if value is None else f'{value:,.10g}':>10}  {use}".rstrip())
+
+
+log = logging.getLogger("mam_fsm")
+_DAY = 86400
+
+
+@click.command("sweep")
+@click.option("--every", metavar="TIME", type=options.seconds, help="Go on until interrupted.")
+@json_option
+def sweep_command(every: float | None, as_json: bool) -> None:
+    """Record passed deadlines and lost owners, and print those jobs.
+
+    Every command does this for the jobs that it reads. Reading a mirror's file settles nothing,
+    so a loop that polls those files needs a sweep running beside it.
+
+    \b
+    Examples:
+      mam-fsm sweep
+      mam-fsm --mirror sweep --every 5 &
+    """
+    if every is not None and not 0 < every <= _DAY:
+        raise click.UsageError("--every must be above 0, and at most a day.")
+    reg = find_registry_or_complain()
+    if every is None:
+        _say_moved(reg.sweep() if reg else [], as_json)
+        return
+    while True:
+        try:
+            reg = reg or find_registry()
+            if moved := reg and reg.sweep():
+                _say_moved(moved, as_json)
+        except RegistryReplaced:
+            raise
+        except RegistryError as error:
+            log.warning("%s", error)
+        time.sleep(every)
+
+
+def _say_moved(jobs: list[Job], as_json: bool) -> None:
+    if as_json:
+        say_json([record(job) for job in jobs])
+        return
+    for job in jobs:
+        say(f"{job.id} {job.state} ({job.reason})")
+
+
+@click.command("prune")
+@click.option(
+    "--older-than",
+    metavar="TIME",
+    type=options.seconds,
+    default="7d",
+    show_default=True,
+    help="How long ago a job must have ended.",
+)
+@click.option("--candidates", is_flag=True, help="Also trim the governor's old candidates.")
+@json_option
+def prune_command(older_than: float, candidates: bool, as_json: bool) -> None:
+    """Delete old ended jobs and their histories. Live jobs stay, and so do their families.
+
+    A pruned job's worktree is removed unless it holds uncommitted work. Its branch stays.
+
+    \b
+    Examples:
+      mam-fsm prune
+      mam-fsm prune --older-than 12h
+    """
+    from mam_fsm.delegation import worktrees
+    from mam_fsm.governor import Governor
+
+    reg = find_registry_or_complain()
+    count = 0
+    for row in pruning.prune(reg.core, older_than) if reg else ():
+        count += 1
+        if kept := worktrees.tidy_up(row):
+            say(f"kept {kept}, which holds work that is on no branch", err=True)
+    if reg and candidates:
+        say(f"trimmed the candidates of {Governor(reg).prune(older_than):,} decisions", err=True)
+    if as_json:
+        say_json({"pruned": count})
+    else:
+        say(f"pruned {count:,} {'job' if count == 1 else 'jobs'}")
