@@ -31,11 +31,12 @@ def fit(text: str, limit: int) -> str:
 
 
 def is_storable(text: str) -> bool:
+    """Say whether every store accepts this text as it is."""
     return not _UNSTORABLE.search(text)
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would obey. Newlines and tabs stay."""
+    """Spell out the control characters that a terminal would obey. Newlines and tabs stay."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -46,7 +47,7 @@ def one_line(text: str, width: int = 200) -> str:
 
 
 def suggest(word: object, known: Collection[str]) -> str:
-    """Return the end of a message about an unknown word: the likely one, or else all of them."""
+    """Return the end of a message about an unknown word: the closest known word, or all."""
     import difflib
 
     by_lower = {name.lower(): name for name in known}
@@ -70,6 +71,11 @@ def traced(error: BaseException, limit: int = 32 * 1024) -> str:
 
     frames = "".join(traceback.format_tb(error.__traceback__))
     return f"{fit(describe(error), limit)}\n{fit(frames, limit)}".rstrip()
+
+
+def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, as in `1 job` or `1,200 jobs`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def duration(seconds: float, units: int = 4) -> str:

@@ -10,10 +10,17 @@ import click
 
 from mam_fsm.cli import options, orphans
 from mam_fsm.cli.opening import existing_registry, open_registry
-from mam_fsm.cli.options import complete_event, complete_job, complete_state, json_option
-from mam_fsm.cli.output import REFUSED, complain, exit_with, record, say, say_json, say_state
+from mam_fsm.cli.output import (
+    REFUSED,
+    complain,
+    exit_unless_success,
+    say,
+    say_json,
+    say_result,
+    say_state,
+)
 from mam_fsm.errors import InvalidTransition, JobExists, JobFinished
-from mam_fsm.registry import Registry, families, listing
+from mam_fsm.registry import Registry, families
 from mam_fsm.registry.limits import DAY
 from mam_fsm.registry.moving import move_to
 from mam_fsm.text import duration
@@ -27,7 +34,7 @@ from mam_fsm.text import duration
 @options.deadline_option
 @options.parent_option
 @options.needs_option
-@json_option
+@options.json_option
 def create_command(
     id: str | None,
     task: str | None,
@@ -58,23 +65,18 @@ def create_command(
         spec = "unattended"
     chosen = options.choose_spec(spec, deadlines)
     job = open_registry().create(chosen, id, data, parent=parent, needs=needs)
-    if as_json:
-        say_json(record(job))
-    else:
-        say(job.id)
+    say_result(job.id, job, as_json)
 
 
 @click.command("send")
 @options.job_option
-@click.argument("event", shell_complete=complete_event)
+@click.argument("event", shell_complete=options.complete_event)
 @options.reason_option
 @options.detail_option
 @options.data_option
 @click.option("--version", type=int, metavar="N", help="Only if the job is still at this version.")
-@click.option(
-    "--within", metavar="TIME", type=options.seconds, help="Time the next state out by then."
-)
-@json_option
+@options.time_option("--within", help="Time the next state out by then.")
+@options.json_option
 def send_command(
     id: str,
     event: str,
@@ -99,12 +101,12 @@ def send_command(
     job = existing_registry().send(id, event, reason, detail, data, version, within=within)
     say_state(job, as_json)
     if job.outcome and job.reason == "limit":
-        exit_with(job)
+        exit_unless_success(job)
 
 
 @click.command("beat")
 @options.takes_job
-@json_option
+@options.json_option
 def beat_command(id: str, as_json: bool) -> None:
     """Restart the heartbeat of a job's state, and print the state.
 
@@ -124,12 +126,12 @@ def beat_command(id: str, as_json: bool) -> None:
     "--set",
     "goal",
     metavar="STATE",
-    shell_complete=complete_state,
+    shell_complete=options.complete_state,
     help="First take the shortest legal way there, never by timeout.",
 )
 @options.reason_option
 @options.detail_option
-@json_option
+@options.json_option
 def status_command(
     id: str, goal: str | None, reason: str | None, detail: str | None, as_json: bool
 ) -> None:
@@ -151,8 +153,8 @@ def status_command(
 
 @click.command("wait")
 @options.takes_job
-@click.option("--timeout", metavar="TIME", type=options.seconds, help="Give up, with status 124.")
-@json_option
+@options.time_option("--timeout", help="Give up, with status 124.")
+@options.json_option
 def wait_command(id: str, timeout: float | None, as_json: bool) -> None:
     """Wait for a job to end, and print its final state.
 
@@ -165,7 +167,7 @@ def wait_command(id: str, timeout: float | None, as_json: bool) -> None:
     """
     job = existing_registry().wait(id, timeout)
     say_state(job, as_json)
-    exit_with(job)
+    exit_unless_success(job)
 
 
 @click.command("cancel")
@@ -173,7 +175,7 @@ def wait_command(id: str, timeout: float | None, as_json: bool) -> None:
 @options.reason_option
 @options.detail_option
 @click.option("--tree", is_flag=True, help="Also all that was made from it, now and later.")
-@json_option
+@options.json_option
 def cancel_command(
     id: str, reason: str | None, detail: str | None, tree: bool, as_json: bool
 ) -> None:
@@ -218,13 +220,11 @@ def _interrupt_panes(reg: Registry, ids: set[str]) -> bool:
 
 @click.command("retry")
 @click.argument(
-    "ids", metavar="[ID]...", nargs=-1, type=options.job_id, shell_complete=complete_job
+    "ids", metavar="[ID]...", nargs=-1, type=options.job_id, shell_complete=options.complete_job
 )
 @click.option("--failed", is_flag=True, help="Each recent failure that has not been retried.")
-@click.option(
-    "--since", metavar="TIME", type=options.seconds, help="How recent a failure is. Default: 1d."
-)
-@json_option
+@options.time_option("--since", help="How recent a failure is. Default: 1d.")
+@options.json_option
 def retry_command(ids: tuple[str, ...], failed: bool, since: float | None, as_json: bool) -> None:
     """Queue new jobs in place of ones that did not succeed, and print their ids.
 
@@ -241,11 +241,13 @@ def retry_command(ids: tuple[str, ...], failed: bool, since: float | None, as_js
     reg = existing_registry()
     if failed:
         since = DAY if since is None else since
-        ended = listing.select(reg.core, live=False)._replace(entered_after=reg.now() - since)
-        rows = (
-            r for r in listing.rows(reg.core, ended) if r.outcome == "failure" and not r.retried_as
-        )
-        chosen = [row.id for row in rows]
+        start = reg.now() - since
+        chosen = [
+            job.id
+            for job in reg.iter_jobs(live=False)
+            if job.outcome == "failure" and not job.retried_as
+            if job.entered_at.timestamp() > start
+        ]
     else:
         # A job is younger than those that it needs, so their retries are there before its own.
         chosen = sorted(set(ids), key=lambda id: reg.core.current(id).seq)
@@ -259,7 +261,7 @@ def retry_command(ids: tuple[str, ...], failed: bool, since: float | None, as_js
             if not as_json:
                 say(made[-1].id)
     if as_json:
-        say_json([record(job) for job in made])
+        say_json(made)
     if made and sys.stderr.isatty():
         say("queued for `mam-fsm work`; start it if it is not running", err=True)
     if not chosen:

@@ -11,13 +11,14 @@ import click
 
 from mam_fsm.cli import options
 from mam_fsm.cli.opening import existing_registry, open_registry, registry_or_empty
-from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import (
     REFUSED,
     complain,
+    complain_of,
     say,
     say_json,
     say_json_list,
+    say_result,
 )
 from mam_fsm.cli.root import SectionedGroup
 from mam_fsm.errors import BadInput
@@ -27,17 +28,23 @@ from mam_fsm.governor.candidates import FIELDS, parse
 from mam_fsm.governor.decisions import stamp
 from mam_fsm.governor.pickup import read_result
 from mam_fsm.governor.replay import replay
-from mam_fsm.registry import Job, JobFailed
+from mam_fsm.registry import Job
 from mam_fsm.signals import STOPS, handling
 from mam_fsm.text import MIB, one_line
+
+_SECTIONS = {
+    "Ask for a spawn": ["evaluate", "check", "submit", "run"],
+    "Look": ["status", "log", "replay"],
+    "Upkeep": ["reset"],
+}
 
 _policy_option = partial(
     click.option, "--policy", "policy_path", metavar="FILE", envvar="MAM_POLICY", type=click.Path()
 )
 _POLICY_HELP = "A TOML or JSON file of limits. Default: $MAM_POLICY, else"
 policy_option = _policy_option(help=f"{_POLICY_HELP} the built-in limits.")
-last_policy_option = _policy_option(help=f"{_POLICY_HELP} the policy last used here.")
-decisions_option = click.option(
+_last_policy_option = _policy_option(help=f"{_POLICY_HELP} the policy last used here.")
+_decisions_option = click.option(
     "--decisions", "log_path", type=click.Path(), help="Read this decision log, not the registry."
 )
 
@@ -46,7 +53,7 @@ def load_policy(path: str | None) -> Policy | None:
     return None if path is None else Policy.load(path)
 
 
-def takes_candidate(command: Callable[..., None]) -> Callable[..., None]:
+def _takes_candidate(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command its `candidate`, from a file, an ended job, or options over either."""
 
     @click.argument("file", type=click.Path(allow_dash=True), required=False)
@@ -75,30 +82,20 @@ def takes_candidate(command: Callable[..., None]) -> Callable[..., None]:
     return with_candidate
 
 
-def decision_line(decision: Decision) -> str:
+def _decision_line(decision: Decision) -> str:
     return one_line(str(decision), 2000)
 
 
-def say_decision(decision: Decision, as_json: bool) -> None:
-    if as_json:
-        say_json(decision.to_dict())
-    else:
-        say(decision_line(decision))
+def _say_decision(decision: Decision, as_json: bool) -> None:
+    say_result(_decision_line(decision), decision.to_dict(), as_json)
 
 
-def exit_with_decision(decision: Decision, as_json: bool) -> None:
-    say_decision(decision, as_json)
+def _exit_with_decision(decision: Decision, as_json: bool) -> None:
+    _say_decision(decision, as_json)
     sys.exit(0 if decision.decision == "ALLOW" else REFUSED)
 
 
-SECTIONS = {
-    "Ask for a spawn": ["evaluate", "check", "submit", "run"],
-    "Look": ["status", "log", "replay"],
-    "Upkeep": ["reset"],
-}
-
-
-@click.group("govern", cls=SectionedGroup, sections=SECTIONS)
+@click.group("govern", cls=SectionedGroup, sections=_SECTIONS)
 def govern_command() -> None:
     """Decide what may spawn, and see the budgets.
 
@@ -115,11 +112,11 @@ def govern_command() -> None:
 
 
 @govern_command.command("evaluate")
-@takes_candidate
+@_takes_candidate
 @policy_option
 @options.spec_option
 @options.deadline_option
-@json_option
+@options.json_option
 def evaluate_command(
     candidate: dict[str, Any],
     policy_path: str | None,
@@ -138,13 +135,13 @@ def evaluate_command(
         mam-fsm delegate "Go on" --worker work:0.1 --id "$id"
     """
     policy, chosen = load_policy(policy_path), options.choose_spec(spec, deadlines)
-    exit_with_decision(Governor(open_registry(), policy, chosen).evaluate(candidate), as_json)
+    _exit_with_decision(Governor(open_registry(), policy, chosen).evaluate(candidate), as_json)
 
 
 @govern_command.command("check")
-@takes_candidate
+@_takes_candidate
 @policy_option
-@json_option
+@options.json_option
 def check_command(candidate: dict[str, Any], policy_path: str | None, as_json: bool) -> None:
     """Say what evaluate would decide, and record nothing.
 
@@ -154,13 +151,13 @@ def check_command(candidate: dict[str, Any], policy_path: str | None, as_json: b
       mam-fsm govern check --task-id task-7 --head-sha cafe --state completed
     """
     policy = load_policy(policy_path)
-    exit_with_decision(Governor(registry_or_empty(), policy).check(candidate), as_json)
+    _exit_with_decision(Governor(registry_or_empty(), policy).check(candidate), as_json)
 
 
 @govern_command.command("submit")
-@takes_candidate
+@_takes_candidate
 @policy_option
-@json_option
+@options.json_option
 def submit_command(candidate: dict[str, Any], policy_path: str | None, as_json: bool) -> None:
     """Add a candidate, once, to the queue that run drains.
 
@@ -175,10 +172,8 @@ def submit_command(candidate: dict[str, Any], policy_path: str | None, as_json: 
     except waiting.QueueFull as error:
         complain(str(error))
         sys.exit(REFUSED)
-    if as_json:
-        say_json({"task_id": task_id, "added": added})
-    else:
-        say(f"{'queued' if added else 'already queued'} {one_line(task_id)}")
+    text = f"{'queued' if added else 'already queued'} {one_line(task_id)}"
+    say_result(text, {"task_id": task_id, "added": added}, as_json)
 
 
 @govern_command.command("run", context_settings={"allow_interspersed_args": False})
@@ -186,7 +181,7 @@ def submit_command(candidate: dict[str, Any], policy_path: str | None, as_json: 
 @click.option("--follow", is_flag=True, help="Wait for more when the queue is empty or tripped.")
 @options.spec_option
 @options.deadline_option
-@json_option
+@options.json_option
 @click.argument("argv", metavar="-- CMD...", nargs=-1, required=True)
 def run_command(
     policy_path: str | None,
@@ -218,7 +213,7 @@ def run_command(
     runner = QueueRunner(
         Governor(open_registry(), policy, chosen, reserve=True),
         spawn,
-        on_decision=partial(say_decision, as_json=as_json),
+        on_decision=partial(_say_decision, as_json=as_json),
         on_end=_say_end,
         stdout=sys.stderr if as_json else None,
     )
@@ -234,13 +229,13 @@ def _say_end(job: Job) -> None:
     if job.outcome == "success":
         say(f"job {job.id} {job.state}", err=True)
     else:
-        complain(str(JobFailed(job)))
+        complain_of(job)
 
 
 @govern_command.command("status")
 @click.option("--task-id", metavar="ID", help="Whose loop budgets. Default: the latest spawn's.")
-@last_policy_option
-@json_option
+@_last_policy_option
+@options.json_option
 def status_command(task_id: str | None, policy_path: str | None, as_json: bool) -> None:
     """Show each budget's use, and what the policy allows at most.
 
@@ -273,7 +268,7 @@ def status_command(task_id: str | None, policy_path: str | None, as_json: bool) 
         until = stamp(found.tripped_until.timestamp()) if found.tripped_until else "govern reset"
         say(f"The circuit tripped at {stamp(found.tripped_at.timestamp())}, until {until}.")
     if found.next is not None:
-        say(f"Next in the queue: {decision_line(found.next)}")
+        say(f"Next in the queue: {_decision_line(found.next)}")
     source = "This policy" if given or policy == Policy() else "The policy last used here"
     say(
         f"{found.spawns:,} spawned so far. {source} allows at most "
@@ -285,8 +280,8 @@ def status_command(task_id: str | None, policy_path: str | None, as_json: bool) 
 
 @govern_command.command("log")
 @click.option("-n", "--limit", type=click.IntRange(0), help="Only the last so many.")
-@decisions_option
-@json_option
+@_decisions_option
+@options.json_option
 def log_command(limit: int | None, log_path: str | None, as_json: bool) -> None:
     """Print the recorded decisions, oldest first.
 
@@ -305,14 +300,14 @@ def log_command(limit: int | None, log_path: str | None, as_json: bool) -> None:
         say_json_list(decision.to_dict() for decision in decisions)
         return
     for decision in decisions:
-        say(f"{one_line(decision.ts)}  {decision_line(decision)}")
+        say(f"{one_line(decision.ts)}  {_decision_line(decision)}")
 
 
 @govern_command.command("replay")
 @click.argument("file", metavar="[POLICY]", type=click.Path(), required=False)
 @policy_option
-@decisions_option
-@json_option
+@_decisions_option
+@options.json_option
 def replay_command(
     file: str | None, policy_path: str | None, log_path: str | None, as_json: bool
 ) -> None:
@@ -353,7 +348,7 @@ def replay_command(
 
 
 @govern_command.command("reset")
-@json_option
+@options.json_option
 def reset_command(as_json: bool) -> None:
     """Close a tripped circuit. No budget is refilled.
 
@@ -362,7 +357,5 @@ def reset_command(as_json: bool) -> None:
       mam-fsm govern reset
     """
     was_tripped = Governor(registry_or_empty()).reset()
-    if as_json:
-        say_json({"was_tripped": was_tripped})
-    else:
-        say("The circuit is closed again." if was_tripped else "The circuit was not tripped.")
+    text = "The circuit is closed again." if was_tripped else "The circuit was not tripped."
+    say_result(text, {"was_tripped": was_tripped}, as_json)

@@ -7,25 +7,30 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from typing import cast
 
+from rich.spinner import Spinner
 from rich.text import Text
 
 from mam_fsm.cli import layout
 from mam_fsm.cli.layout import between, cell, roughly, state_cell
-from mam_fsm.cli.output import discard, status_line, tell
+from mam_fsm.cli.output import discard, print_error_line, status_line
 from mam_fsm.errors import MamError
 from mam_fsm.registry import Job, Registry, Transition, summary
 from mam_fsm.usage import Usage
 
+#: Seconds before a deadline from which the time left is red.
 _SOON = 30
+_REFRESH = 0.1
 _SIZES = (("G", 1e9), ("M", 1e6), ("k", 1e3))
 
 
 def headline(job: Job, now: datetime) -> Text:
+    """One line on how a job stands, such as `job 7f3a completed in 5m`."""
     line = Text.assemble("job ", (job.id, "bold"), " ", state_cell(job.state, job.outcome))
     if job.deadline_at is not None:
         owner = "" if job.owned else ", with no owner"
-        return line.append(f" for {layout.roughly(job.entered_at, now)}{owner}")
+        return line.append(f" for {roughly(job.entered_at, now)}{owner}")
     if job.reason:
         line.append(f" ({cell(job.reason).plain})")
     word = "in" if job.outcome == "success" else "after"
@@ -35,13 +40,13 @@ def headline(job: Job, now: datetime) -> Text:
 def step_line(row: Transition, *, with_id: bool = False) -> Text:
     """One transition: when, the new state, and why."""
     cause = row.event if row.reason in (None, row.event) else f"{row.event} ({row.reason})"
-    # A job's own progress is followed by the whole cause of its failure.
-    told = row.detail and (with_id or row.outcome in (None, "success"))
+    # After one job's progress, the command prints the detail of a failure in full.
+    has_detail = row.detail and (with_id or row.outcome in (None, "success"))
     parts = [
         layout.clock(row.at),
         *([cell(row.job_id)] if with_id else []),
-        layout.padded(layout.state_cell(row.dst, row.outcome), 9),
-        cell(f"{cause}: {row.detail}" if told else cause, "dim"),
+        layout.padded(state_cell(row.dst, row.outcome), 9),
+        cell(f"{cause}: {row.detail}" if has_detail else cause, "dim"),
     ]
     return Text("  ").join(parts)
 
@@ -53,11 +58,11 @@ def job_table(
     notes: Mapping[str, str] | None = None,
     indents: Mapping[str, str] | None = None,
 ) -> Iterator[str]:
-    """Yield a table's lines as the jobs come. `notes` go before the tasks, by id."""
+    """Yield a table's lines as the jobs come. By id, `notes` precede tasks, and `indents` ids."""
     notes, indents = notes or {}, indents or {}
 
     def cells(job: Job) -> tuple[layout.Cell, ...]:
-        left = job.deadline_at and (job.deadline_at - now).total_seconds()
+        is_due = job.deadline_at and (job.deadline_at - now).total_seconds() < _SOON
         task = task_of(job) or ""
         return (
             (indents.get(job.id, "") + job.id, ""),
@@ -65,10 +70,7 @@ def job_table(
             (job.reason or "", ""),
             (roughly(job.created_at, now), "dim"),
             (between(job.created_at, job.entered_at) if job.outcome else "", "dim"),
-            (
-                roughly(now, job.deadline_at) if job.deadline_at else "",
-                "red" * ((left or 0) < _SOON),
-            ),
+            (roughly(now, job.deadline_at) if job.deadline_at else "", "red" if is_due else ""),
             (usage_words(job.usage), "dim"),
             (f"[{notes[job.id]}] {task}" if job.id in notes else task, ""),
         )
@@ -79,15 +81,12 @@ def job_table(
 
 def usage_words(usage: Usage) -> str:
     """Write what was used, as in `12.3k tokens, $0.42`. An unknown cost is left out."""
-    tokens = usage.input_tokens + usage.output_tokens
-    if not tokens and usage.usd is None:
-        return ""
-    count = next(
-        (f"{tokens / size:.3g}{unit}" for unit, size in _SIZES if tokens >= size * 0.9995), tokens
-    )
-    parts = [f"{count} tokens"] * bool(tokens) + [f"${usage.usd or 0:,.2f}"] * (
-        usage.usd is not None
-    )
+    parts = []
+    if tokens := usage.input_tokens + usage.output_tokens:
+        short = (f"{tokens / size:.3g}{unit}" for unit, size in _SIZES if tokens >= size * 0.9995)
+        parts.append(f"{next(short, tokens)} tokens")
+    if usage.usd is not None:
+        parts.append(f"${usage.usd:,.2f}")
     return ", ".join(parts)
 
 
@@ -106,12 +105,8 @@ def task_of(job: Job) -> str | None:
     return task if isinstance(task, str) else None
 
 
-_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_FRAME = 0.1
-
-
 def show_library_progress() -> None:
-    """Retries and waits for a pane are logged at INFO."""
+    """Print what the library logs at INFO too, such as retries and waits for a pane."""
     logging.getLogger("mam_fsm").setLevel(logging.INFO)
 
 
@@ -130,31 +125,37 @@ def progress(reg: Registry, id: str) -> Iterator[None]:
 
 def _report(reg: Registry, id: str, done: threading.Event) -> None:
     console = layout.console_on(sys.stderr)
-    live = console.is_terminal and not console.is_dumb_terminal
+    is_live = console.is_terminal and not console.is_dumb_terminal
+    spinner = Spinner("dots", style="cyan")
 
     def fitted(line: Text) -> str:
-        return layout.rendered(layout.cut(line, console.width - 1 if live else None), console)
+        return layout.rendered(layout.cut(line, console.width - 1 if is_live else None), console)
 
     try:
-        # Whoever runs the job meets the same fault in the registry, and tells of it.
+        # The thread that runs the job meets the same fault in the registry, and reports it.
         with suppress(MamError):
             job = reg.get(id)
-            tell(fitted(Text.assemble(layout.clock(job.created_at), "  job ", (id, "bold"))))
-            told, last = 0, False
-            while not last:
-                last = done.is_set()
+            print_error_line(
+                fitted(Text.assemble(layout.clock(job.created_at), "  job ", (id, "bold")))
+            )
+            printed, is_last = 0, False
+            while not is_last:
+                is_last = done.is_set()
                 job = reg.get(id)
-                for row in reg.history(id)[told:] if job.version > told else []:
-                    tell(fitted(step_line(row)))
-                    told += 1
-                if live and job.deadline_at:
+                for row in reg.history(id)[printed:] if job.version > printed else []:
+                    print_error_line(fitted(step_line(row)))
+                    printed += 1
+                if is_live and job.deadline_at:
                     now = layout.now(reg)
-                    frame = _SPINNER[int(time.monotonic() / _FRAME) % len(_SPINNER)]
-                    spent = layout.roughly(job.entered_at, now)
-                    left = layout.roughly(now, job.deadline_at)
-                    line = Text.assemble(cell(f"{frame} {job.state}", "cyan"), f" for {spent}")
-                    status_line(fitted(line.append(f", times out in {left}", "dim")))
-                done.wait(_FRAME if live else 2 * _FRAME)
+                    line = Text.assemble(
+                        cast(Text, spinner.render(time.monotonic())),
+                        " ",
+                        state_cell(job.state, job.outcome),
+                        f" for {roughly(job.entered_at, now)}",
+                        (f", times out in {roughly(now, job.deadline_at)}", "dim"),
+                    )
+                    status_line(fitted(line))
+                done.wait(_REFRESH if is_live else 2 * _REFRESH)
     except OSError:  # the terminal has hung up
         discard(sys.stderr)
     finally:

@@ -35,6 +35,7 @@ def terminal_width() -> int | None:
 
 
 def draw(lines: Iterable[Text]) -> None:
+    """Print lines on standard output, in colour on a terminal."""
     console = console_on(sys.stdout)
     for line in lines:
         line.rstrip()
@@ -48,10 +49,12 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def as_texts(lines: Iterable[str]) -> list[Text]:
+    """Turn a table's lines into what `draw` takes."""
     return [Text.from_ansi(line) for line in lines]
 
 
 def rendered(line: Text, console: Console) -> str:
+    """Return a line as text, with escape codes for its styles if the console is a terminal."""
     if not console.is_terminal:
         return line.plain
     with console.capture() as captured:
@@ -84,7 +87,7 @@ def between(start: datetime, end: datetime) -> str:
 
 
 def roughly(start: datetime, end: datetime) -> str:
-    """A span in its two largest units, for a column."""
+    """Write a span of time in its two largest units, for a column."""
     return duration(int((end - start).total_seconds()), units=2)
 
 
@@ -105,8 +108,9 @@ def table(
     width: int | None,
     spare: Sequence[str] = (),
 ) -> Iterator[str]:
-    """Yield a table's lines, ready to print. The `spare` columns go until the last has room.
+    """Yield a table's lines, ready to print.
 
+    The `spare` columns are dropped, in that order, until the last column has room in `width`.
     Rows are measured a page at a time, so a long table starts at once, and in little memory. Its
     heading is repeated if a later page needs other columns.
     """
@@ -149,9 +153,9 @@ class _Column(NamedTuple):
         for text, style, used in zip(*self, strict=True):
             if used > room:
                 text, used = set_cell_size(text, room - 1) + "…", room
-            parts.append(
-                (_styled(text, style) if is_styled and style else text) + " " * (size - used)
-            )
+            if is_styled and style:
+                text = Style.parse(style).render(text)
+            parts.append(text + " " * (size - used))
         return parts
 
 
@@ -166,12 +170,8 @@ def _lines(
     return [_GAP.join(row).rstrip() for row in zip(*fitted, strict=True)]
 
 
-def _styled(text: str, style: str) -> str:
-    return Style.parse(style).render(text)
-
-
 def quoted(text: str, margin: str, width: int | None, most: int | None = None) -> Iterator[Text]:
-    """Set a report or a screen off by a margin. Past `most` lines it loses its middle."""
+    """Yield a text's lines, each after `margin`. Past `most` lines, the middle is left out."""
     lines = _squeezed(printable(text).expandtabs(4))
     if width is not None:
         lines = [part for line in lines for part in _wrapped(line, width - cell_len(margin))]
@@ -184,7 +184,7 @@ def quoted(text: str, margin: str, width: int | None, most: int | None = None) -
 
 
 def _squeezed(text: str) -> list[str]:
-    """A captured screen is mostly blank rows, and one says as much as twenty."""
+    """Split text into lines, with one blank line for each run of them, as a screen has many."""
     lines: list[str] = []
     for line in map(str.rstrip, text.rstrip().split("\n")):
         if line or (lines and lines[-1]):

@@ -17,31 +17,30 @@ from mam_fsm.cli import layout, options
 from mam_fsm.cli.job_lines import job_table, step_line, task_of, waiting_notes
 from mam_fsm.cli.layout import cell
 from mam_fsm.cli.opening import find_registry, registry_name
-from mam_fsm.cli.options import complete_job, json_option
-from mam_fsm.cli.output import record, say, say_json, say_json_list
+from mam_fsm.cli.output import say, say_json, say_json_list
 from mam_fsm.errors import RegistryError, RegistryReplaced
 from mam_fsm.registry import Job, Registry, listing
 from mam_fsm.signals import Interrupted, interruptible
 from mam_fsm.specs import BUILT_IN
 from mam_fsm.text import one_line, suggest
 
+_REFRESH = 0.5
+#: The width of a budget's bar.
+_BAR = 10
+#: How many ended jobs `watch --once` shows.
+_RECENT = 10
+
 
 @click.command("list")
 @click.option("--state", metavar="STATE", help="Only jobs in this state.")
 @click.option("--live/--ended", default=None, help="Only jobs that are live, or that have ended.")
-@click.option("--newer-than", metavar="TIME", type=options.seconds, help="Created since then.")
-@click.option("--older-than", metavar="TIME", type=options.seconds, help="Created before then.")
+@options.time_option("--newer-than", help="Created since then.")
+@options.time_option("--older-than", help="Created before then.")
 @click.option("-n", "--limit", metavar="N", type=click.IntRange(1), help="Only the newest N.")
-@click.option(
-    "--before",
-    metavar="ID",
-    type=options.job_id,
-    shell_complete=complete_job,
-    help="Only jobs created before this one: the next page.",
-)
-@click.option("--parent", metavar="ID", type=options.job_id, help="Only this job's children.")
+@options.option_naming_job("--before", help="Only jobs created before this one: the next page.")
+@options.option_naming_job("--parent", help="Only this job's children.")
 @click.option("--tree", is_flag=True, help="Set each job under the one that it was made from.")
-@json_option
+@options.json_option
 def list_command(
     state: str | None,
     live: bool | None,
@@ -77,7 +76,7 @@ def list_command(
     if tree:
         jobs = _as_tree(jobs, indents)
     if as_json:
-        say_json_list(map(record, jobs))
+        say_json_list(jobs)
     else:
         now, width = layout.now(reg), layout.terminal_width()
         layout.print_lines(job_table(jobs, now, width, indents=indents))
@@ -86,6 +85,7 @@ def list_command(
 
 
 def _hint(state: str | None) -> str:
+    """Return the end of a message about a state that may be misspelled."""
     known = [*BUILT_IN["unattended"].table.states]
     if state is None or state in known:
         return ""
@@ -93,7 +93,7 @@ def _hint(state: str | None) -> str:
 
 
 def _as_tree(jobs: Iterable[Job], indents: dict[str, str]) -> Iterator[Job]:
-    """Order jobs so that each follows its origin, and fill in how far each is set in."""
+    """Order jobs so that each follows its origin, and fill `indents` with its prefix, by id."""
     made_from: dict[str | None, list[Job]] = {None: []}
     for job in jobs:
         made_from[job.origin if job.origin in made_from else None].append(job)
@@ -108,18 +108,46 @@ def _as_tree(jobs: Iterable[Job], indents: dict[str, str]) -> Iterator[Job]:
     return iter(ordered)
 
 
-_REFRESH = 0.5
-_BAR = 10
-_RECENT = 10
+@click.command("watch")
+@click.option("--once", is_flag=True, help="Print the table once, and exit.")
+@click.option(
+    "--after",
+    metavar="CURSOR",
+    type=click.IntRange(0),
+    help="Print transitions from this cursor on; 0 is the start.",
+)
+@options.json_option
+def watch_command(once: bool, after: int | None, as_json: bool) -> None:
+    """Watch jobs, their deadlines and the governor's budgets.
+
+    In a pipe, or with --json, it prints a line for each transition as it happens.
+
+    \b
+    Examples:
+      mam-fsm watch
+      mam-fsm watch --json | jq 'select(.outcome == "failure")'
+    """
+    console = layout.console_on(sys.stdout)
+    if once and (as_json or after is not None):
+        raise click.UsageError("--once prints the table; for records, use list --json.")
+    if once:
+        layout.draw(_screen(find_registry(), layout.terminal_width(), None))
+    elif as_json or after is not None or not layout.terminal_width() or console.is_dumb_terminal:
+        _watch_steps(after, as_json)
+    else:
+        try:
+            _watch_table(console)
+        except Interrupted as interrupt:
+            interrupt.leave()
 
 
-def frame(reg: Registry | None, width: int | None, height: int | None) -> list[Text]:
+def _screen(reg: Registry | None, width: int | None, height: int | None) -> list[Text]:
     """Live jobs, nearest deadline first; then the newest ended ones; then the governor."""
     if reg is None:
         return [cell(f"There is no registry in {registry_name()} yet.")]
     now = layout.now(reg)
     live = sorted(map(_slim, reg.iter_jobs(live=True)), key=lambda job: job.deadline_at or now)
-    budgets = [layout.cut(line, width) for line in _governor(reg, now)]
+    budgets = [layout.cut(line, width) for line in _governor_lines(reg, now)]
     # The title, a blank line, the table's heading and the count of what is left out.
     room = len(live) + _RECENT if height is None else max(height - len(budgets) - 4, 1)
     ended = islice(reg.iter_jobs(live=False, newest_first=True), max(room - len(live), 0))
@@ -141,7 +169,7 @@ def _slim(job: Job) -> Job:
     return attrs.evolve(job, data={"task": one_line(task_of(job) or "")}, detail=None)
 
 
-def _governor(reg: Registry, now: datetime) -> Iterator[Text]:
+def _governor_lines(reg: Registry, now: datetime) -> Iterator[Text]:
     from mam_fsm.governor import Governor
 
     status = Governor(reg).status()
@@ -172,12 +200,12 @@ def _governor(reg: Registry, now: datetime) -> Iterator[Text]:
 
 def _watch_table(console: Console) -> None:
     if reg := find_registry():
-        frame(reg, None, console.height)  # its warnings would be lost on the other screen
+        _screen(reg, None, console.height)  # prints warnings, which the live screen would hide
     with interruptible(), Live(console=console, screen=True, auto_refresh=False) as screen:
         while True:
             try:
                 reg = reg or find_registry()
-                lines = frame(reg, console.width, console.height)
+                lines = _screen(reg, console.width, console.height)
             except RegistryError as error:
                 reg = None if isinstance(error, RegistryReplaced) else reg
                 lines = [cell(str(error), "red")]
@@ -195,39 +223,6 @@ def _watch_steps(after: int | None, as_json: bool) -> None:
         reg = find_registry()
     for row in reg.follow(after):
         if as_json:
-            say_json(record(row))
+            say_json(row)
         else:
             layout.draw([step_line(row, with_id=True)])
-
-
-@click.command("watch")
-@click.option("--once", is_flag=True, help="Print the table once, and exit.")
-@click.option(
-    "--after",
-    metavar="CURSOR",
-    type=click.IntRange(0),
-    help="Print transitions from this cursor on; 0 is the start.",
-)
-@json_option
-def watch_command(once: bool, after: int | None, as_json: bool) -> None:
-    """Watch jobs, their deadlines and the governor's budgets.
-
-    In a pipe, or with --json, it prints a line for each transition as it happens.
-
-    \b
-    Examples:
-      mam-fsm watch
-      mam-fsm watch --json | jq 'select(.outcome == "failure")'
-    """
-    console = layout.console_on(sys.stdout)
-    if once and (as_json or after is not None):
-        raise click.UsageError("--once prints the table; for records, use list --json.")
-    if once:
-        layout.draw(frame(find_registry(), layout.terminal_width(), None))
-    elif as_json or after is not None or not layout.terminal_width() or console.is_dumb_terminal:
-        _watch_steps(after, as_json)
-    else:
-        try:
-            _watch_table(console)
-        except Interrupted as interrupt:
-            interrupt.leave()

@@ -4,15 +4,15 @@ import sys
 
 import click
 
+from mam_fsm.cli import options
 from mam_fsm.cli.opening import existing_registry
-from mam_fsm.cli.options import SPEC_HELP, complete_job, json_option, load_spec
 from mam_fsm.cli.output import say, say_json
 from mam_fsm.errors import BadInput
 from mam_fsm.machine import Spec
 from mam_fsm.machine.diagrams import FORMATS, diagram
 from mam_fsm.machine.verifier import Proof, Violation, verify
 from mam_fsm.machine.wording import abridged, bare, quoted
-from mam_fsm.text import duration
+from mam_fsm.text import counted, duration
 
 _MOST_SHOWN = 50
 
@@ -21,7 +21,8 @@ _MOST_SHOWN = 50
     "verify",
     help=f"""Prove that every run of a spec ends.
 
-    {SPEC_HELP} The exit status is 0 if it is safe, 1 if it is not, and 2 if it cannot be read.
+    {options.SPEC_HELP} The exit status is 0 if it is safe, 1 if it is not,
+    and 2 if it cannot be read.
 
     \b
     Examples:
@@ -31,14 +32,15 @@ _MOST_SHOWN = 50
     """,
 )
 @click.argument("source", metavar="SPEC")
-@json_option
+@options.json_option
 def verify_command(source: str, as_json: bool) -> None:
-    spec = load_spec(source)
+    spec = options.load_spec(source)
     proof = verify(spec)
     if as_json:
         say_json(_as_json(spec, proof))
     elif proof.worst_case is None:
-        _say_unsafe(spec, proof.violations)
+        say(f"{bare(spec.name)} is not safe: {counted(len(proof.violations), 'violation')}.")
+        _say_findings(proof.violations, "")
     else:
         seconds = f"{proof.worst_case:,.15g} s"
         within = f"{duration(proof.worst_case)} ({seconds})" if proof.worst_case >= 60 else seconds
@@ -69,12 +71,6 @@ def _record(found: Violation) -> dict[str, object]:
     return {key: getattr(found, key) for key in keys}
 
 
-def _say_unsafe(spec: Spec, violations: tuple[Violation, ...]) -> None:
-    count = len(violations)
-    say(f"{bare(spec.name)} is not safe: {count:,} {'violation' if count == 1 else 'violations'}.")
-    _say_findings(violations, "")
-
-
 def _say_findings(findings: tuple[Violation, ...], kind: str) -> None:
     for found in findings[:_MOST_SHOWN]:
         say(f"\n{kind}{found.rule}: {found.message}")
@@ -92,7 +88,7 @@ def _events(events: tuple[str, ...]) -> str:
     "diagram",
     help=f"""Draw a spec, or the path that a job took.
 
-    {SPEC_HELP} A job is drawn on the spec stored with it, so --job needs no SPEC.
+    {options.SPEC_HELP} A job is drawn on the spec stored with it, so --job needs no SPEC.
 
     \b
     Examples:
@@ -110,9 +106,7 @@ def _events(events: tuple[str, ...]) -> str:
     show_default=True,
     help="svg needs Graphviz; markdown is a table.",
 )
-@click.option(
-    "--job", metavar="ID", shell_complete=complete_job, help="Mark the path that this job took."
-)
+@options.option_naming_job("--job", help="Mark the path that this job took.")
 def diagram_command(source: str | None, format: str, job: str | None) -> None:
     path = []
     if job is not None:
@@ -120,10 +114,10 @@ def diagram_command(source: str | None, format: str, job: str | None) -> None:
         spec = reg.spec(job)
         path = [row.event for row in reg.history(job)]
         # Deadlines and limits may differ: `delegate` stretches the lifecycle's.
-        if source is not None and load_spec(source).name != spec.name:
+        if source is not None and options.load_spec(source).name != spec.name:
             raise BadInput(f"job {job} runs {quoted(spec.name)}, not {source}; leave SPEC out")
     elif source is not None:
-        spec = load_spec(source)
+        spec = options.load_spec(source)
     else:
         raise click.UsageError("Give a SPEC, or --job ID.")
     say(diagram(spec, format, path=path).removesuffix("\n"))

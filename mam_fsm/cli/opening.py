@@ -22,11 +22,11 @@ def open_registry() -> "Registry":
 
 
 def find_registry() -> "Registry | None":
-    """Open the registry if there is one, so that a mistyped folder is not created."""
+    """Open the registry if there is one, so that only `--mirror` creates a mistyped folder."""
     from mam_fsm.registry.location import exists
 
-    is_wanted = click.get_current_context().find_root().params["mirror"]
-    return open_registry() if is_wanted or exists(location()) else None
+    has_mirror = click.get_current_context().find_root().params["mirror"]
+    return open_registry() if has_mirror or exists(location()) else None
 
 
 def existing_registry() -> "Registry":
@@ -36,14 +36,8 @@ def existing_registry() -> "Registry":
     return reg
 
 
-def find_registry_or_complain() -> "Registry | None":
-    if (reg := find_registry()) is None:
-        complain(f"there is no registry in {registry_name()}")
-    return reg
-
-
 def registry_or_empty() -> "Registry":
-    """Looking must not create a mistyped folder, so an empty registry stands in for it."""
+    """Open the registry. If there is none, say so, and return an empty temporary one."""
     import tempfile
 
     from mam_fsm.registry import Registry

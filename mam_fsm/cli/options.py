@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout, suppress
-from functools import wraps
+from functools import partial, wraps
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import click
 
+from mam_fsm import inside
 from mam_fsm.cli.opening import find_registry
 from mam_fsm.errors import BadInput, MamError, SpecError
 from mam_fsm.files import read_document, read_stream, read_text
@@ -25,41 +26,58 @@ from mam_fsm.text import MIB, describe, duration, one_line, parse_duration, sugg
 if TYPE_CHECKING:
     from mam_fsm.registry import Registry
 
-_COMPLETED_FROM = 200
-
-
-def completing(
-    words: "Callable[[Registry, str], Iterable[str]]",
-) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    """Make a completer from a function of the registry and of `--job`."""
-
-    def complete(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
-        with suppress(MamError), ctx.scope():
-            if reg := find_registry():
-                found = words(reg, ctx.params.get("id") or "")
-                return [word for word in found if word.startswith(start)]
-        return []
-
-    return complete
-
-
-@completing
-def complete_job(reg: "Registry", _: str) -> Iterable[str]:
-    jobs = reg.jobs(live=True) + reg.jobs(live=False, limit=_COMPLETED_FROM, newest_first=True)
-    return (job.id for job in jobs)
-
-
-@completing
-def complete_event(reg: "Registry", id: str) -> Iterable[str]:
-    return reg.spec(id).events(reg.get(id).state)
-
-
-@completing
-def complete_state(reg: "Registry", id: str) -> Iterable[str]:
-    return (state.name for state in reg.spec(id).states)
-
-
+Deadlines = Sequence[tuple[str, float]]
 SPEC_HELP = f"SPEC is {', '.join(BUILT_IN)}, a JSON or TOML file, or module:name."
+#: Completion offers every live job, and this many of the newest ended ones.
+_ENDED_JOBS_OFFERED = 200
+
+
+def seconds(text: str) -> float:
+    """Read a TIME."""
+    return parse_duration(text)
+
+
+def _deadline(text: str) -> tuple[str, float]:
+    state, _, span = text.rpartition("=")
+    if not state:
+        raise ValueError(f'"{one_line(text, 40)}" is not STATE=TIME, such as running=10m')
+    return state, seconds(span)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    """Read a JSON object, or the file that `@FILE` names."""
+    # orjson would round an integer past 64 bits. json keeps it whole, so that it is refused below.
+    import json
+
+    from mam_fsm.registry.inputs import encode_data
+
+    try:
+        data: dict[str, Any] = json.loads(read_text(text[1:]) if text.startswith("@") else text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"it is not JSON: {error}") from error
+    encode_data(data)
+    return data
+
+
+def job_id(text: str) -> str:
+    from mam_fsm.registry.inputs import check_id
+
+    return check_id(text)
+
+
+def read_task(task: str) -> str:
+    """Return the task, which `-` takes from standard input."""
+    return read_stream(sys.stdin.buffer, "the task", MIB).strip() if task == "-" else task
+
+
+def choose_spec(
+    source: str | None, deadlines: Deadlines, default: Spec | None = None
+) -> Spec | None:
+    """Return the spec that `--spec` and `--deadline` ask for, starting from `default`."""
+    if source is None and not deadlines:
+        return default
+    spec = default if default and source is None else load_spec(source or "lifecycle")
+    return _with_deadlines(spec, deadlines)
 
 
 def load_spec(source: str) -> Spec:
@@ -87,7 +105,7 @@ def name_of_spec(source: str) -> str:
     return load_spec(source).name if re.search(r"[/:]|\.(toml|json)$", source) else source
 
 
-def with_deadlines(spec: Spec, deadlines: Sequence[tuple[str, float]]) -> Spec:
+def _with_deadlines(spec: Spec, deadlines: Deadlines) -> Spec:
     """Return the spec with other clocks for some of its states and groups, or for the `job`."""
     table, wanted = spec.table, dict(deadlines)
     if len(wanted) < len(deadlines):
@@ -130,55 +148,35 @@ def _imported(source: str) -> Spec:
     return spec
 
 
-Deadlines = Sequence[tuple[str, float]]
+def _completer(
+    words: "Callable[[Registry, str], Iterable[str]]",
+) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Make a completer from a function of the registry and of `--job`."""
+
+    def complete(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
+        with suppress(MamError), ctx.scope():
+            if reg := find_registry():
+                found = words(reg, ctx.params.get("id") or "")
+                return [word for word in found if word.startswith(start)]
+        return []
+
+    return complete
 
 
-def seconds(text: str) -> float:
-    return parse_duration(text)
+@_completer
+def complete_job(reg: "Registry", _: str) -> Iterable[str]:
+    jobs = reg.jobs(live=True) + reg.jobs(live=False, limit=_ENDED_JOBS_OFFERED, newest_first=True)
+    return (job.id for job in jobs)
 
 
-def deadline(text: str) -> tuple[str, float]:
-    state, _, span = text.rpartition("=")
-    if not state:
-        raise ValueError(f'"{one_line(text, 40)}" is not STATE=TIME, such as running=10m')
-    return state, seconds(span)
+@_completer
+def complete_event(reg: "Registry", id: str) -> Iterable[str]:
+    return reg.spec(id).events(reg.get(id).state)
 
 
-def json_object(text: str) -> dict[str, Any]:
-    """Read a JSON object, or the file that `@FILE` names."""
-    # orjson would round an integer past 64 bits, where this lets it be refused.
-    import json
-
-    from mam_fsm.registry.inputs import encode_data
-
-    try:
-        data: dict[str, Any] = json.loads(read_text(text[1:]) if text.startswith("@") else text)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"it is not JSON: {error}") from error
-    encode_data(data)
-    return data
-
-
-def job_id(text: str) -> str:
-    from mam_fsm.registry.inputs import check_id
-
-    return check_id(text)
-
-
-def read_task(task: str) -> str:
-    """Return the task, which `-` takes from standard input."""
-    return read_stream(sys.stdin.buffer, "the task", MIB).strip() if task == "-" else task
-
-
-def choose_spec(
-    source: str | None, deadlines: Deadlines, default: "Spec | None" = None
-) -> "Spec | None":
-    """Return the spec that `--spec` and `--deadline` ask for."""
-    if source is None and not deadlines:
-        return default
-
-    spec = default if default and source is None else load_spec(source or "lifecycle")
-    return with_deadlines(spec, deadlines)
+@_completer
+def complete_state(reg: "Registry", id: str) -> Iterable[str]:
+    return (state.name for state in reg.spec(id).states)
 
 
 def takes_job(command: Callable[..., None]) -> Callable[..., None]:
@@ -187,7 +185,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
     @click.argument(
         "given", metavar="[ID]", type=job_id, required=False, shell_complete=complete_job
     )
-    @_job_option(required=False)
+    @_job_option()
     @wraps(command)
     def with_job(given: str | None, id: str | None, **others: Any) -> None:
         source = click.get_current_context().get_parameter_source("id")
@@ -200,9 +198,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
     return with_job
 
 
-def _ambient_job() -> str | None:
-    from mam_fsm import inside
-
+def _enclosing_job() -> str | None:
     return inside.variables().get(inside.JOB_ID) or None
 
 
@@ -212,54 +208,40 @@ def _required(ctx: click.Context, param: click.Parameter, id: str | None) -> str
     return id
 
 
-def _job_option(required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return click.option(
-        "-j",
-        "--job",
-        "id",
-        metavar="ID",
-        type=job_id,
-        default=_ambient_job,
-        callback=_required if required else None,
-        shell_complete=complete_job,
-        help="The job. Default: $MAM_JOB_ID, which exec sets.",
-    )
+#: Each makes an option as `click.option` does: one that takes a TIME, and one that names a job.
+time_option = partial(click.option, metavar="TIME", type=seconds)
+option_naming_job = partial(click.option, metavar="ID", type=job_id, shell_complete=complete_job)
 
-
+_job_option = partial(
+    option_naming_job,
+    "-j",
+    "--job",
+    "id",
+    default=_enclosing_job,
+    help="The job. Default: $MAM_JOB_ID, which exec sets.",
+)
+job_option = _job_option(callback=_required)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 reason_option = click.option("--reason", metavar="WORD", help="Why, in a word.")
 detail_option = click.option("--detail", metavar="TEXT", help="The longer story, for show.")
-job_option = _job_option(required=True)
-id_option = click.option(
-    "--id",
-    metavar="ID",
-    type=job_id,
-    shell_complete=complete_job,
-    help="A name for the new job, or a job that waits for an owner.",
+id_option = option_naming_job(
+    "--id", help="A name for the new job, or a job that waits for an owner."
 )
 data_option = click.option(
-    "--data", metavar="JSON|@FILE", type=json_object, help="Keys to store with the job."
+    "--data", metavar="JSON|@FILE", type=_json_object, help="Keys to store with the job."
 )
 spec_option = click.option(
-    "--spec",
-    metavar="SPEC",
-    help="lifecycle, unattended, a JSON or TOML file, or module:name.",
+    "--spec", metavar="SPEC", help="lifecycle, unattended, a JSON or TOML file, or module:name."
 )
 deadline_option = click.option(
     "--deadline",
     "deadlines",
     metavar="STATE=TIME",
-    type=deadline,
+    type=_deadline,
     multiple=True,
     help="Change the clock of a state, a group or the job: running=10m, job=8h. Repeatable.",
 )
-parent_option = click.option(
-    "--parent",
-    metavar="ID",
-    type=job_id,
-    shell_complete=complete_job,
-    help="A job whose end cancels this one.",
-)
+parent_option = option_naming_job("--parent", help="A job whose end cancels this one.")
 needs_option = click.option(
     "--needs",
     metavar="ID[,ID]",

@@ -24,26 +24,33 @@ if TYPE_CHECKING:
 REFUSED = 3
 
 _PASSWORD = re.compile(r"(\w:/+[^\s:/@]*:)\S+(?=@)|(password=)[^\s&]+", re.IGNORECASE)
-_MASK = r"\1\2***"
 _ERASE = "\r\x1b[K"
 _status_shown = threading.Event()
 
 
 def say(text: str, *, err: bool = False) -> None:
-    """Print a result, or with `err` progress. Escape codes in it are spelled out."""
+    """Print a result, or with `err` a line of progress. Escape codes in it are spelled out."""
     if err:
-        tell(printable(text))
+        print_error_line(printable(text))
     else:
         click.echo(printable(text))
 
 
-def tell(line: str) -> None:
-    """Print a line on standard error, over the status line if there is one."""
+def say_result(text: str, value: object, as_json: bool) -> None:
+    """Print a command's result: `text` for people, or `value` with `--json`."""
+    if as_json:
+        say_json(value)
+    else:
+        say(text)
+
+
+def print_error_line(line: str) -> None:
+    """Print a line as it is on standard error, in place of the status line if there is one."""
     _write_error(f"{_ERASE if _status_shown.is_set() else ''}{line}\n")
 
 
 def status_line(line: str) -> None:
-    """Draw a terminal's last line, which the next one replaces. An empty one removes it."""
+    """Draw a terminal's last line, in place of the one drawn before. An empty line removes it."""
     if line:
         _status_shown.set()
     if _status_shown.is_set():
@@ -53,7 +60,7 @@ def status_line(line: str) -> None:
 
 
 def _write_error(text: str) -> None:
-    # A job does not fail because nobody reads about it.
+    # A closed standard error must not fail the job whose progress goes there.
     if sys.stderr is not None:
         try:
             sys.stderr.write(text)
@@ -64,11 +71,11 @@ def _write_error(text: str) -> None:
 
 def complain(message: str) -> None:
     """Print an error or a warning, on one line."""
-    tell(f"mam-fsm: {one_line(without_passwords(message), 2000)}")
+    print_error_line(f"mam-fsm: {one_line(without_passwords(message), 2000)}")
 
 
 def without_passwords(text: str) -> str:
-    return _PASSWORD.sub(_MASK, text)
+    return _PASSWORD.sub(r"\1\2***", text)
 
 
 def discard(stream: TextIO) -> None:
@@ -78,7 +85,7 @@ def discard(stream: TextIO) -> None:
 
 
 def say_json(value: object) -> None:
-    """Print one JSON value on one line."""
+    """Print one JSON value on one line. An attrs instance in it is written as its `record`."""
     click.echo(as_json(value))
 
 
@@ -100,34 +107,36 @@ def as_json(value: object) -> bytes:
 
 
 def record(value: Any) -> dict[str, Any]:
-    """A job, a transition or a note, as `--json` gives it."""
+    """Return the fields of a job, a transition or a note, as `--json` gives them."""
     import attrs
 
     fields = attrs.asdict(value, recurse=False)
     if "data" in fields:
-        # Release 0.2 stored data that is too deep to be written inside anything else.
+        # Stored data can nest as deeply as orjson writes, which leaves no level for the job.
         fields["data"] = orjson.Fragment(orjson.dumps(fields["data"]))
     return fields
 
 
 def say_state(job: "Job", as_json: bool) -> None:
-    if as_json:
-        say_json(record(job))
-    else:
-        say(job.state)
+    say_result(job.state, job, as_json)
 
 
-def exit_with(job: "Job") -> None:
-    """Leave with status 1, and the cause, unless an ended job succeeded."""
+def complain_of(job: "Job") -> None:
+    """Print why an ended job did not succeed."""
     from mam_fsm.registry import JobFailed
 
+    complain(str(JobFailed(job)))
+
+
+def exit_unless_success(job: "Job") -> None:
+    """If an ended job did not succeed, print why, and exit with status 1."""
     if job.outcome != "success":
-        complain(str(JobFailed(job)))
+        complain_of(job)
         sys.exit(1)
 
 
 class LogPrinter(logging.Handler):
-    """Prints the library's log, a line each. A command that polls tells of a fault once."""
+    """Prints the library's log, a line each. A warning that repeats is printed once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -138,7 +147,7 @@ class LogPrinter(logging.Handler):
         if record.exc_info and record.exc_info[1]:
             message += f": {describe(record.exc_info[1])}"
         if record.levelno < logging.WARNING:
-            tell(f"{time.strftime('%H:%M:%S')}  {one_line(message, 500)}")
+            print_error_line(f"{time.strftime('%H:%M:%S')}  {one_line(message, 500)}")
         elif message not in self._warned:
             if len(self._warned) >= 1000:
                 self._warned.clear()

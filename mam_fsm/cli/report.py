@@ -13,25 +13,22 @@ from mam_fsm.cli import layout, options, orphans
 from mam_fsm.cli.job_lines import task_of, usage_words
 from mam_fsm.cli.layout import cell
 from mam_fsm.cli.opening import command_prefix, registry_or_empty
-from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import record, say_json
 from mam_fsm.machine.wording import abridged
 from mam_fsm.registry import summary
 from mam_fsm.registry.summary import Line
-from mam_fsm.text import duration
+from mam_fsm.text import counted, duration
 
 
 @click.command("report")
-@click.option(
+@options.time_option(
     "--since",
-    metavar="TIME",
-    type=options.seconds,
     default="1d",
     show_default=True,
     help="How far back to look for jobs that ended.",
 )
 @click.option("--full", is_flag=True, help="Do not shorten it to fit a terminal.")
-@json_option
+@options.json_option
 def report_command(since: float, full: bool, as_json: bool) -> None:
     """Sum up recent work, with what needs a person first.
 
@@ -51,13 +48,11 @@ def report_command(since: float, full: bool, as_json: bool) -> None:
     top = [_headline(lines, since), *_needing_a_person([n for n in lines if n.needs_a_person])]
     rest = [line for line in lines if not line.needs_a_person]
     has_work = any(n.job.data.get("changed", "nothing") != "nothing" and _branch(n) for n in rest)
-    end = [Text("To take a job's work: git merge BRANCH", "dim")] * has_work
-    # The shell's prompt, the table's heading, a blank line and the count of what is left out.
-    room = (
-        len(rest)
-        if full or not width
-        else max(shutil.get_terminal_size().lines - len(top + end) - 4, 5)
-    )
+    end = [Text("To take a job's work: git merge BRANCH", "dim")] if has_work else []
+    room = len(rest)
+    if width and not full:
+        # Four lines are the shell's prompt, the heading, a blank and the count of what is left out.
+        room = max(shutil.get_terminal_size().lines - len(top + end) - 4, 5)
     layout.draw(layout.cut(text, width) for text in (*top, *_others(rest, room, width), *end))
 
 
@@ -91,10 +86,11 @@ def _headline(lines: list[Line], since: float) -> Text:
     text = Text(f"Last {duration(since)}: {counts or 'no jobs'}", "bold")
     if retried := sum(line.job.retried_as is not None for line in lines):
         text.append(f" ({retried:,} retried)", "not bold")
-    spent = [f"{totals['rounds']:,} rounds"] * bool(totals["rounds"]) + [
-        usage_words(totals["usage"])
-    ]
-    return Text.assemble(text, *(f" · {part}" for part in spent if part))
+    if totals["rounds"]:
+        text.append(f" · {counted(totals['rounds'], 'round')}", "not bold")
+    if used := usage_words(totals["usage"]):
+        text.append(f" · {used}", "not bold")
+    return text
 
 
 def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
@@ -105,46 +101,40 @@ def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
     for line in lines:
         if line.panes_at_work:
             what = f"has no owner, and {'; '.join(line.panes_at_work)}"
-            yield from _to_do(line, what, f"{mam} cancel {line.job.id}")
-    lines = [line for line in lines if line.is_stuck]
-    knocked_on = [line.job.id for line in lines if line.job.reason == "dependency_failed"]
-    held = [(line.job.id, line.waiting) for line in lines if line.waiting and line.waiting.limit]
-    if held:
-        ids, first = [id for id, _ in held], held[0][1]
-        yield Text.assemble(
-            layout.mark(None), " ", cell(f"{abridged(ids)}: waiting for {first.words}")
-        )
+            yield from _to_do(line.job.outcome, line.job.id, what, f"{mam} cancel {line.job.id}")
+    stuck = [line for line in lines if line.is_stuck]
+    never_started = [line.job.id for line in stuck if line.job.reason == "dependency_failed"]
+    held = {line.job.id: line.waiting for line in stuck if line.waiting and line.waiting.limit}
+    if first := next(iter(held.values()), None):
+        what = f"{abridged([*held])}: waiting for {first.words}"
         option = str(first.limit).replace("_", "-")
-        yield Text.assemble("    ", cell(f"{mam} limits --{option} N", "dim"))
-    for line in sorted(lines, key=lambda line: line.waiting is None):
+        yield from _to_do(None, None, what, f"{mam} limits --{option} N")
+    for line in sorted(stuck, key=lambda line: line.waiting is None):
         job, waiting = line.job, line.waiting
-        if job.id in knocked_on or (waiting and waiting.limit):
+        if job.id in never_started or job.id in held:
             continue
-        if waiting:
-            what = f"waits for {waiting.words}"
-            next_step = (
-                f"send -j {job.id} {waiting.events[0]}" if waiting.events else f"show {job.id}"
-            )
+        if waiting is None:
+            what, step = _failure(line), f"show {job.id}; {mam} retry {job.id}"
         else:
-            what, next_step = _failure(line), f"show {job.id}; {mam} retry {job.id}"
-        yield from _to_do(line, what, f"{mam} {next_step}")
-    if knocked_on:
-        words = (
-            f"{len(knocked_on):,} never started, for a failed dependency: {abridged(knocked_on)}"
-        )
-        yield Text.assemble(layout.mark("failure"), " ", cell(words))
-        yield Text.assemble("    ", cell(f"{mam} retry --failed", "dim"))
+            what = f"waits for {waiting.words}"
+            step = f"send -j {job.id} {waiting.events[0]}" if waiting.events else f"show {job.id}"
+        yield from _to_do(job.outcome, job.id, what, f"{mam} {step}")
+    if ids := never_started:
+        what = f"{len(ids):,} never started, for a failed dependency: {abridged(ids)}"
+        yield from _to_do("failure", None, what, f"{mam} retry --failed")
 
 
-def _to_do(line: Line, what: str, command: str) -> Iterator[Text]:
-    job = line.job
-    yield Text.assemble(layout.mark(job.outcome), " ", cell(job.id, "bold"), " ", cell(what))
+def _to_do(outcome: str | None, id: str | None, what: str, command: str) -> Iterator[Text]:
+    """Yield a problem, of one job or of several, and below it the command for the next step."""
+    whose = [cell(id, "bold")] if id else []
+    yield Text(" ").join([layout.mark(outcome), *whose, cell(what)])
     yield Text.assemble("    ", cell(command, "dim"))
 
 
 def _failure(line: Line) -> str:
     job = line.job
-    facts = filter(None, (_rounds(line), _took(line), usage_words(job.usage), _branch(line)))
+    rounds = counted(line.rounds, "round") if line.rounds else ""
+    facts = filter(None, (rounds, _took(line), usage_words(job.usage), _branch(line)))
     why, detail = job.reason, job.detail or ""
     if job.reason == "limit" and line.rounds and (objection := detail.partition("\n")[2]):
         why, detail = "ran out of tries", objection
@@ -180,19 +170,14 @@ def _result(line: Line) -> str:
     if job.outcome is None:
         return f"{job.state}, waits for {line.waiting.words}" if line.waiting else job.state
     if job.outcome != "success":
-        return f"{job.state} ({job.reason})" + (
-            f", retried as {job.retried_as}" * bool(job.retried_as)
-        )
+        retry = f", retried as {job.retried_as}" if job.retried_as else ""
+        return f"{job.state} ({job.reason}){retry}"
     changed = job.data.get("changed") if "worktree" in job.data else None
     return "changed nothing" if changed == "nothing" else str(changed or task_of(job) or job.state)
 
 
-def _rounds(line: Line) -> str:
-    return f"{line.rounds} round{'s' * (line.rounds != 1)}" if line.rounds else ""
-
-
 def _took(line: Line) -> str:
-    return " ".join(duration(line.seconds).split()[:2]) if line.seconds else ""
+    return duration(line.seconds, units=2) if line.seconds else ""
 
 
 def _branch(line: Line) -> str:

@@ -152,8 +152,9 @@ def root(registry_dir: str | None, mirror: bool) -> None:
 
 
 def run() -> None:
+    """Run the command line in `sys.argv`, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # We flush what we print. PYTHONUNBUFFERED would make each line of a table a system call.
+        # PYTHONUNBUFFERED would make each line of a table a system call. Each printer flushes.
         sys.stdout.reconfigure(errors="backslashreplace", write_through=False)
     logging.getLogger("mam_fsm").addHandler(LogPrinter())
     try:

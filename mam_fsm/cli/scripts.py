@@ -3,7 +3,6 @@
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,11 +12,24 @@ from mam_fsm.agents.process import ending, find_program
 from mam_fsm.cli import options
 from mam_fsm.cli.govern import load_policy, policy_option
 from mam_fsm.cli.opening import open_registry
-from mam_fsm.cli.options import json_option
-from mam_fsm.cli.output import REFUSED, complain, exit_with, say, say_json
-from mam_fsm.governor import Decision, Governor, Pickup, Policy, evaluate_spawn
+from mam_fsm.cli.output import (
+    REFUSED,
+    complain,
+    complain_of,
+    exit_unless_success,
+    say_result,
+)
+from mam_fsm.governor import Decision, Governor, Policy, evaluate_spawn
 from mam_fsm.launch.script import GRACE, run_script
 from mam_fsm.launch.spawn import COMMAND_SPEC, SpawnCommand, pick_up
+
+_PICKUP_STATUS = {
+    "CLOSEOUT_DONE": 0,
+    "LAUNCH_FAILED": 1,
+    "BAD_RESULT": 2,
+    "SPAWN_GOVERNOR_BLOCKED": REFUSED,
+    "OWNER_PROOF_FAILED": REFUSED,
+}
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -27,10 +39,8 @@ from mam_fsm.launch.spawn import COMMAND_SPEC, SpawnCommand, pick_up
 @options.deadline_option
 @options.parent_option
 @options.needs_option
-@click.option(
+@options.time_option(
     "--grace",
-    metavar="TIME",
-    type=options.seconds,
     default=f"{GRACE:g}s",
     show_default=True,
     help="How long CMD may go on once its job has succeeded.",
@@ -63,24 +73,15 @@ def exec_command(
     scope = open_registry().job(chosen, id, data, adopt=True, parent=parent, needs=needs)
     ran = run_script(scope, argv, grace=grace)
     if ran.interrupt == signal.SIGINT and (ran.status or ran.job.outcome != "success"):
-        with suppress(SystemExit):
-            exit_with(ran.job)
+        if ran.job.outcome != "success":
+            complain_of(ran.job)
         raise KeyboardInterrupt
-    exit_with(ran.job)
+    exit_unless_success(ran.job)
     if ran.status is None:
         complain(f"job {ran.job.id} is {ran.job.state}, so {argv[0]} was stopped; see --grace")
     elif ran.status:
         complain(f"job {ran.job.id} is {ran.job.state}, but {argv[0]} then {ending(ran.status)}")
         sys.exit(1)
-
-
-EXIT_STATUS = {
-    "CLOSEOUT_DONE": 0,
-    "LAUNCH_FAILED": 1,
-    "BAD_RESULT": 2,
-    "SPAWN_GOVERNOR_BLOCKED": REFUSED,
-    "OWNER_PROOF_FAILED": REFUSED,
-}
 
 
 @click.command("pickup")
@@ -99,7 +100,7 @@ EXIT_STATUS = {
 @click.option("--marker", type=click.Path(), help="With --counters: the circuit's marker.")
 @click.option("--flag", type=click.Path(), help="With --counters: gets `blocked` at a trip.")
 @click.option("--live", is_flag=True, help="With --counters: a spawn is still live.")
-@json_option
+@options.json_option
 def pickup_command(
     file: str,
     argv: tuple[str, ...],
@@ -135,7 +136,13 @@ def pickup_command(
         raise click.UsageError("--counters makes no job for --spec, --deadline or --detach.")
     else:
         governor = partial(_ask_files, counters, policy, **on_files)
-    _report(pick_up(file, spawn, governor, owner_gate=owner_gate, detach=detach), as_json)
+    picked = pick_up(file, spawn, governor, owner_gate=owner_gate, detach=detach)
+    if picked.detail and not as_json:
+        complain(picked.detail)
+    decision = None if picked.decision is None else picked.decision.to_dict()
+    result = {"verdict": picked.verdict, "detail": picked.detail, "decision": decision}
+    say_result(picked.verdict, result, as_json)
+    sys.exit(_PICKUP_STATUS[picked.verdict])
 
 
 def _ask_files(
@@ -152,14 +159,3 @@ def _ask_files(
         policy=policy,
     )
     return Decision.from_dict(record)
-
-
-def _report(picked: Pickup, as_json: bool) -> None:
-    if as_json:
-        decision = picked.decision and picked.decision.to_dict()
-        say_json({"verdict": picked.verdict, "detail": picked.detail, "decision": decision})
-    else:
-        if picked.detail:
-            complain(picked.detail)
-        say(picked.verdict)
-    sys.exit(EXIT_STATUS[picked.verdict])

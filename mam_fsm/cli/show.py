@@ -14,15 +14,43 @@ from mam_fsm.cli import layout, options, orphans
 from mam_fsm.cli.job_lines import headline, task_of, usage_words
 from mam_fsm.cli.layout import between, cell, clock, padded, quoted, state_cell
 from mam_fsm.cli.opening import command_prefix, existing_registry
-from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import record, say_json
 from mam_fsm.registry import Clock, Entry, Job, Transition, summary
 
 _SHOWN_LINES = 24
 
 
-def reports_left(log: Sequence[Entry]) -> list[str]:
-    """A report that was read whole is deleted, so any that is still there has more to tell."""
+@click.command("show")
+@options.takes_job
+@click.option("--full", is_flag=True, help="Do not shorten long texts on a terminal.")
+@options.json_option
+def show_command(id: str, full: bool, as_json: bool) -> None:
+    """Tell a job's story: its states, its reports, and why it ended.
+
+    \b
+    Examples:
+      mam-fsm show 7f3a
+      mam-fsm show --job 7f3a --json | jq -r .data.result
+    """
+    reg = existing_registry()
+    job = reg.get(id)
+    history, log, clocks = reg.history(id)[: job.version], reg.log(id), reg.clocks(id)
+    waiting = summary.waiting_of(reg.core, id)
+    waits_for = waiting.words if waiting else None
+    panes = orphans.at_work(reg, [id]).get(id, [])
+    if as_json:
+        lists = {"history": history, "notes": reg.notes(id), "log": log, "clocks": clocks}
+        left = {"reports_left": _reports_left(log), "panes_at_work": panes}
+        say_json(record(job) | lists | {"waits_for": waits_for} | left)
+        return
+    width = layout.terminal_width()
+    most = None if full or width is None else _SHOWN_LINES
+    story = Story(job, history, log, clocks, waits_for, panes, layout.now(reg), width, most)
+    layout.draw(story.lines())
+
+
+def _reports_left(log: Sequence[Entry]) -> list[str]:
+    """Return the report files that are still on disk. One that was read whole is deleted."""
     paths = (entry.facts.get("saved", entry.facts).get("report") for entry in log)
     return [
         path for path in dict.fromkeys(paths) if isinstance(path, str) and os.path.lexists(path)
@@ -31,6 +59,8 @@ def reports_left(log: Sequence[Entry]) -> list[str]:
 
 @attrs.frozen
 class Story:
+    """All that `show` prints about a job, and the room that it has."""
+
     job: Job
     history: Sequence[Transition]
     log: Sequence[Entry]
@@ -51,7 +81,7 @@ class Story:
             yield Text()
             yield cell(f"With no owner, {'; '.join(self.panes_at_work)}. To stop it:", "yellow")
             yield Text.assemble("  ", cell(f"{command_prefix()} cancel {self.job.id}"))
-        if left := reports_left(self.log):
+        if left := _reports_left(self.log):
             yield Text()
             why = "late, bad or cut" if self.job.outcome else "not yet read, or cut"
             yield Text(f"Reports still on disk ({why}):", "yellow")
@@ -60,7 +90,11 @@ class Story:
 
     def _fields(self) -> Iterator[Text]:
         job = self.job
-        data = {key: value for key, value in job.data.items() if not self._is_told(key, value)}
+        data = {
+            key: value
+            for key, value in job.data.items()
+            if not self._is_shown_elsewhere(key, value)
+        }
         fields = [
             ("task", task_of(job)),
             ("created", f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
@@ -87,15 +121,14 @@ class Story:
         return f"{(self.job.deadline_at or self.now).astimezone():%a %H:%M:%S}"
 
     def _has_many_clocks(self) -> bool:
-        """The timeline's last line tells of a state's own deadline."""
+        """Say whether a clock runs besides the state's own, which the timeline shows."""
         return any(clock.kind != "state" for clock in self.clocks)
 
     def _clock(self, clock: Clock) -> str:
         whose = {"job": "the job", "heartbeat": "its heartbeat"}.get(clock.kind, clock.name)
         return f"{whose}: {clock.event} in {layout.roughly(self.now, clock.due_at)}"
 
-    def _is_told(self, key: str, value: object) -> bool:
-        """Say whether a key of the data is shown elsewhere."""
+    def _is_shown_elsewhere(self, key: str, value: object) -> bool:
         if key == "result" and isinstance(value, str):
             return any(value in (row.detail or "") for row in self.history)
         return key == "task" and isinstance(value, str)
@@ -132,32 +165,3 @@ class Story:
 
     def _quoted(self, text: str | None, margin: str) -> Iterator[Text]:
         return quoted(text or "", margin, self.width, self.most)
-
-
-@click.command("show")
-@options.takes_job
-@click.option("--full", is_flag=True, help="Do not shorten long texts on a terminal.")
-@json_option
-def show_command(id: str, full: bool, as_json: bool) -> None:
-    """Tell a job's story: its states, its reports, and why it ended.
-
-    \b
-    Examples:
-      mam-fsm show 7f3a
-      mam-fsm show --job 7f3a --json | jq -r .data.result
-    """
-    reg = existing_registry()
-    job = reg.get(id)
-    history, log, clocks = reg.history(id)[: job.version], reg.log(id), reg.clocks(id)
-    waiting = summary.waiting_of(reg.core, id)
-    waits_for = waiting.words if waiting else None
-    panes = orphans.at_work(reg, [id]).get(id, [])
-    if as_json:
-        lists = {"history": history, "notes": reg.notes(id), "log": log, "clocks": clocks}
-        left = {"reports_left": reports_left(log), "panes_at_work": panes}
-        say_json(record(job) | lists | {"waits_for": waits_for} | left)
-        return
-    width = layout.terminal_width()
-    most = None if full or width is None else _SHOWN_LINES
-    story = Story(job, history, log, clocks, waits_for, panes, layout.now(reg), width, most)
-    layout.draw(story.lines())

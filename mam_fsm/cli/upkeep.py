@@ -11,15 +11,16 @@ import click
 from mam_fsm.cli import options
 from mam_fsm.cli.opening import (
     find_registry,
-    find_registry_or_complain,
     open_registry,
+    registry_name,
     registry_or_empty,
 )
-from mam_fsm.cli.options import json_option
-from mam_fsm.cli.output import record, say, say_json
+from mam_fsm.cli.output import complain, say, say_json, say_result
 from mam_fsm.errors import RegistryError, RegistryReplaced
 from mam_fsm.registry import Job, Limits, limits, pruning
+from mam_fsm.text import counted
 
+log = logging.getLogger("mam_fsm")
 _HELP = {
     "turns_per_day": "Agents' turns in any 24 hours.",
     "tokens_per_day": "Input and output tokens in any 24 hours.",
@@ -52,7 +53,7 @@ def _number(name: str, text: str) -> float | None:
 
 @click.command("limits")
 @_limit_options
-@json_option
+@options.json_option
 def limits_command(as_json: bool, **given: str | None) -> None:
     """Show or change the limits that every agent's turn must pass.
 
@@ -65,7 +66,7 @@ def limits_command(as_json: bool, **given: str | None) -> None:
       mam-fsm limits --turns-per-day none
     """
     changes: dict[str, Any] = {n: _number(n, text) for n, text in given.items() if text is not None}
-    Limits(**changes)  # a bad one must not create a registry
+    Limits(**changes)  # refuses a bad limit before a registry is created for it
     reg = open_registry() if changes else registry_or_empty()
     if changes:
         reg.core.write(lambda tx: limits.change(tx, changes))
@@ -82,13 +83,9 @@ def limits_command(as_json: bool, **given: str | None) -> None:
         say(f"{name:15} {'none' if value is None else f'{value:,.10g}':>10}  {use}".rstrip())
 
 
-log = logging.getLogger("mam_fsm")
-_DAY = 86400
-
-
 @click.command("sweep")
-@click.option("--every", metavar="TIME", type=options.seconds, help="Go on until interrupted.")
-@json_option
+@options.time_option("--every", help="Go on until interrupted.")
+@options.json_option
 def sweep_command(every: float | None, as_json: bool) -> None:
     """Record passed deadlines and lost owners, and print those jobs.
 
@@ -100,12 +97,13 @@ def sweep_command(every: float | None, as_json: bool) -> None:
       mam-fsm sweep
       mam-fsm --mirror sweep --every 5 &
     """
-    if every is not None and not 0 < every <= _DAY:
+    if every is not None and not 0 < every <= limits.DAY:
         raise click.UsageError("--every must be above 0, and at most a day.")
-    reg = find_registry_or_complain()
     if every is None:
-        _say_moved(reg.sweep() if reg else [], as_json)
+        _say_moved(registry_or_empty().sweep(), as_json)
         return
+    if (reg := find_registry()) is None:
+        complain(f"there is no registry in {registry_name()} yet")
     while True:
         try:
             reg = reg or find_registry()
@@ -120,23 +118,21 @@ def sweep_command(every: float | None, as_json: bool) -> None:
 
 def _say_moved(jobs: list[Job], as_json: bool) -> None:
     if as_json:
-        say_json([record(job) for job in jobs])
+        say_json(jobs)
         return
     for job in jobs:
         say(f"{job.id} {job.state} ({job.reason})")
 
 
 @click.command("prune")
-@click.option(
+@options.time_option(
     "--older-than",
-    metavar="TIME",
-    type=options.seconds,
     default="7d",
     show_default=True,
     help="How long ago a job must have ended.",
 )
 @click.option("--candidates", is_flag=True, help="Also trim the governor's old candidates.")
-@json_option
+@options.json_option
 def prune_command(older_than: float, candidates: bool, as_json: bool) -> None:
     """Delete old ended jobs and their histories. Live jobs stay, and so do their families.
 
@@ -150,15 +146,12 @@ def prune_command(older_than: float, candidates: bool, as_json: bool) -> None:
     from mam_fsm.delegation import worktrees
     from mam_fsm.governor import Governor
 
-    reg = find_registry_or_complain()
+    reg = registry_or_empty()
     count = 0
-    for row in pruning.prune(reg.core, older_than) if reg else ():
+    for row in pruning.prune(reg.core, older_than):
         count += 1
         if kept := worktrees.tidy_up(row):
             say(f"kept {kept}, which holds work that is on no branch", err=True)
-    if reg and candidates:
+    if candidates:
         say(f"trimmed the candidates of {Governor(reg).prune(older_than):,} decisions", err=True)
-    if as_json:
-        say_json({"pruned": count})
-    else:
-        say(f"pruned {count:,} {'job' if count == 1 else 'jobs'}")
+    say_result(f"pruned {counted(count, 'job')}", {"pruned": count}, as_json)
