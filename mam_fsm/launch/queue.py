@@ -20,9 +20,10 @@ from mam_fsm.registry import Job
 from mam_fsm.text import describe
 
 _POLL = 0.25
+#: Seconds to wait after the governor itself has failed.
 _AFTER_FAULT = 10
 # Without -P, a project's own click.py or queue.py would be imported in place of ours.
-_OWNER = (sys.executable, "-P", "-m", "mam_fsm.launch.owner")
+_OWNER = (sys.executable, "-P", "-m", "mam_fsm.launch.spawn")
 log = logging.getLogger("mam_fsm")
 
 
@@ -41,9 +42,14 @@ class QueueRunner:
     #: The refusal that holds the head of the queue.
     holding: Decision | None = None
     resume_at: float = 0
+    #: Whether any spawn has not succeeded.
     failed: bool = False
 
     def run(self, follow: bool, stops: list[int]) -> None:
+        """Run until nothing more can be spawned or, with `follow`, until stopped.
+
+        The caller's signal handler adds to `stops`. Owners get the first of those signals.
+        """
         while not stops:
             # A spawn may submit just before it exits, so the queue is read after the owners.
             try:
@@ -54,11 +60,8 @@ class QueueRunner:
                 if not follow or isinstance(error, RegistryReplaced):
                     raise
                 log.warning("%s", error)
-            if not (
-                follow
-                or self.owners
-                or (self.holding is not None and _ends_by_itself(self.holding))
-            ):
+            is_waiting = self.holding is not None and _ends_by_itself(self.holding)
+            if not (follow or self.owners or is_waiting):
                 return
             time.sleep(_POLL)
         for owner in self.owners.values():
@@ -96,7 +99,7 @@ class QueueRunner:
         try:
             self.owners[job_id] = subprocess.Popen(
                 [*_OWNER, job_id, *self.command.argv],
-                # The owner can outlive our password file. It keeps the password from the command.
+                # The owner may outlive our password file, so it gets the URL with the password.
                 env=os.environ | env | {inside.REGISTRY: str(reg.core.where)},
                 stdin=subprocess.DEVNULL,
                 stdout=self.stdout,

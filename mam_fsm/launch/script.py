@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Self
 
 import attrs
 
 from mam_fsm import inside
 from mam_fsm.agents.process import ending, environment, find_program
 from mam_fsm.errors import BadInput, JobFinished
-from mam_fsm.launch.process_group import ScriptGroup
 from mam_fsm.registry import Job, JobFailed, Scope
 from mam_fsm.signals import STOPS, handling
 from mam_fsm.text import one_line
@@ -29,9 +29,21 @@ _PASSED_ON = (
     signal.SIGWINCH,
 )
 _POLL = 0.05
+#: The default seconds that a script may go on once its job has succeeded.
 GRACE = 5.0
 #: Time for a script that has failed its own job to say why.
 _GRACE_AFTER_FAILURE = 1.0
+#: Seconds from SIGTERM to SIGKILL.
+_KILL_AFTER = 2
+
+# The guard leads the group, and reads a pipe that ends when this process does, even by SIGKILL.
+# It keeps the default answer to Ctrl-Z and to terminal access, so it stops when the group does.
+_GUARD = f"""
+trap '' HUP INT QUIT TERM USR1 USR2
+echo
+read _
+kill -s TERM 0; kill -s CONT 0; command -p sleep {_KILL_AFTER}; kill -s KILL 0
+"""
 
 
 @attrs.frozen
@@ -64,7 +76,7 @@ def run_script(
         _wait_for_needs(scope, caught)
         ours = scope.registry.core.child_variables()
         ours |= {inside.JOB_ID: scope.id, inside.OWNER: scope.ownership.token}
-        # A script is no agent, even if one started it. Its job's place in the tree says so.
+        # A script has no role, even if an agent started it: the job's origin records that.
         variables = environment({inside.ROLE: None, **(env or {}), **ours})
         try:
             script = group.start(argv, variables)
@@ -99,7 +111,7 @@ def _wait_for_needs(scope: Scope, caught: list[int]) -> None:
 
 def _supervise(
     scope: Scope,
-    group: ScriptGroup,
+    group: "ScriptGroup",
     script: "subprocess.Popen[bytes]",
     caught: list[int],
     grace: float,
@@ -108,8 +120,8 @@ def _supervise(
     ended, passed_on, stop_at = threading.Event(), 0, float("inf")
     with scope.on_end(ended.set):
         while time.monotonic() < stop_at:
-            # After a quick Ctrl-Z and `fg`, nobody would wake us from a late stop. So SIGCONT goes
-            # last, which is not the order that Python handles them in, and before we look.
+            # After a quick Ctrl-Z and `fg`, Python handles SIGCONT first. In that order the group
+            # would stay stopped, and `follow_stop` would stop this process too.
             for number in sorted(caught[passed_on:], key=lambda n: n == signal.SIGCONT):
                 group.signal(number)
                 passed_on += 1
@@ -140,3 +152,124 @@ def _end(scope: Scope, name: str, status: int, interrupt: int | None) -> None:
             scope.send("cancel", "interrupted", f"after {signal.Signals(interrupt).name}, {detail}")
         else:
             scope.send("fail", "exception" if status else "abandoned", detail)
+
+
+class ScriptGroup:
+    """A script's process group, which shares our terminal and cannot outlive this process.
+
+    A group of its own lets us stop the script's children and no other process. But a terminal
+    serves one group at a time, so this class passes the terminal back and forth as a shell does.
+    """
+
+    def __init__(self) -> None:
+        self._script: subprocess.Popen[bytes] | None = None
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        assert self._guard.stdout
+        with self._guard.stdout as ready:
+            ready.readline()
+        self._tty: int | None = None
+        with suppress(OSError):
+            self._tty = os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def start(self, argv: Sequence[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+        self._offer_terminal()
+        # Descriptors that our caller opened, as in `3<file`, are the script's.
+        self._script = subprocess.Popen(
+            argv, env=env, process_group=self._guard.pid, close_fds=False
+        )
+        return self._script
+
+    def signal(self, number: int) -> bool:
+        """Signal every process in the group, and say whether there was one."""
+        try:
+            os.killpg(self._guard.pid, number)
+        except (ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
+            return False
+        return True
+
+    def has_terminal(self) -> bool:
+        return self._foreground() == self._guard.pid
+
+    def follow_stop(self) -> None:
+        """If the group has stopped, give it the terminal that it wants, or else stop with it."""
+        if self._tty is None or self._guard.returncode is not None:
+            return
+        pid, status = os.waitpid(self._guard.pid, os.WNOHANG | os.WUNTRACED)
+        if not pid:
+            return
+        if not os.WIFSTOPPED(status):
+            self._guard.returncode = os.waitstatus_to_exitcode(status)
+            return
+        number = os.WSTOPSIG(status)
+        if number == signal.SIGSTOP:
+            return
+        if number != signal.SIGTSTP and self._foreground() == os.getpgrp():
+            self._give_terminal(self._guard.pid)
+        else:
+            self._suspend(number)
+            self._offer_terminal()
+        self.signal(signal.SIGCONT)
+
+    def __exit__(self, *_: object) -> None:
+        script, guard = self._script, self._guard
+        self.signal(signal.SIGTERM)
+        self.signal(signal.SIGCONT)
+        kill_at = time.monotonic() + _KILL_AFTER
+        _wait_until(lambda: script is None or script.poll() is not None, kill_at)
+        if script is not None and script.poll() is None:
+            self.signal(signal.SIGKILL)
+            script.kill()  # it may have left the group
+            _wait_until(lambda: script.poll() is not None, kill_at + _KILL_AFTER)
+        if self.has_terminal():
+            self._give_terminal(os.getpgrp())
+        guard.kill()
+        guard.wait()
+        if not _wait_until(lambda: not self.signal(0), kill_at):
+            self.signal(signal.SIGKILL)
+        assert guard.stdin
+        guard.stdin.close()
+        if self._tty is not None:
+            os.close(self._tty)
+
+    def _suspend(self, number: int) -> None:
+        """Stop as the script did, so that our shell takes over. Returns at `fg` or `bg`."""
+        passed_on = number == signal.SIGTSTP and not self.has_terminal()
+        if self.has_terminal():
+            self._give_terminal(os.getpgrp())
+        handler = signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid() if passed_on else 0, number)
+        signal.signal(number, handler)
+
+    def _offer_terminal(self) -> None:
+        # A pager or a calling script may share our group. Then the script gets the terminal only
+        # once it reads from it.
+        if self._foreground() == os.getpid() and os.isatty(0) and os.isatty(1):
+            self._give_terminal(self._guard.pid)
+
+    def _foreground(self) -> int | None:
+        with suppress(OSError):  # the terminal has hung up
+            return None if self._tty is None else os.tcgetpgrp(self._tty)
+        return None
+
+    def _give_terminal(self, group: int) -> None:
+        assert self._tty is not None
+        # A process in the background is stopped for this call unless it blocks SIGTTOU.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+        with suppress(OSError):
+            os.tcsetpgrp(self._tty, group)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _wait_until(condition: Callable[[], bool], end: float) -> bool:
+    while not (met := condition()) and time.monotonic() < end:
+        time.sleep(0.01)
+    return met

@@ -1,7 +1,12 @@
-"""Running a command for a spawn that the governor has allowed."""
+"""Running a command for a spawn that the governor has allowed.
+
+`python -m mam_fsm.launch.spawn JOB_ID CMD…` is the process that owns one spawn's job. The queue's
+runner starts it, and reads from the registry how the job ended.
+"""
 
 import signal
 import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,12 +17,13 @@ import attrs
 
 from mam_fsm import inside
 from mam_fsm.agents.process import ending, environment, find_program
-from mam_fsm.errors import InvalidTransition, MamError
+from mam_fsm.errors import InvalidTransition, JobFinished, JobOwned, MamError
 from mam_fsm.governor import Decision, Governor, Pickup, pickup_once
 from mam_fsm.governor.candidates import FIELDS
 from mam_fsm.launch.script import run_script
-from mam_fsm.registry import Registry, Scope
+from mam_fsm.registry import JobFailed, Registry, Scope
 from mam_fsm.specs import job_lifecycle
+from mam_fsm.text import one_line
 
 #: A command that sends no event does all its work in `pending`, so that state gets its hour.
 COMMAND_SPEC = job_lifecycle(pending=3600)
@@ -49,12 +55,11 @@ class SpawnCommand:
         self, reg: Registry | None, candidate: Mapping[str, Any], detach: bool = False
     ) -> bool:
         """Run it without owning the spawn's job. Any status but 0 raises `CommandFailed`."""
-        job = {}
+        env: dict[str, str | None] = {**self.env(candidate)}
         if reg:
-            job = reg.core.child_variables(is_detached=detach) | {
-                inside.JOB_ID: candidate["job_id"]
-            }
-        if status := subprocess.call(self.argv, env=environment(self.env(candidate) | job)):
+            env |= reg.core.child_variables(is_detached=detach)
+            env[inside.JOB_ID] = candidate["job_id"]
+        if status := subprocess.call(self.argv, env=environment(env)):
             raise CommandFailed(f"{self.argv[0]} {ending(status)}")
         return True
 
@@ -105,3 +110,17 @@ def _complete_if_untouched(scope: Scope) -> None:
     with suppress(InvalidTransition):
         for event in min(filter(None, routes), key=len, default=()):
             scope.send(event)
+
+
+def _own_spawn(job_id: str, *argv: str) -> None:
+    try:
+        with Registry() as reg:
+            run_spawn(reg, job_id, argv, {})
+    except (JobFailed, JobFinished, JobOwned, KeyboardInterrupt):
+        sys.exit(1)
+    except MamError as error:
+        sys.exit(f"mam-fsm: job {job_id}: {one_line(str(error), 2000)}")
+
+
+if __name__ == "__main__":
+    _own_spawn(*sys.argv[1:])
