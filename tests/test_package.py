@@ -1,4 +1,7 @@
 import graphlib
+import importlib
+import inspect
+import re
 
 import grimp
 import pytest
@@ -12,9 +15,15 @@ def test_every_public_name_imports_and_every_error_is_ours():
         value = getattr(mam_fsm, name)
         if isinstance(value, type) and issubclass(value, BaseException):
             assert issubclass(value, mam_fsm.MamError)
-    assert sorted(" ".join(mam_fsm._HOMES.values()).split()) == sorted(mam_fsm.__all__)
     with pytest.raises(AttributeError, match="Registree"):
         _ = mam_fsm.Registree
+
+
+def test_type_checkers_see_the_names_that_a_program_gets():
+    imports = re.findall(r"from (\S+) import (\w+) as \2\n", inspect.getsource(mam_fsm))
+    assert sorted(name for _, name in imports) == sorted(mam_fsm.__all__)
+    for module, name in imports:
+        assert getattr(mam_fsm, name) is getattr(importlib.import_module(module), name)
 
 
 def test_library_prints_nothing_installs_no_handler_and_leaves_heavy_imports_for_later(tmp_path):
