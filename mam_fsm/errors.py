@@ -4,7 +4,7 @@ import math
 
 
 class MamError(Exception):
-    """The base of every error."""
+    """The base of every error that the library raises."""
 
 
 class BadInput(MamError, ValueError):
@@ -58,7 +58,8 @@ class RegistryReplaced(RegistryError):
 class AgentError(MamError):
     """A turn went wrong. An agent raises this to choose the `reason` that the job is given.
 
-    `retry_in` is the seconds after which another try could work, such as at a usage limit.
+    `reason` is a word, such as `usage_limit`, and `detail` says what happened. `retry_in` is the
+    seconds after which another try could work.
     """
 
     def __init__(self, reason: str, detail: str, retry_in: float | None = None) -> None:

@@ -20,7 +20,7 @@ StrPath = str | os.PathLike[str]
 
 
 def read_text(path: StrPath, limit: int = 16 * MIB) -> str:
-    """Return a file's text, as `read_stream` does."""
+    """Return a file's text, as `read_stream` does. A file of over `limit` bytes is refused."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise BadInput(f"{path!r:.80} is not the path of a file")
     try:
@@ -116,7 +116,7 @@ def is_shared(folder: Path) -> bool:
 
 
 def restrict(path: Path) -> None:
-    """Keep a file or folder of ours to its owner, and to the group if it is in a shared folder."""
+    """Let only its owner use a file or folder of ours, and in a shared folder the group too."""
     with suppress(OSError):  # it is missing, or its file system is read-only or has no modes
         info = path.lstat()
         is_plain = stat.S_ISREG(info.st_mode) or stat.S_ISDIR(info.st_mode)

@@ -21,7 +21,7 @@ _no_fork = threading.RLock()
 
 
 def holding(lock: "threading.RLock", work: Callable[[], T]) -> T:
-    """Do work under a thread's lock. From Python 3.14, Ctrl-C can leave a `with lock:` held."""
+    """Call `work` with a lock held. From Python 3.14, Ctrl-C can leave a `with lock:` held."""
     try:
         lock.acquire()
         return work()
@@ -29,7 +29,7 @@ def holding(lock: "threading.RLock", work: Callable[[], T]) -> T:
         try:  # noqa: SIM105
             lock.release()
         except RuntimeError:
-            pass  # we never got it
+            pass  # the interrupt came before the lock was acquired
 
 
 def without_forks(function: Callable[P, T]) -> Callable[P, T]:
@@ -112,9 +112,9 @@ def relock(file: PrivateFile) -> bool:
 
 
 def _queue(file: PrivateFile, timeout: float) -> PrivateFile | None:
-    """Wait in the kernel's queue, where polling would starve the unlucky."""
-    # flock has no time limit, so a thread waits. If we give up, the last of us two to finish
-    # closes the file.
+    """Wait in the kernel's queue, since with polling one waiter could lose every time."""
+    # flock has no time limit, so a thread waits. If the caller gives up, whichever of the two
+    # finishes last closes the file.
     done, first = threading.Event(), threading.Lock()
     failures: list[OSError] = []
 
@@ -140,10 +140,10 @@ def _queue(file: PrivateFile, timeout: float) -> PrivateFile | None:
 
 
 def is_locked(path: StrPath, *, else_remove: bool = False) -> bool:
-    """Say whether anyone, this process included, holds the lock on a file."""
+    """Say whether any process, this one too, has locked a file. `else_remove` deletes it if not."""
     try:
         with PrivateFile(path, os.O_RDONLY) as file:
-            # Shared, so that to others who ask, our asking does not look like holding.
+            # A shared lock, so that two processes that check at once do not see each other.
             fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
             if else_remove:
                 with suppress(OSError):

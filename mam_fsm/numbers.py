@@ -40,6 +40,7 @@ def check_seconds(
     most: float = math.inf,
     error: type[BadInput] = BadInput,
 ) -> float:
+    """Return a number of seconds, checked as `check_number` does."""
     return check_number(
         name, value, "a number of seconds", above_zero=above_zero, most=most, error=error
     )

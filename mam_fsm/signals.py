@@ -36,13 +36,14 @@ def fatal(numbers: Iterable[int]) -> AbstractContextManager[None]:
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal asked the command to stop. A scope takes it as it takes Ctrl-C."""
+    """A signal asked the command to stop. A scope cancels its job for it, as for Ctrl-C."""
 
     def __init__(self, number: int) -> None:
         super().__init__(f"by {signal.Signals(number).name}")
         self.number = number
 
     def leave(self) -> NoReturn:
+        """Exit as a command does after this signal: by SIGINT itself, and else with status 1."""
         if self.number == signal.SIGINT:
             raise KeyboardInterrupt
         sys.exit(1)
