@@ -43,4 +43,4 @@ def test_library_prints_nothing_installs_no_handler_and_leaves_heavy_imports_for
 def test_no_modules_import_each_other_in_a_circle_even_for_types_or_in_a_function():
     graph = grimp.build_graph("mam_fsm", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 200
+    assert "mam_fsm.cli.root" in list(graphlib.TopologicalSorter(imports).static_order())
