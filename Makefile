@@ -5,7 +5,7 @@ export PYTHON
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(VENV)/bin/python
 
-.PHONY: demo test lint spec prove test-long test-release test-matrix night test-agents soak chaos chaos-quick mutate bench compiled
+.PHONY: demo test lint spec prove test-long test-matrix night test-agents soak chaos chaos-quick mutate bench compiled
 
 demo: compiled
 	@scripts/need tmux git
@@ -31,10 +31,6 @@ prove: $(VENV)/.dev
 test-long: $(VENV)/.dev compiled
 	@scripts/need tmux postgres git ps
 	$(PY) -m pytest -q -n 2 -m long
-
-test-release: $(VENV)/.dev compiled
-	@scripts/need tmux postgres dot git ps
-	$(PY) -m pytest -q -n 2 -m release
 
 test-matrix: $(VENV)/.dev compiled
 	@scripts/need tmux postgres dot git ps pgbouncer

@@ -50,7 +50,7 @@ def families(lab):
 
 
 def migration(lab):
-    """the first write to a registry of release 0.2 with 100,000 jobs"""
+    """opening a registry of release 0.3 with 100,000 jobs, each with 7 steps and 9 entries"""
     columns = "spec, state, used, outcome, version, created_at, entered_at, claimable, reason, data"
     steps = "history.version, event, src, dst, history.outcome, at"
     copy = f"""
@@ -62,10 +62,14 @@ def migration(lab):
         INSERT INTO history (job, version, event, src, dst, outcome, at)
         SELECT copy.seq, {steps}
         FROM jobs AS model JOIN history ON job = model.seq, jobs AS copy
+        WHERE model.id = 'reviewed' AND substr(copy.id, 1, 5) = 'copy-';
+        INSERT INTO notes (job, at, note, kind, version, facts)
+        SELECT copy.seq, at, note, kind, notes.version, facts
+        FROM jobs AS model JOIN notes ON job = model.seq, jobs AS copy
         WHERE model.id = 'reviewed' AND substr(copy.id, 1, 5) = 'copy-'
     """
     for store, cluster in (("SQLite", None), ("PostgreSQL", lab.cluster)):
-        location = restore(ROOT / "tests/formats/v2", Path(lab.path()), cluster)
+        location = restore(ROOT / "tests/formats/v3", Path(lab.path()), cluster)
         if cluster:
             cluster.sql(f"SET search_path = {location.rpartition('=')[2]}; {copy}")
         else:

@@ -246,6 +246,7 @@ ADMISSION = Spec(
         State(
             "spawned_turns", deadline=0, doc="If so, do the jobs that they made have turns left?"
         ),
+        State("tree_turns", deadline=0, doc="Does the job's tree have turns left?"),
         State("usd_per_job", deadline=0, doc="Does the job's tree have money left?"),
         State("turns_per_day", deadline=0, doc="Is there room for a turn in the last 24 hours?"),
         State("tokens_per_day", deadline=0, doc="Are there tokens left in the last 24 hours?"),
@@ -256,14 +257,15 @@ ADMISSION = Spec(
     ],
     edges=[
         Edge("max_depth", "pass", "spawned_turns"),
-        Edge("spawned_turns", "pass", "usd_per_job"),
+        Edge("spawned_turns", "pass", "tree_turns"),
+        Edge("tree_turns", "pass", "usd_per_job"),
         Edge("usd_per_job", "pass", "turns_per_day"),
         Edge("turns_per_day", "pass", "tokens_per_day"),
         Edge("tokens_per_day", "pass", "usd_per_day"),
         Edge("usd_per_day", "pass", "admitted"),
         *(
             Edge(gate, "stop", "over_budget")
-            for gate in ("max_depth", "spawned_turns", "usd_per_job")
+            for gate in ("max_depth", "spawned_turns", "tree_turns", "usd_per_job")
         ),
         *(Edge(f"{what}_per_day", "stop", "daily_limit") for what in ("turns", "tokens", "usd")),
         Edge("*", "timeout", "over_budget"),

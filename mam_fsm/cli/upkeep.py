@@ -28,6 +28,7 @@ _HELP = {
     "usd_per_job": "Dollars for a job and all that was made from it.",
     "spawned_turns": "Turns of the jobs that agents make, under one root. Default: 100.",
     "max_depth": "Generations of the jobs that agents make.",
+    "tree_turns": "Turns of a job, its retries and all that was made from it. Default: 1000.",
 }
 
 

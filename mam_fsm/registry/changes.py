@@ -69,7 +69,7 @@ def beat(tx: Tx, row: Row) -> Row:
 
 def set_owner(tx: Tx, row: Row, owner: str | None) -> Row:
     new = row._replace(owner=owner, lease_until=tx.lease_until() if owner else None, reserved=0)
-    return steps.update(tx, row, new, stored_specs.load(tx, row))
+    return steps.update(tx, row, new)
 
 
 def own(tx: Tx, row: Row, owner: str) -> Row:

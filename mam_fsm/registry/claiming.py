@@ -21,27 +21,34 @@ Wanted = Callable[[Spec, str], bool]
 
 
 def waiting(tx: Tx, wanted: Wanted, after: int = 0) -> Iterator[Row]:
-    """Yield the unowned jobs that are wanted, oldest first, as they are stored.
+    """Yield the unowned jobs that are wanted, as they are stored: by priority, then oldest first.
 
     With `after`, only those with a higher `seq`.
     """
     queues, key = [], ""
-    first_of_next = f"{WAITING} AND spec || state > ? ORDER BY spec || state, seq LIMIT 1"
-    while heads := queries.rows(tx, first_of_next, key):
+    while heads := _first(tx, "spec || state > ?", key):
         key = heads[0].spec + heads[0].state
         try:
             if wanted(stored_specs.load(tx, heads[0]), heads[0].state):
-                queues.append(_queue(tx, key, after))
+                queues.append(_queue(tx, key, heads, after))
         except DamagedJob as error:
             log.warning("%s", error)
-    return heapq.merge(*queues)
+    return heapq.merge(*queues, key=lambda row: (-row.priority, row.seq))
 
 
-def _queue(tx: Tx, key: str, after: int) -> Iterator[Row]:
-    where = f"{WAITING} AND spec || state = ? AND seq > ? ORDER BY spec || state, seq LIMIT 1"
-    while found := queries.rows(tx, where, key, after):
-        yield found[0]
-        after = found[0].seq
+def _queue(tx: Tx, key: str, heads: list[Row], after: int) -> Iterator[Row]:
+    while heads:
+        priority, seq = heads[0].priority, after
+        next_in_line = "spec || state = ? AND priority = ? AND seq > ?"
+        while found := _first(tx, next_in_line, key, priority, seq):
+            yield found[0]
+            seq = found[0].seq
+        heads = _first(tx, "spec || state = ? AND priority < ?", key, priority)
+
+
+def _first(tx: Tx, where: str, *params: object) -> list[Row]:
+    in_index_order = "ORDER BY spec || state, priority DESC, seq LIMIT 1"
+    return queries.rows(tx, f"{WAITING} AND {where} {in_index_order}", *params)
 
 
 def take(tx: Tx, seen: Row, owner: str) -> Row | None:

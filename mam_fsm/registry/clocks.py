@@ -21,10 +21,9 @@ def of(row: Row) -> list[Running]:
     """Return a live job's clocks, outermost first."""
     if not isinstance(row.deadline_at, float) or not isinstance(row.entered_at, float):
         raise damaged(row.id, "it is live and has no deadline")
-    if row.clocks is None:
-        return [Running("state", row.state, row.deadline_at)]
     try:
-        return [Running(kind, name, float(due)) for kind, name, due in orjson.loads(row.clocks)]
+        stored = orjson.loads(row.clocks or "")
+        return [Running(kind, name, float(due)) for kind, name, due in stored]
     except (TypeError, ValueError) as error:
         raise damaged(row.id, f"its clocks cannot be read ({error})") from error
 
@@ -75,7 +74,4 @@ def as_columns(clocks: Sequence[Running]) -> tuple[float | None, str | None]:
     """Return a row's `deadline_at` and `clocks`."""
     if not clocks:
         return None, None
-    # Release 0.2 moves `deadline_at` alone, so that is all that its specs' jobs may rely on.
-    if len(clocks) == 1 and clocks[0].kind == "state":
-        return clocks[0].due, None
     return first_due(clocks).due, orjson.dumps([tuple(clock) for clock in clocks]).decode()

@@ -77,7 +77,7 @@ def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
         id=new.id,
         spec=stored_specs.save(tx, new.spec),
         state=start.state,
-        used="[]",
+        edges_used="[]",
         outcome=start.outcome,
         version=0,
         created_at=now,
@@ -98,18 +98,18 @@ def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
         reserved=int(new.reserved),
     )
     if old := new.replaces:
-        row = row._replace(root=old.root or old.seq, depth=old.depth)
+        row = row._replace(root=old.root or old.seq, depth=old.depth, retry_of=old.id)
+        row = row._replace(memo=old.memo, priority=old.priority)
     # Columns that keep their defaults are left out, which is most of them for most jobs.
     values = {
         name: value
         for name, value in zip(Row._fields[1:], row[1:], strict=True)
         if value != Row._field_defaults.get(name)
     }
-    values["claimable"] = steps.old_claim_flag(row, new.spec)
     sql = f"INSERT INTO jobs ({', '.join(values)}) VALUES {placeholders(list(values))}"
     if not (seq := tx.insert(f"{sql} ON CONFLICT (id) DO NOTHING", list(values.values()))):
         raise JobExists(f"job {new.id} exists already; choose another id, or own that job")
-    return _link(tx, Row(seq, *row[1:]), parent, needed, origin)
+    return _link(tx, Row(seq, *row[1:]), parent, needed, origin, new.replaces)
 
 
 def _relatives(tx: Tx, new: NewJob) -> tuple[Row | None, list[Row], Row | None]:
@@ -140,8 +140,11 @@ def _relatives(tx: Tx, new: NewJob) -> tuple[Row | None, list[Row], Row | None]:
     return parent, needed, origin
 
 
-def _link(tx: Tx, row: Row, parent: Row | None, needed: list[Row], origin: Row | None) -> Row:
-    links = [("parent", parent), ("origin", origin), *(("needs", job) for job in needed)]
+def _link(
+    tx: Tx, row: Row, parent: Row | None, needed: list[Row], origin: Row | None, retried: Row | None
+) -> Row:
+    links = [("parent", parent), ("origin", origin), ("retry", retried)]
+    links += [("needs", job) for job in needed]
     for kind, source in links:
         if source is not None:
             sql = "INSERT INTO links (source, kind, job) VALUES (?, ?, ?)"

@@ -45,6 +45,8 @@ class Job:
     usage: Usage = attrs.Factory(Usage)
     #: The job that `retry` made from this one.
     retried_as: str | None = None
+    #: The job that `retry` made this one from.
+    retry_of: str | None = None
 
     def check(self) -> Self:
         """Return the job if it succeeded, and raise `JobFailed` otherwise."""

@@ -33,6 +33,8 @@ class Limits:
     spawned_turns: int | None = 100
     #: The generations of those jobs.
     max_depth: int | None = None
+    #: All the turns under one root, whoever made the jobs. Retries share them.
+    tree_turns: int | None = 1000
 
     def __attrs_post_init__(self) -> None:
         for name, value in attrs.asdict(self).items():
@@ -43,7 +45,7 @@ class Limits:
 
 
 def load(tx: Tx) -> Limits:
-    found = tx.query("SELECT value FROM settings WHERE name = 'limits'")
+    found = tx.query("SELECT body FROM settings WHERE name = 'limits'")
     try:
         return Limits(**orjson.loads(found[0][0])) if found else Limits()
     except (TypeError, ValueError) as error:
@@ -60,8 +62,8 @@ def change(tx: Tx, changes: Mapping[str, Any]) -> None:
         if was is not None and (new is None or new > was):
             refuse_inside_turn(tx, f"raise {name}")
     tx.execute(
-        "INSERT INTO settings (name, value) VALUES ('limits', ?) "
-        "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+        "INSERT INTO settings (name, body) VALUES ('limits', ?) "
+        "ON CONFLICT (name) DO UPDATE SET body = excluded.body",
         (orjson.dumps(attrs.asdict(limits)).decode(),),
     )
 
@@ -105,8 +107,7 @@ def admit(tx: Tx, row: Row, agent: str, reported: Collection[str]) -> None:
         log.add(tx, row, "refusal", stop.detail, {"reason": path[-1], "gate": path[-2]})
         raise AgentError(path[-1], f"its turn was refused: {stop.detail}", stop.retry_in(tx.now))
     _add_to_totals(tx, totals._replace(turns=totals.turns + 1))
-    if row.depth:
-        _add_to_tree(tx, row, turns=1)
+    _add_to_tree(tx, row, turns=1)
 
 
 def spend(tx: Tx, row: Row, usage: Usage) -> Row:
@@ -158,25 +159,28 @@ def _correct_clock(tx: Tx) -> None:
 
 def _add_to_tree(tx: Tx, row: Row, turns: int = 0, usd: float = 0) -> None:
     tx.execute(
-        "INSERT INTO trees (root, spawned_turns, usd) VALUES (?, ?, ?) "
-        "ON CONFLICT (root) DO UPDATE "
-        "SET spawned_turns = trees.spawned_turns + excluded.spawned_turns, "
+        "INSERT INTO trees (root, turns, spawned_turns, usd) VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (root) DO UPDATE SET turns = trees.turns + excluded.turns, "
+        "spawned_turns = trees.spawned_turns + excluded.spawned_turns, "
         "usd = trees.usd + excluded.usd",
-        (row.root or row.seq, turns, usd),
+        (row.root or row.seq, turns, turns if row.depth else 0, usd),
     )
 
 
 def _of_the_tree(tx: Tx, limits: Limits, row: Row) -> list[Budget]:
-    found = tx.query("SELECT spawned_turns, usd FROM trees WHERE root = ?", (row.root or row.seq,))
-    turns, usd = found[0] if found else (0, 0)
+    sql = "SELECT turns, spawned_turns, usd FROM trees WHERE root = ?"
+    [(turns, spawned_turns, usd)] = tx.query(sql, (row.root or row.seq,)) or [(0, 0, 0)]
     budgets = []
     if row.depth and limits.max_depth is not None:
         what = f"it is generation {row.depth} of the jobs that agents have made"
         too_deep = row.depth > limits.max_depth
         budgets.append(Budget("max_depth", row.depth, limits.max_depth, what, spent=too_deep))
     if row.depth and limits.spawned_turns is not None:
-        what = f"the jobs that agents made in its tree have had {turns:,} turns"
-        budgets.append(Budget("spawned_turns", turns, limits.spawned_turns, what))
+        what = f"the jobs that agents made in its tree have had {spawned_turns:,} turns"
+        budgets.append(Budget("spawned_turns", spawned_turns, limits.spawned_turns, what))
+    if limits.tree_turns is not None:
+        what = f"its tree of jobs has had {turns:,} turns"
+        budgets.append(Budget("tree_turns", turns, limits.tree_turns, what))
     # The same limit holds for each job above this one, and the root's total is the highest.
     if limits.usd_per_job is not None:
         what = f"its tree of jobs has cost ${usd:,.2f}"

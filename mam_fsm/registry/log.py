@@ -1,9 +1,5 @@
-"""Each job's log: its steps, and the typed entries between them.
+"""Each job's log: its steps, and the typed entries between them."""
 
-Steps are rows of `history`, and all else is rows of `notes`, since release 0.2 writes to both.
-"""
-
-from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +10,6 @@ from mam_fsm.registry.job import Entry, EntryKind, Transition
 from mam_fsm.registry.queries import BATCH
 from mam_fsm.registry.rows import Row, damaged, moment
 from mam_fsm.registry.store import Tx
-
-#: How release 0.2 began the note that says where a turn's report is expected.
-_OLD_DELIVERY = "Report file: "
 
 
 def add_step(tx: Tx, event: str, src: str, row: Row) -> None:
@@ -34,7 +27,7 @@ def add(
 ) -> None:
     stored = inputs.as_text(text, inputs.DETAIL_LIMIT) or "", facts and inputs.encode_data(facts)
     tx.execute(
-        "INSERT INTO notes (job, at, kind, version, note, facts) VALUES (?, ?, ?, ?, ?, ?)",
+        "INSERT INTO entries (job, at, kind, version, text, facts) VALUES (?, ?, ?, ?, ?, ?)",
         (row.seq, tx.now, kind, row.version, stored[0], stored[1] or None),
     )
 
@@ -74,16 +67,12 @@ def entries(tx: Tx, row: Row) -> list[Entry]:
     found = [
         Entry("step", step.at, step.version, step.detail or "", _facts_of(step)) for step in history
     ]
-    sql = "SELECT kind, at, version, note, facts FROM notes WHERE job = ? ORDER BY seq"
+    sql = "SELECT kind, at, version, text, facts FROM entries WHERE job = ? ORDER BY seq"
     for kind, at, version, text, facts in tx.query(sql, (row.seq,)):
         try:
             when, facts = moment(at), orjson.loads(facts or "{}")
         except (TypeError, ValueError, OverflowError, OSError) as error:
             raise damaged(row.id, f"an entry of its log cannot be read ({error})") from error
-        if kind is None:  # a row of release 0.2
-            kind, version = "note", bisect_right(history, when, key=lambda step: step.at)
-            if text.startswith(_OLD_DELIVERY):
-                kind, facts = "delivery", {"report": text.removeprefix(_OLD_DELIVERY)}
         found.append(Entry(kind, when, version, text, facts))
     return sorted(found, key=lambda entry: entry.version)
 

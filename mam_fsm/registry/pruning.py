@@ -13,6 +13,7 @@ from mam_fsm.registry.store import Tx
 
 #: Rows are read whole, and each can hold 1 MiB of data.
 _AT_ONCE = 100
+_TABLES_BY_JOB = ("history", "entries", "printed", "send_keys", "open_turns", "links")
 
 # A tree is kept whole while any of it is live. A job is also kept for a job that needs it, if that
 # one is live, or is too recent to prune and can still be retried.
@@ -56,7 +57,7 @@ def _delete_some(before: float, after: int, tx: Tx) -> list[Row]:
     found = queries.rows(tx, f"{where} LIMIT ?{tx.skip_locked}", after, before, before, _AT_ONCE)
     if seqs := [row.seq for row in found]:
         for table, column in (
-            *((table, "job") for table in ("history", "notes", "open_turns", "links")),
+            *((table, "job") for table in _TABLES_BY_JOB),
             ("links", "source"),
             ("jobs", "seq"),
         ):

@@ -84,7 +84,7 @@ def watch_depended_on(tx: Tx, within: float = 0) -> list[Watched]:
 
 
 _DEPENDED_ON = "has_dependents = 1 AND owner"
-# A job that has just ended, or that release 0.2 ended, has yet to tell its dependents.
+# A job that has just ended has yet to tell its dependents.
 _ENDED_UNTOLD = f"{_DEPENDED_ON} IS NULL AND deadline_at IS NULL"
 
 

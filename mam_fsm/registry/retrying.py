@@ -56,9 +56,7 @@ def _sources(tx: Tx, row: Row, kind: str) -> list[Row]:
 
 
 def _latest_try(tx: Tx, row: Row) -> Row:
-    while row.retried_as and (
-        later := queries.rows(tx, "id = ? AND seq > ?", row.retried_as, row.seq)
-    ):
+    while later := queries.rows(tx, *queries.linked_to(row.seq, "retry")):
         row = later[0]
     return row
 

@@ -12,14 +12,15 @@ from mam_fsm.usage import Usage
 
 
 class Row(NamedTuple):
-    """Times are epoch seconds. `used`, `data`, `clocks`, `needs` and `usage` are JSON."""
+    """Times are epoch seconds. Text with a structure, such as `data` or `needs`, is JSON."""
 
     seq: int
     id: str
     #: The digest that its spec is stored under.
     spec: str
     state: str
-    used: str
+    #: How often it has taken each edge that has a limit.
+    edges_used: str
     outcome: Outcome | None
     version: int
     created_at: float
@@ -31,7 +32,7 @@ class Row(NamedTuple):
     reason: str | None
     detail: str | None
     data: str
-    #: Every running clock. None if the only one is its state's deadline.
+    #: Every running clock. None once it has ended.
     clocks: str | None = None
     usage: str | None = None
     #: These three hold ids, for people. An id can be used again after `prune`, so the rules follow
@@ -53,6 +54,12 @@ class Row(NamedTuple):
     reserved: int = 0
     #: The id of the job that retries it.
     retried_as: str | None = None
+    #: The id of the job that it retries.
+    retry_of: str | None = None
+    #: A JSON object that whatever runs the job keeps beside the user's data. A retry inherits it.
+    memo: str | None = None
+    #: Among waiting jobs, the higher goes first.
+    priority: int = 0
 
 
 class DamagedJob(RegistryError):
@@ -108,4 +115,5 @@ def as_job(row: Row) -> Job:
         row.origin,
         usage,
         row.retried_as,
+        row.retry_of,
     )

@@ -117,7 +117,7 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
     stays_owned = move.outcome is None and move.state not in message.unowned_in
     return move.event, row._replace(
         state=move.state,
-        used=move.used,
+        edges_used=move.used,
         outcome=move.outcome,
         version=row.version + 1,
         entered_at=now,
@@ -153,7 +153,7 @@ def _move(spec: Spec, state: str, used: str, event: str) -> _Move:
 
 def _checked_move(row: Row, spec: Spec, message: Message) -> _Move:
     try:
-        move = _move(spec, row.state, row.used, message.event)
+        move = _move(spec, row.state, row.edges_used, message.event)
     except InvalidTransition as error:
         raise InvalidTransition(f"job {row.id}: {error}") from None
     except (SpecError, ValueError, TypeError) as error:

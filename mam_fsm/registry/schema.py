@@ -1,134 +1,180 @@
-"""The tables that both stores hold, and how a registry from release 0.1 or 0.2 gets the rest.
+"""The tables that both stores hold, as they are today. `migrations.py` has the older layouts.
 
-A new registry is made as an old one and then migrated, so each table is described once. The
-migration only adds, so that a process of release 0.2 can finish the job that it is in.
+Times are epoch seconds. A column named `job`, `source` or `root` holds a job's `seq`, since an id
+can be used again after `prune`.
 """
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
 
 from mam_fsm.errors import RegistryError
 
-#: Each store fills in its keys, which count up and are never used twice, and adds `jobs_live`: an
-#: index of deadlines that holds at least the unowned jobs.
-OLD_TABLES = (
-    "CREATE TABLE formats (part TEXT PRIMARY KEY, version BIGINT NOT NULL)",
-    "CREATE TABLE specs (digest TEXT PRIMARY KEY, body TEXT NOT NULL)",
-    """CREATE TABLE jobs (
-        seq {serial},
-        id TEXT NOT NULL UNIQUE,
-        spec TEXT NOT NULL,
-        state TEXT NOT NULL,
-        used TEXT NOT NULL,
-        outcome TEXT,
-        version BIGINT NOT NULL,
-        created_at DOUBLE PRECISION NOT NULL,
-        entered_at DOUBLE PRECISION NOT NULL,
-        deadline_at DOUBLE PRECISION,
-        owner TEXT,
-        lease_until DOUBLE PRECISION,
-        claimable BIGINT NOT NULL,
-        reason TEXT,
-        detail TEXT,
-        data TEXT NOT NULL
-    )""",
-    "CREATE INDEX jobs_owned ON jobs (owner) WHERE owner IS NOT NULL",
-    "CREATE INDEX jobs_claimable ON jobs (seq) WHERE claimable = 1",
-    """CREATE TABLE history (
-        seq {history_key},
-        job BIGINT NOT NULL,
-        version BIGINT NOT NULL,
-        event TEXT NOT NULL,
-        src TEXT NOT NULL,
-        dst TEXT NOT NULL,
-        outcome TEXT,
-        at DOUBLE PRECISION NOT NULL,
-        reason TEXT,
-        detail TEXT,
-        UNIQUE (job, version)
-    )""",
-    """CREATE TABLE notes (
-        seq {serial}, job BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL, note TEXT NOT NULL
-    )""",
-    "CREATE INDEX notes_job ON notes (job)",
-    "CREATE TABLE receipts (job_id TEXT PRIMARY KEY, outcome TEXT, ended_at DOUBLE PRECISION)",
-    "CREATE INDEX receipts_ended ON receipts (ended_at) WHERE ended_at IS NOT NULL",
-)
-
-_TEXT, _NUMBER, _ZERO = "TEXT", "BIGINT", "BIGINT NOT NULL DEFAULT 0"
-#: `Row` says what a job's columns mean, and `log.py` those of the notes.
-_NEW_COLUMNS = {
-    "jobs": {
-        **dict.fromkeys(("clocks", "usage", "parent", "needs", "origin", "retried_as"), _TEXT),
-        "root": _NUMBER,
-        **dict.fromkeys(("depth", "unmet", "has_dependents", "closed", "reserved"), _ZERO),
-    },
-    "notes": {"kind": _TEXT, "version": _NUMBER, "facts": _TEXT},
-}
-_OLD_COLUMNS = {
-    "jobs": "seq, id, spec, state, used, outcome, version, created_at, entered_at, deadline_at, "
-    "owner, lease_until, claimable, reason, detail, data",
-    "notes": "seq, job, at, note",
-}
-_TIME = "DOUBLE PRECISION NOT NULL"
-#: Each new table's columns, and its primary key.
-_NEW_TABLES = {
-    # `job` is a child of `source` ("parent"), needs it ("needs"), or was made from it ("origin").
-    "links": ({"source": _NUMBER, "kind": _TEXT, "job": _NUMBER}, "source, kind, job"),
-    # Turns in panes that have not been collected.
-    "open_turns": ({"job": _NUMBER, "seat": _TEXT, "address": _TEXT}, "job, seat"),
-    # What the jobs under one root have used.
-    "trees": ({"root": _NUMBER, "spawned_turns": _NUMBER, "usd": _TIME}, "root"),
-    # Running totals for the whole registry, after each turn's start and each report of usage.
-    "spending": (
-        {"seq": _NUMBER, "at": _TIME, "turns": _NUMBER, "tokens": _TIME, "usd": _TIME},
-        "seq",
-    ),
-    "settings": ({"name": _TEXT, "value": _TEXT}, "name"),
-}
+#: For each table, the statement that creates it, and then those for its indexes and triggers.
+Tables = Mapping[str, Sequence[str]]
 
 #: The jobs that someone could take now.
 WAITING = "owner IS NULL AND outcome IS NULL AND unmet = 0 AND reserved = 0"
 
-MIGRATION = (
-    *(
-        f"ALTER TABLE {table} ADD COLUMN {name} {kind}"
-        for table, columns in _NEW_COLUMNS.items()
-        for name, kind in columns.items()
-    ),
-    *(
-        f"CREATE TABLE {table} ({', '.join(map(' '.join, columns.items()))}, PRIMARY KEY ({key}))"
-        for table, (columns, key) in _NEW_TABLES.items()
-    ),
-    f"CREATE INDEX jobs_waiting ON jobs ((spec || state), seq) WHERE {WAITING}",
-    "CREATE INDEX jobs_source ON jobs (deadline_at) WHERE has_dependents = 1 AND owner IS NULL",
-    "CREATE INDEX jobs_source_owned ON jobs (seq) WHERE has_dependents = 1 AND owner IS NOT NULL",
-    "CREATE INDEX jobs_root ON jobs (root, outcome) WHERE root IS NOT NULL",
-    "CREATE INDEX links_job ON links (job, kind)",
-    "CREATE INDEX open_turns_address ON open_turns (address)",
-    "CREATE INDEX spending_at ON spending (at, seq)",
-)
+_TABLES: Tables = {
+    # The version of each part that has tables here, such as the governor.
+    "formats": ["CREATE TABLE formats (part TEXT PRIMARY KEY, version BIGINT NOT NULL)"],
+    # The registry's limits, and on SQLite its identity.
+    "settings": ["CREATE TABLE settings (name TEXT PRIMARY KEY, body TEXT NOT NULL)"],
+    # Each spec as JSON, stored once however many jobs have it.
+    "specs": ["CREATE TABLE specs (digest TEXT PRIMARY KEY, body TEXT NOT NULL)"],
+    # Each job as it is now. `Row` says what the columns up to `priority` mean. The others are:
+    #   visits         JSON: how many times the job has entered each state
+    #   visit_version  the job's version when the current visit began
+    #   visit_turns    the turns admitted since that visit began, or was last taken over
+    #   takeovers      how many owners' deaths the job has survived
+    #   deferred       JSON: the events that are kept for a later state
+    "jobs": [
+        """CREATE TABLE jobs (
+            seq {job_key},
+            id TEXT NOT NULL UNIQUE,
+            spec TEXT NOT NULL,
+            state TEXT NOT NULL,
+            edges_used TEXT NOT NULL,
+            outcome TEXT,
+            version BIGINT NOT NULL,
+            created_at DOUBLE PRECISION NOT NULL,
+            entered_at DOUBLE PRECISION NOT NULL,
+            deadline_at DOUBLE PRECISION,
+            owner TEXT,
+            lease_until DOUBLE PRECISION,
+            reason TEXT,
+            detail TEXT,
+            data TEXT NOT NULL,
+            clocks TEXT,
+            usage TEXT,
+            parent TEXT,
+            needs TEXT,
+            origin TEXT,
+            root BIGINT,
+            depth BIGINT NOT NULL DEFAULT 0,
+            unmet BIGINT NOT NULL DEFAULT 0,
+            has_dependents BIGINT NOT NULL DEFAULT 0,
+            closed BIGINT NOT NULL DEFAULT 0,
+            reserved BIGINT NOT NULL DEFAULT 0,
+            retried_as TEXT,
+            retry_of TEXT,
+            memo TEXT,
+            priority BIGINT NOT NULL DEFAULT 0,
+            visits TEXT,
+            visit_version BIGINT NOT NULL DEFAULT 0,
+            visit_turns BIGINT NOT NULL DEFAULT 0,
+            takeovers BIGINT NOT NULL DEFAULT 0,
+            deferred TEXT
+        )""",
+        f"CREATE INDEX jobs_waiting ON jobs ((spec || state), priority DESC, seq) WHERE {WAITING}",
+        "CREATE INDEX jobs_owned ON jobs (owner) WHERE owner IS NOT NULL",
+        "CREATE INDEX jobs_root ON jobs (root, outcome) WHERE root IS NOT NULL",
+        "CREATE INDEX jobs_source ON jobs (deadline_at) WHERE has_dependents = 1 AND owner IS NULL",
+        """CREATE INDEX jobs_source_owned ON jobs (seq)
+        WHERE has_dependents = 1 AND owner IS NOT NULL""",
+    ],
+    # Every step of every job. `seq` is the cursor of `follow`.
+    "history": [
+        """CREATE TABLE history (
+            seq {log_key},
+            job BIGINT NOT NULL,
+            version BIGINT NOT NULL,
+            event TEXT NOT NULL,
+            src TEXT NOT NULL,
+            dst TEXT NOT NULL,
+            outcome TEXT,
+            at DOUBLE PRECISION NOT NULL,
+            reason TEXT,
+            detail TEXT,
+            UNIQUE (job, version)
+        )"""
+    ],
+    # The rest of each job's log, as `Entry` describes it. `key` finds a stored result again.
+    "entries": [
+        """CREATE TABLE entries (
+            seq {log_key},
+            job BIGINT NOT NULL,
+            at DOUBLE PRECISION NOT NULL,
+            kind TEXT NOT NULL,
+            version BIGINT NOT NULL,
+            text TEXT NOT NULL,
+            facts TEXT,
+            key TEXT
+        )""",
+        "CREATE INDEX entries_job ON entries (job)",
+        "CREATE INDEX entries_key ON entries (job, key) WHERE key IS NOT NULL",
+    ],
+    # What agents printed, in pieces. `turn` is the id that the log gives the turn.
+    "printed": [
+        """CREATE TABLE printed (
+            seq {log_key},
+            job BIGINT NOT NULL,
+            turn TEXT NOT NULL,
+            at DOUBLE PRECISION NOT NULL,
+            text TEXT NOT NULL
+        )""",
+        "CREATE INDEX printed_turn ON printed (job, turn, seq)",
+    ],
+    # The keys that `send` has been given, so that a second send with one does nothing.
+    "send_keys": [
+        "CREATE TABLE send_keys (job BIGINT NOT NULL, key TEXT NOT NULL, PRIMARY KEY (job, key))"
+    ],
+    # `job` is a child of `source` ("parent"), needs it ("needs"), was made from it ("origin"), or
+    # does it again ("retry").
+    "links": [
+        """CREATE TABLE links (
+            source BIGINT NOT NULL,
+            kind TEXT NOT NULL,
+            job BIGINT NOT NULL,
+            PRIMARY KEY (source, kind, job)
+        )""",
+        "CREATE INDEX links_job ON links (job, kind)",
+    ],
+    # Turns in panes that have not been collected.
+    "open_turns": [
+        """CREATE TABLE open_turns (
+            job BIGINT NOT NULL, seat TEXT NOT NULL, address TEXT NOT NULL, PRIMARY KEY (job, seat)
+        )""",
+        "CREATE INDEX open_turns_address ON open_turns (address)",
+    ],
+    # What the jobs under one root have used. `spawned_turns` counts the jobs that agents made.
+    "trees": [
+        """CREATE TABLE trees (
+            root BIGINT PRIMARY KEY,
+            turns BIGINT NOT NULL,
+            spawned_turns BIGINT NOT NULL,
+            usd DOUBLE PRECISION NOT NULL
+        )"""
+    ],
+    # Running totals for the whole registry, after each turn's start and each report of usage.
+    "spending": [
+        """CREATE TABLE spending (
+            seq BIGINT PRIMARY KEY,
+            at DOUBLE PRECISION NOT NULL,
+            turns BIGINT NOT NULL,
+            tokens DOUBLE PRECISION NOT NULL,
+            usd DOUBLE PRECISION NOT NULL
+        )""",
+        "CREATE INDEX spending_at ON spending (at, seq)",
+    ],
+    # How jobs ended, for a layer above that must learn it even if the jobs are pruned first.
+    "receipts": [
+        "CREATE TABLE receipts (job_id TEXT PRIMARY KEY, outcome TEXT, ended_at DOUBLE PRECISION)",
+        "CREATE INDEX receipts_ended ON receipts (ended_at) WHERE ended_at IS NOT NULL",
+    ],
+}
 
 
-@cache
-def as_if_migrated(real_tables: str) -> str:
-    """Return a WITH clause under which a query reads an old registry as a migrated one.
+def tables(job_key: str, log_key: str, own: Tables) -> Tables:
+    """Return the tables in one store's SQL.
 
-    `real_tables` is the prefix that names a stored table, past the clause's own of that name.
+    `job_key` and `log_key` declare keys that count up; a job's is never used twice. `own` has the
+    store's further statements. They include `jobs_live`, an index of unowned jobs' deadlines.
     """
-
-    def blanks(columns: dict[str, str]) -> str:
-        return ", ".join(
-            f"0 AS {name}" if kind == _ZERO else f"CAST(NULL AS {kind.split(' NOT')[0]}) AS {name}"
-            for name, kind in columns.items()
-        )
-
-    views = {
-        table: f"SELECT {_OLD_COLUMNS[table]}, {blanks(columns)} FROM {real_tables}.{table}"
-        for table, columns in _NEW_COLUMNS.items()
+    return {
+        name: [sql.format(job_key=job_key, log_key=log_key) for sql in _TABLES.get(name, ())]
+        + list(own.get(name, ()))
+        for name in {**_TABLES, **own}
     }
-    views |= {table: f"SELECT {blanks(new[0])} WHERE 1 = 0" for table, new in _NEW_TABLES.items()}
-    return "WITH " + ", ".join(f"{name} AS NOT MATERIALIZED ({sql})" for name, sql in views.items())
 
 
 def check_format(where: str, found: int, known: int) -> None:

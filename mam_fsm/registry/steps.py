@@ -2,7 +2,6 @@
 
 import math
 
-from mam_fsm.machine import Spec
 from mam_fsm.registry import log, receipts, rules, stored_specs
 from mam_fsm.registry.rows import Row
 from mam_fsm.registry.rules import Message
@@ -11,33 +10,22 @@ from mam_fsm.registry.store import Tx
 
 def take(tx: Tx, row: Row, message: Message, at: float) -> Row:
     """Apply the rules to one message, and store the job and the step."""
-    spec = stored_specs.load(tx, row)
-    event, new = rules.receive(row, spec, message, at)
-    update(tx, row, new, spec)
+    event, new = rules.receive(row, stored_specs.load(tx, row), message, at)
+    update(tx, row, new)
     log.add_step(tx, event, row.state, new)
     if new.outcome is not None:
         receipts.fill_in(tx, new)
     return new
 
 
-def update(tx: Tx, old: Row, new: Row, spec: Spec | None = None) -> Row:
-    """Store what differs. Give the spec if the job's state or its owner may have changed."""
+def update(tx: Tx, old: Row, new: Row) -> Row:
+    """Store the columns that differ."""
     # Naming a column rewrites its indexes, whether or not its value has changed.
     changed = {name: b for name, a, b in zip(Row._fields, old, new, strict=True) if a != b}
-    if spec and (flag := old_claim_flag(new, spec)) != old_claim_flag(old, spec):
-        changed["claimable"] = flag
     if changed:
         sql = f"UPDATE jobs SET {' = ?, '.join(changed)} = ? WHERE seq = ?"
         tx.execute(sql, (*changed.values(), old.seq))
     return new
-
-
-def old_claim_flag(row: Row, spec: Spec) -> int:
-    """The column by which release 0.2 claims. It must not take a job whose rules it lacks."""
-    is_waiting = row.owner is None and row.outcome is None and row.state == spec.initial
-    return int(
-        is_waiting and spec.table.is_simple and not (row.origin or row.needs or row.reserved)
-    )
 
 
 def lost_at(tx: Tx, row: Row) -> float | None:

@@ -76,16 +76,10 @@ class Store(Protocol):
     name: str
 
     def read(self, work: Callable[[Tx], T]) -> T:
-        """Run work that changes nothing. Commits may fall between its statements.
-
-        It sees an old registry as if that had been migrated, so no query may start with WITH.
-        """
+        """Run work that changes nothing. Commits may fall between its statements."""
 
     def write(self, work: Callable[[Tx], T]) -> T:
-        """Run work and commit it durably, or roll it back if it raises. It may be run again.
-
-        The first write migrates an old registry.
-        """
+        """Run work and commit it durably, or roll it back if it raises. It may be run again."""
 
     def new_owner(self, on_lost: Callable[[], None]) -> Owner:
         """Start showing life. `on_lost` is called if others may take the owner for dead."""

@@ -75,7 +75,7 @@ class Stay:
         return self.spec.table.edges[self.row.state]
 
     def state_after(self, event: str) -> str:
-        at = self.spec.position(self.row.state, orjson.loads(self.row.used))
+        at = self.spec.position(self.row.state, orjson.loads(self.row.edges_used))
         return self.spec.step(at, event).state
 
     async def entries(self, runtime: Runtime) -> list[Entry]:

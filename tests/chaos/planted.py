@@ -6,9 +6,9 @@ Each is put in place before the clients are forked, so they run a library that r
 from unittest.mock import patch
 
 from mam_fsm.governor.tables import GovernorState
-from mam_fsm.registry import changes, clocks, families, limits, rules
+from mam_fsm.registry import changes, clocks, families, limits, migrations, rules
 from mam_fsm.registry.ownership import Ownership
-from mam_fsm.registry.sqlite import database, owners
+from mam_fsm.registry.sqlite import owners
 from mam_fsm.running.turn_records import Past
 from tests.chaos import nights, scenarios
 
@@ -124,7 +124,12 @@ BUGS = {
     "the migration drops first steps": (
         "transition_lost",
         patch.object(
-            database, "MIGRATION", (*database.MIGRATION, "DELETE FROM history WHERE version = 1")
+            migrations,
+            "_fill_in_clocks",
+            lambda tx, fill_in=migrations._fill_in_clocks: (
+                fill_in(tx),
+                tx.execute("DELETE FROM history WHERE version = 1"),
+            ),
         ),
         nights.migrations,
     ),

@@ -78,9 +78,10 @@ def test_a_bad_limit_stores_nothing(mam, here, value):
 
 
 def test_limits_that_are_left_out_stay(mam):
-    mam("limits", "--turns-per-day", "5", "--usd-per-day", "1.5")
+    mam("limits", "--turns-per-day", "5", "--usd-per-day", "1.5", "--tree-turns", "7")
     stored = json.loads(mam("limits", "--spawned-turns", "none", "--json").out)
     assert {name: value for name, value in stored.items() if value} == {
+        "tree_turns": 7,
         "turns_per_day": 5,
         "usd_per_day": 1.5,
     }

@@ -59,7 +59,8 @@ def test_show_points_to_a_report_that_came_late(mam, jobs, here):
     for name in ("read.md", "late.md"):
         # As release 0.2 noted it.
         sql, text = (
-            "INSERT INTO notes (job, at, note) SELECT seq, 0, ? FROM jobs WHERE id = 'a'",
+            "INSERT INTO entries (job, at, kind, version, text) "
+            "SELECT seq, 0, 'note', 0, ? FROM jobs WHERE id = 'a'",
             f"Report file: {here / name}",
         )
         jobs.core.write(lambda tx, sql=sql, text=text: tx.execute(sql, (text,)))

@@ -5,9 +5,7 @@ released is never written again.
 """
 
 import os
-import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from contextlib import suppress
@@ -31,7 +29,7 @@ from mam_fsm import (
     unattended_lifecycle,
 )
 from mam_fsm.testing import FakeClock
-from tests.formats.snapshot import NOW, POLICY, candidate, snapshot
+from tests.formats.snapshot import NOW, POLICY, candidate, dump_postgres, snapshot
 from tests.postgres import Cluster
 
 DEPLOY = Spec(
@@ -159,10 +157,7 @@ def make_postgres(folder):
         fill(cluster.url)
         # The lease is on the database's clock, and must be over on any machine.
         cluster.sql("UPDATE jobs SET lease_until = %s WHERE owner IS NOT NULL", [NOW])
-        options = ["--schema=mam_fsm", "--inserts", "--no-owner"]
-        dump = subprocess.check_output(["pg_dump", *options, cluster.url], text=True)
-        statements = re.sub(r"(?m)^(--.*|\\(un)?restrict .*)\n", "", dump)
-        (folder / "postgres.sql").write_text(statements.strip() + "\n")
+        (folder / "postgres.sql").write_text(dump_postgres(cluster))
         write_expected(cluster.url, folder / "postgres.json")
 
 

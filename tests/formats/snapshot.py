@@ -1,12 +1,16 @@
 """Everything that a registry holds, read through the public API, as plain data."""
 
+import re
 import shutil
+import subprocess
+from pathlib import Path
 
 import attrs
 import orjson
 
 from mam_fsm import Governor, Policy
 
+FIXTURES = sorted(Path(__file__).parent.glob("v*/"), key=lambda folder: int(folder.name[1:]))
 #: The time at which every fixture was left, and is opened.
 NOW = 1_700_000_000.0
 POLICY = Policy(max_live=2, rate_per_min=3, circuit_max_spawn=3, circuit_min_samples=10)
@@ -20,9 +24,18 @@ def restore(fixture, folder, cluster=None):
     """Return the location of a copy of a fixture's registry: in the cluster, or else the folder."""
     if cluster is None:
         return str(shutil.copytree(fixture / "sqlite", folder / "registry"))
+    return load_postgres((fixture / "postgres.sql").read_text("utf-8"), cluster)
+
+
+def dump_postgres(cluster):
+    options = ["--schema=mam_fsm", "--inserts", "--no-owner"]
+    dump = subprocess.check_output(["pg_dump", *options, cluster.url], text=True)
+    return re.sub(r"(?m)^(--.*|\\(un)?restrict .*)\n", "", dump).strip() + "\n"
+
+
+def load_postgres(dump, cluster):
     location = cluster.new_registry()
-    schema = location.rpartition("=")[2]
-    cluster.sql((fixture / "postgres.sql").read_text("utf-8").replace("mam_fsm", schema))
+    cluster.sql(dump.replace("mam_fsm", location.rpartition("=")[2]))
     return location
 
 

@@ -1,9 +1,6 @@
 """What any earlier release stored still opens whole, and can be carried on."""
 
 import shutil
-import sqlite3
-from contextlib import closing
-from pathlib import Path
 
 import orjson
 import pytest
@@ -11,9 +8,7 @@ import pytest
 from mam_fsm import Governor, Limits, Registry, Report, delegate, evaluate_spawn
 from mam_fsm.governor import journal
 from mam_fsm.testing import FakeClock
-from tests.formats.snapshot import NOW, POLICY, as_known_to, candidate, restore, snapshot
-
-FIXTURES = sorted(Path(__file__).parent.glob("v*/"), key=lambda folder: int(folder.name[1:]))
+from tests.formats.snapshot import FIXTURES, NOW, POLICY, as_known_to, candidate, restore, snapshot
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda folder: folder.name)
@@ -82,14 +77,6 @@ def test_mirror_goes_on_where_it_stopped(stored):
     assert orjson.loads((folder / "waiting.json").read_bytes())["status"] == "cancelled"
 
 
-def test_a_folder_of_format_1_keeps_what_its_releases_waiters_need(tmp_path):
-    folder = shutil.copytree(FIXTURES[0] / "sqlite", tmp_path / "registry")
-    (folder / "waiters").mkdir(exist_ok=True)
-    with Registry(folder, clock=FakeClock(NOW)) as reg:
-        reg.cancel("waiting")
-    assert (folder / "waiters").is_dir()
-
-
 def test_governors_plain_files_keep_their_counts_their_trip_and_their_log(stored):
     folder = stored / "governor"
     paths = {"counters_path": folder / "counters.json", "ledger_path": folder / "ledger.jsonl"}
@@ -102,17 +89,3 @@ def test_governors_plain_files_keep_their_counts_their_trip_and_their_log(stored
     assert [*map(reason, ("task-1", "known", "new"))] == ["DEDUP_HIT", "DEDUP_HIT", "CIRCUIT_TRIP"]
     (folder / "counters.json.tripped").unlink()
     assert [*map(reason, ("fourth", "fifth", "sixth"))] == ["OK", "OK", "RATE_EXCEEDED"]
-
-
-def test_tables_have_not_changed_since_the_newest_fixture(tmp_path):
-    def layout(folder):
-        with closing(sqlite3.connect(folder / "registry.db")) as db:
-            tables = db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL").fetchall()
-            versions = db.execute("SELECT * FROM formats, pragma_user_version").fetchall()
-        return sorted("".join(sql.split()) for (sql,) in tables), versions
-
-    with Registry(tmp_path / "new") as reg:
-        Governor(reg).evaluate(candidate("task"))
-    newest = shutil.copytree(FIXTURES[-1] / "sqlite", tmp_path / "old")
-    advice = "raise the format's version, migrate, and add a fixture with tests/formats/make.py"
-    assert layout(tmp_path / "new") == layout(newest), advice

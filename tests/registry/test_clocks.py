@@ -138,12 +138,6 @@ def test_within_gives_a_clock_to_a_state_that_has_none(timed):
     assert due(timed) == {"job": ("fail", 7200), "state": ("timeout", 5)}
 
 
-def test_a_lone_state_clock_is_stored_as_release_0_2_stores_it(timed):
-    # That release moves `deadline_at` and knows nothing of `clocks`, which would go stale.
-    timed.send(timed.create(id="j").id, "inject")
-    assert timed.core.current("j").clocks is None
-
-
 def test_a_state_clock_and_a_heartbeat_both_run(timed):
     spec = machine({"a": 100}, ("a", "finish", "done"))
     timed.create(attrs.evolve(spec, states=[State("a", 100, heartbeat=10), *ENDS]), "j")

@@ -70,12 +70,7 @@ def damage(reg, change):
 
 
 def is_queued(reg):
-    """Whether a job can be claimed. Release 0.2 must find the same."""
-    ours = reg.core.read(lambda tx: any(claiming.waiting(tx, claiming.at_its_start(None))))
-    assert ours == bool(
-        reg.core.read(lambda tx: tx.query("SELECT 1 FROM jobs WHERE claimable = 1"))
-    )
-    return ours
+    return reg.core.read(lambda tx: any(claiming.waiting(tx, claiming.at_its_start(None))))
 
 
 def stored(reg, id):
@@ -149,7 +144,7 @@ def test_scope_says_so_if_its_job_was_pruned_before_it_saw_the_end(timed):
         ("data = '[]'", "its data is not a JSON object"),
         ("created_at = 1e300", r"one of its times is not a time \(.+\)"),
         ("deadline_at = NULL", "it is live and has no deadline"),
-        ("used = '7'", ".*used.*"),
+        ("edges_used = '7'", ".*used.*"),
     ],
 )
 def test_damage_is_named(timed, change, cause):
@@ -307,7 +302,7 @@ def test_prune_leaves_no_history_or_notes_behind(timed):
         timed.cancel(id)
     assert timed.prune(0) == 2
     # SQLite marks its last cursor with a row of no job.
-    for rows in ("jobs", "history WHERE job <> 0 OR event <> ''", "notes"):
+    for rows in ("jobs", "history WHERE job <> 0 OR event <> ''", "entries"):
         assert timed.core.read(lambda tx, rows=rows: tx.query(f"SELECT seq FROM {rows}")) == []
 
 
@@ -487,14 +482,6 @@ def test_a_job_cannot_succeed_before_what_it_needs(timed):
     assert said(InvalidTransition, lambda: timed.send("j", "finish")) == (
         'job j: cannot "finish" until the jobs that it needs have succeeded'
     )
-
-
-@pytest.mark.parametrize("tie", ["parent", "needs"])
-def test_release_0_2_cannot_claim_a_job_whose_family_it_would_not_see(timed, tie):
-    with timed.job(id="first") as first:
-        timed.create(id="j", **{tie: "first" if tie == "parent" else ["first"]})
-        assert not timed.core.read(lambda tx: tx.query("SELECT 1 FROM jobs WHERE claimable = 1"))
-        first.send("cancel")
 
 
 def test_a_reserved_job_is_anyones_once_its_first_owner_has_let_it_go(timed):

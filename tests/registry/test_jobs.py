@@ -249,7 +249,7 @@ def test_damaged_row_is_named_and_the_other_jobs_stay_readable(timed, clock, cap
 
 
 @pytest.mark.parametrize(
-    "damage", ["state = 'x'", "used = '7'", "spec = 'x'", "deadline_at = NULL"]
+    "damage", ["state = 'x'", "edges_used = '7'", "spec = 'x'", "deadline_at = NULL"]
 )
 def test_damaged_position_is_named_and_does_not_stop_settling(timed, clock, damage):
     for id in ("hurt", "fine"):

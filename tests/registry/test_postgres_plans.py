@@ -35,8 +35,8 @@ def test_ended_jobs_are_not_read(cluster, plans, statistics):
             use(reg)
         db.execute(
             "WITH ended AS (INSERT INTO jobs "
-            "(id, spec, state, used, outcome, version, created_at, entered_at, claimable, data) "
-            "SELECT n, '', 'completed', '[]', 'success', 1, 0, 0, 0, '{}' "
+            "(id, spec, state, edges_used, outcome, version, created_at, entered_at, data) "
+            "SELECT n, '', 'completed', '[]', 'success', 1, 0, 0, '{}' "
             f"FROM generate_series(1, {ENDED}) AS n RETURNING seq) "
             "INSERT INTO history (job, version, event, src, dst, at) "
             "SELECT seq, 1, '', '', '', 0 FROM ended"

@@ -50,8 +50,8 @@ def test_commits_are_fsynced(reg):
 
 def test_newer_format_is_refused_by_name(location):
     Registry(location).close()
-    pragma(location, "user_version = 4")
-    with pytest.raises(RegistryError, match=r"format version 4, .* up to 3; upgrade"):
+    pragma(location, "user_version = 5")
+    with pytest.raises(RegistryError, match=r"format version 5, .* up to 4; upgrade"):
         Registry(location)
 
 

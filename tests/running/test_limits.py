@@ -138,6 +138,25 @@ def test_only_what_an_agent_makes_counts_as_spawned(timed):
     assert [job.reason for job in timed.jobs()[2:]] == [None] * 4 + ["over_budget"]
 
 
+def test_a_trees_turns_are_shared_by_all_its_jobs_and_retries_and_outlast_prune(timed, clock):
+    def make_jobs(visit):
+        made = [delegate(timed, "Go", worker=done, id=f"made-{n}") for n in range(3)]
+        assert [job.reason for job in made] == [None, None, "over_budget"]
+        return "planned"
+
+    assert timed.limits().tree_turns == 1000
+    timed.set_limits(Limits(tree_turns=2))
+    assert run(timed, PIPELINE, handlers(planning=make_jobs)).outcome == "success"
+    clock.advance(100)
+    retry = timed.retry("made-2")
+    refused = delegate(timed, "Go", worker=done, id=retry.id)
+    assert refused.detail.endswith("its tree of jobs has had 2 turns (tree_turns=2)")
+
+    assert timed.prune(60) == 4
+    assert delegate(timed, "Go", worker=done, id=timed.retry(retry.id).id).reason == "over_budget"
+    assert delegate(timed, "Another tree", worker=done).state == "completed"
+
+
 def test_sixteen_processes_that_race_for_fifty_turns_get_fifty(reg, location):
     code = """
         import sys, mam_fsm

@@ -11,6 +11,7 @@ from functools import partial
 from typing import TypeVar
 
 from mam_fsm.errors import MamError, RegistryBusy, RegistryError
+from mam_fsm.registry import migrations
 from mam_fsm.registry.postgres import address, schema
 from mam_fsm.registry.postgres.bell import ListeningBell
 from mam_fsm.registry.postgres.connection import Connection
@@ -18,7 +19,6 @@ from mam_fsm.registry.postgres.faults import Fault, Refused, Retries
 from mam_fsm.registry.postgres.leases import Lease, Leases
 from mam_fsm.registry.postgres.pool import Pool
 from mam_fsm.registry.postgres.transaction import FORGET_SESSIONS, MEMORY, PostgresTx
-from mam_fsm.registry.schema import as_if_migrated
 from mam_fsm.registry.store import Tx, replaced
 
 log = logging.getLogger("mam_fsm")
@@ -38,11 +38,14 @@ class PostgresStore:
         self._connect = partial(Connection, where, self._limit)
         #: The format as of the last look. It is looked at again while it is an old one.
         self._format = 0
+        self._copy = migrations.Copy.of_postgres()
         self._id: int | None = None
         self.start_afresh()
         _stores.add(self)
         try:
             self._persist(partial(self._open, create), opening=True)
+            if create and self._format < schema.FORMAT:
+                migrations.on_opening(lambda: self._persist(self._migrate))
         except BaseException:
             self.close()
             raise
@@ -62,6 +65,8 @@ class PostgresStore:
         return bool(self._format)
 
     def _migrate(self, connection: Connection) -> None:
+        if self._format:
+            connection.limit = schema.MIGRATION_LIMIT
         tx = self._tx(connection)
         tx.execute("BEGIN")
         schema.bring_up_to_date(tx, self._schema, self.name)
@@ -72,7 +77,7 @@ class PostgresStore:
         return PostgresTx(connection, self._schema, self._clock, self._lease, self._check_id)
 
     def _check_id(self, id: int | None) -> None:
-        if self._format:
+        if self._format == schema.FORMAT:  # a migration makes the table again
             self._id = self._id or id
             if id != self._id:
                 raise replaced(self.name)
@@ -82,9 +87,7 @@ class PostgresStore:
             tx = self._tx(connection)
             if self._format < schema.FORMAT:
                 self._format = schema.format_of(tx, self._schema, self.name)
-            if self._format < schema.FORMAT:
-                tx.prefix = as_if_migrated(f'"{self._schema}"') + " "
-            return work(tx)
+            return work(self._copy.as_of(tx) if self._format < schema.FORMAT else tx)
 
         return self._persist(attempt)
 

@@ -37,8 +37,6 @@ class PostgresTx:
     for_update = " FOR UPDATE"
     skip_locked = " FOR UPDATE SKIP LOCKED"
     no_wait = " FOR UPDATE NOWAIT"
-    #: What goes before each query, to read an old registry as a migrated one.
-    prefix = ""
 
     def __init__(
         self,
@@ -79,7 +77,7 @@ class PostgresTx:
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
         if sql.endswith(self.for_update):
             self._forget_time()
-        self._deferred.append((self.prefix + sql, params))
+        self._deferred.append((sql, params))
         return rows(self._flush()[-1])
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:

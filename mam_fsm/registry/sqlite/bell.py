@@ -21,12 +21,12 @@ _MOST_OWNERS = 64
 _LOCK_POLL = 0.04
 
 
-def ring(folder: str, remove_if_empty: bool) -> None:
+def ring(folder: str) -> None:
     """Never blocks or raises: the commit has happened, and a slow poll stands behind the bell."""
     if os.access(folder, os.F_OK):
         with suppress(OSError):
             names = os.listdir(folder)  # noqa: PTH208
-            if remove_if_empty and not names:
+            if not names:
                 Path(folder).rmdir()
             for name in names:
                 if not name.startswith("."):

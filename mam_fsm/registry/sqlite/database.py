@@ -2,11 +2,12 @@
 
 import sqlite3
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 from mam_fsm.errors import RegistryError
 from mam_fsm.files import restrict, sync_folder
-from mam_fsm.registry.schema import MIGRATION, OLD_TABLES, check_format
+from mam_fsm.registry import schema
 from mam_fsm.registry.sqlite import mounts
 from mam_fsm.registry.sqlite.pins import Pin
 from mam_fsm.text import MIB
@@ -15,12 +16,10 @@ APPLICATION_ID = int.from_bytes(b"mfsm")
 LOG_LIMIT = 8 * MIB
 #: Against the default, jobs with up to 1 KB of data run 5% quicker, and with 100 KB 10% slower.
 PAGE_SIZE = 2048
-#: The log is folded in at 4 MB, as by default. With format 1's larger pages, at 8 MB.
+#: With that page size, the log is folded in at 4 MB, as by default.
 LOG_PAGES = 2000
 
-#: Versions 1 and 2 lack what `MIGRATION` adds. Version 1 also indexes owned jobs' deadlines, and
-#: counts the history with AUTOINCREMENT. Those only cost speed, so a migration leaves them.
-FORMAT = 3
+FORMAT = 4
 
 #: What a registry keeps in its folder, besides the mirror.
 FILES = (
@@ -28,24 +27,32 @@ FILES = (
     *("write.lock", "owners", "waiters"),
 )
 
-_KEYS = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "history_key": "INTEGER PRIMARY KEY"}
-_OWN_SCHEMA = (
-    "CREATE INDEX jobs_live ON jobs (deadline_at) WHERE owner IS NULL AND deadline_at IS NOT NULL",
-    """CREATE TRIGGER terminal_is_final BEFORE UPDATE OF state, outcome ON jobs
-    WHEN OLD.outcome IS NOT NULL BEGIN SELECT RAISE(ABORT, 'an ended job never changes'); END""",
-    # A pruned cursor would be given out again, so one empty row, of no job, keeps its place.
-    """CREATE TRIGGER keep_last_cursor AFTER DELETE ON history
+# An owner's step is the commonest write, so owned jobs are left out of this index.
+_JOBS_LIVE = """CREATE INDEX jobs_live ON jobs (deadline_at)
+    WHERE owner IS NULL AND deadline_at IS NOT NULL"""
+_TERMINAL_IS_FINAL = """CREATE TRIGGER terminal_is_final BEFORE UPDATE OF state, outcome ON jobs
+    WHEN OLD.outcome IS NOT NULL BEGIN SELECT RAISE(ABORT, 'an ended job never changes'); END"""
+# A pruned cursor would be given out again, so one empty row, of no job, keeps its place.
+_KEEP_LAST_CURSOR = """CREATE TRIGGER keep_last_cursor AFTER DELETE ON history
     WHEN NOT EXISTS (SELECT 1 FROM history WHERE seq > OLD.seq) BEGIN
         REPLACE INTO history (seq, job, version, event, src, dst, at)
         VALUES (OLD.seq, 0, 0, '', '', '', 0);
-    END""",
+    END"""
+TABLES = schema.tables(
+    job_key="INTEGER PRIMARY KEY AUTOINCREMENT",
+    log_key="INTEGER PRIMARY KEY",
+    own={"jobs": [_JOBS_LIVE, _TERMINAL_IS_FINAL], "history": [_KEEP_LAST_CURSOR]},
+)
+#: Gives finished tables their version, and the registry an identity.
+STAMP = (
+    f"PRAGMA user_version = {FORMAT}",
+    "INSERT OR IGNORE INTO settings (name, body) VALUES ('id', lower(hex(randomblob(16))))",
 )
 
 #: The last `seq` that the jobs, and the history, have given out.
-HEAD = """
-    SELECT coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'jobs'), 0), coalesce(
-        (SELECT seq FROM sqlite_sequence WHERE name = 'history'), (SELECT max(seq) FROM history), 0
-    )"""
+HEAD = """SELECT
+    coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'jobs'), 0),
+    coalesce((SELECT max(seq) FROM history), 0)"""
 
 
 def check_library() -> None:
@@ -69,9 +76,8 @@ def create(path: Path) -> None:
         db.execute(f"PRAGMA page_size = {PAGE_SIZE}")
         db.execute("BEGIN")
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        for statement in (*OLD_TABLES, *_OWN_SCHEMA):
-            db.execute(statement.format_map(_KEYS))
-        migrate(db)
+        for statement in chain(*TABLES.values(), STAMP):
+            db.execute(statement)
         db.execute("COMMIT")
         if not mounts.is_shared(path.parent):
             db.execute("PRAGMA journal_mode = WAL")
@@ -79,21 +85,16 @@ def create(path: Path) -> None:
     sync_folder(path.parent)
 
 
-def format_of(db: sqlite3.Connection) -> int:
-    return int(db.execute("PRAGMA user_version").fetchone()[0])
-
-
-def migrate(db: sqlite3.Connection) -> None:
-    """Bring the tables up to this format. Call it inside a transaction."""
-    for statement in MIGRATION:
-        db.execute(statement)
-    db.execute("INSERT INTO settings (name, value) VALUES ('id', lower(hex(randomblob(16))))")
-    db.execute(f"PRAGMA user_version = {FORMAT}")
+def format_of(db: sqlite3.Connection, path: Path) -> int:
+    """Return the version of the tables, and refuse a newer one."""
+    found: int = db.execute("PRAGMA user_version").fetchone()[0]
+    schema.check_format(f"registry {path}", found, FORMAT)
+    return found
 
 
 def id_of(db: sqlite3.Connection) -> str:
     """What tells a registry from another that has been made in its place."""
-    return str(db.execute("SELECT max(value) FROM settings WHERE name = 'id'").fetchone()[0])
+    return str(db.execute("SELECT max(body) FROM settings WHERE name = 'id'").fetchone()[0])
 
 
 def restrict_files(folder: Path) -> None:
@@ -129,7 +130,7 @@ def connect(path: Path, timeout: float) -> Connection:
     try:
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise RegistryError(f"{path} is damaged, or is not a mam-fsm registry")
-        check_format(f"registry {path}", format_of(db), FORMAT)
+        format_of(db, path)
         if mounts.is_shared(path.parent):  # it may have been moved here
             db.execute("PRAGMA journal_mode = DELETE")
         elif db.execute("PRAGMA journal_mode").fetchone()[0] == "wal":

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 from mam_fsm import locks
 from mam_fsm.errors import MamError, RegistryBusy, RegistryError
 from mam_fsm.files import private_folder
-from mam_fsm.registry.schema import as_if_migrated
+from mam_fsm.registry import migrations
 from mam_fsm.registry.sqlite import bell, database, git, owners
-from mam_fsm.registry.store import BUSY_TIMEOUT, replaced, used_inside_itself
+from mam_fsm.registry.store import BUSY_TIMEOUT, Tx, replaced, used_inside_itself
 from mam_fsm.text import duration
 
 T = TypeVar("T")
@@ -29,17 +29,16 @@ class SqliteTx:
 
     for_update = skip_locked = no_wait = ""
     now = 0.0
-    #: The format as of the last look. It is looked at again for as long as it is an old one.
-    format = 0
+    #: Whether this connection has seen the registry in today's format.
+    is_current = False
 
     def __init__(self, db: database.Connection, owner_folder: str) -> None:
         self.db = db
         self.run = db.cursor().execute
+        self.copy = migrations.Copy.of_sqlite()
         self._owner_folder = owner_folder
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
-        if self.format < database.FORMAT:
-            sql = f"{as_if_migrated('main')} {sql}"
         return self.run(sql, params).fetchall()
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
@@ -84,7 +83,10 @@ class SqliteStore:
                 with self._queue(BUSY_TIMEOUT):
                     if not self._path.exists():
                         database.create(self._path)
-            self._first_format = self.read(lambda tx: tx.format)
+            self.read(lambda tx: None)
+            if self._id is None:  # only a registry in today's format has shown us its id
+                migrations.on_opening(lambda: self.write(lambda tx: None))
+                self.read(lambda tx: None)
             if os.access(folder, os.W_OK):
                 Path(self._owners.folder).mkdir(exist_ok=True)
                 database.restrict_files(folder)
@@ -92,10 +94,10 @@ class SqliteStore:
         except (OSError, sqlite3.Error) as error:
             raise self._explain(error) from error
 
-    def read(self, work: Callable[[SqliteTx], T]) -> T:
+    def read(self, work: Callable[[Tx], T]) -> T:
         return self._transact("BEGIN", work)[0]
 
-    def write(self, work: Callable[[SqliteTx], T]) -> T:
+    def write(self, work: Callable[[Tx], T]) -> T:
         if self._inside is not None:
             self._refuse_reentry()
         start, lock = time.monotonic(), None
@@ -118,8 +120,7 @@ class SqliteStore:
                 except RuntimeError:
                     pass  # we never got it
         if changed:
-            # 0.1.0 may be using a folder of format 1 too, and would not make `waiters` again.
-            bell.ring(self._waiters, remove_if_empty=self._first_format > 1)
+            bell.ring(self._waiters)
         return result
 
     def _queue(self, timeout: float) -> locks.PrivateFile:
@@ -132,7 +133,7 @@ class SqliteStore:
             raise self._busy()
         return lock
 
-    def _transact(self, begin: str, work: Callable[[SqliteTx], T]) -> tuple[T, bool]:
+    def _transact(self, begin: str, work: Callable[[Tx], T]) -> tuple[T, bool]:
         def transact() -> tuple[T, bool]:
             if self._inside is not None:
                 self._refuse_reentry()
@@ -152,21 +153,18 @@ class SqliteStore:
 
         return locks.holding(self._using, transact)
 
-    def _run(self, begin: str, work: Callable[[SqliteTx], T]) -> tuple[T, bool]:
+    def _run(self, begin: str, work: Callable[[Tx], T]) -> tuple[T, bool]:
         tx = self._connected()
         before = tx.db.total_changes
         try:
             self._inside = threading.get_ident()
             tx.run(begin)
-            if tx.format < database.FORMAT:
-                self._check_format(tx, migrate=begin != "BEGIN")
             tx.now = self._clock()
-            result = work(tx)
+            result = work(tx if tx.is_current else self._in_todays_format(tx, begin != "BEGIN"))
             tx.run("COMMIT")
         finally:
             self._inside = None
             if tx.db.in_transaction:
-                tx.format = 0  # the migration may be among what is undone
                 tx.run("ROLLBACK")
         return result, tx.db.total_changes != before
 
@@ -181,16 +179,18 @@ class SqliteStore:
             self._tx = SqliteTx(database.connect(self._path, BUSY_TIMEOUT), self._owners.folder)
         return self._tx
 
-    def _check_format(self, tx: SqliteTx, migrate: bool) -> None:
-        found = database.format_of(tx.db)
-        if found == database.FORMAT:
+    def _in_todays_format(self, tx: SqliteTx, is_write: bool) -> Tx:
+        version = database.format_of(tx.db, self._path)
+        if version == database.FORMAT:
             self._id = self._id or database.id_of(tx.db)
             if self._id != database.id_of(tx.db):
                 raise replaced(self.name)
-        elif migrate:
-            database.migrate(tx.db)
-            found = database.FORMAT
-        tx.format = found
+            tx.is_current = True
+        elif is_write:
+            migrations.migrate_sqlite(tx, self.name, version)
+        else:
+            return tx.copy.as_of(tx)
+        return tx
 
     def _refuse_reentry(self) -> None:
         if self._inside == threading.get_ident():
@@ -254,13 +254,13 @@ class SqliteStore:
             raise self._explain(error) from error
 
     def shrink(self) -> None:
-        def vacuum(tx: SqliteTx) -> None:
+        def vacuum(tx: Tx) -> None:
             [(free, size)] = tx.query("SELECT * FROM pragma_freelist_count, pragma_page_count")
             if free > size / 4:
-                tx.run("COMMIT")  # it cannot run inside a transaction; we keep the writers' lock
-                tx.run("VACUUM")
+                tx.execute("COMMIT")  # VACUUM needs this; we keep the writers' lock
+                tx.execute("VACUUM")
                 tx.query("PRAGMA wal_checkpoint(TRUNCATE)")
-                tx.run("BEGIN")
+                tx.execute("BEGIN")
 
         self.write(vacuum)
 
