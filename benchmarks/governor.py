@@ -9,8 +9,7 @@ from benchmarks.filling import LOOSE, NOW, candidate, filled_governor
 from benchmarks.lab import in_turns, timed
 from mam_fsm import evaluate_spawn
 from mam_fsm.governor.candidates import parse
-from mam_fsm.governor.counters import write
-from mam_fsm.governor.tally import Tally
+from mam_fsm.governor.on_files import Counters
 
 
 def run(lab):
@@ -49,10 +48,10 @@ def registry_growth(locations, sizes, rounds):
 def on_files_with(folder, spawns=0, ledger_lines=0):
     """Return a function that gets an ALLOW from files with this much history."""
     folder.mkdir()
-    counters, ledger, tally = folder / "counters.json", folder / "ledger.jsonl", Tally()
+    counters, ledger, history = folder / "counters.json", folder / "ledger.jsonl", Counters()
     for n in range(spawns):
-        tally.spend(parse(candidate(n)), f"task-{n}", NOW)
-    write(counters, tally)
+        history.add(parse(candidate(n)), f"task-{n}", NOW, None)
+    history.write(counters)
     ledger.write_text("".join(json.dumps(candidate(n)) + "\n" for n in range(ledger_lines)))
 
     def allow(asked):

@@ -9,7 +9,10 @@ from mam_fsm.machine import Spec
 
 
 class Governor(Twin[sync.Governor]):
-    """`mam_fsm.Governor`, awaited."""
+    """`mam_fsm.Governor`, awaited.
+
+    `registry` is an `aio.Registry`, `policy` sets the limits, and `spec` is for the new jobs.
+    """
 
     def __init__(
         self, registry: Registry, policy: Policy | None = None, spec: Spec | None = None

@@ -23,11 +23,12 @@ from mam_fsm.cli.output import (
 from mam_fsm.cli.root import SectionedGroup
 from mam_fsm.errors import BadInput
 from mam_fsm.files import parse_document, read_stream
-from mam_fsm.governor import Decision, Governor, Policy, candidate_from, journal, waiting
+from mam_fsm.governor import Decision, Governor, Policy, candidate_from
 from mam_fsm.governor.candidates import FIELDS, parse
-from mam_fsm.governor.decisions import stamp
+from mam_fsm.governor.decisions import read_log, stamp
 from mam_fsm.governor.pickup import read_result
 from mam_fsm.governor.replay import replay
+from mam_fsm.governor.tables import QueueFull
 from mam_fsm.registry import Job
 from mam_fsm.signals import STOPS, handling
 from mam_fsm.text import MIB, one_line
@@ -169,7 +170,7 @@ def submit_command(candidate: dict[str, Any], policy_path: str | None, as_json: 
     policy, task_id = load_policy(policy_path), candidate["task_id"]
     try:
         added = Governor(open_registry(), policy).submit(candidate)
-    except waiting.QueueFull as error:
+    except QueueFull as error:
         complain(str(error))
         sys.exit(REFUSED)
     text = f"{'queued' if added else 'already queued'} {one_line(task_id)}"
@@ -292,7 +293,7 @@ def log_command(limit: int | None, log_path: str | None, as_json: bool) -> None:
     """
     decisions: Iterable[Decision]
     if log_path:
-        records = journal.read(log_path)
+        records = read_log(log_path)
         decisions = map(Decision.from_dict, records if limit is None else deque(records, limit))
     else:
         decisions = Governor(registry_or_empty()).iter_decisions(limit)
@@ -322,7 +323,7 @@ def replay_command(
         raise BadInput("name the policy to try, as in: mam-fsm govern replay proposed.toml")
     policy = Policy.load(path)
     if log_path:
-        pairs = replay(journal.read(log_path), policy)
+        pairs = replay(read_log(log_path), policy)
     else:
         pairs = Governor(registry_or_empty()).iter_replay(policy)
     counts: Counter[str] = Counter()

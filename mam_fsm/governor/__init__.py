@@ -1,12 +1,11 @@
-"""The spawn governor: a policy, six pure gates, their two homes, and pickup."""
+"""The spawn governor: six gates that decide which results may spawn, in a registry or on files."""
 
 from mam_fsm.governor.candidates import candidate_from
 from mam_fsm.governor.decisions import Decision
-from mam_fsm.governor.in_registry import Governor
+from mam_fsm.governor.in_registry import Governor, Status
 from mam_fsm.governor.on_files import evaluate_spawn
 from mam_fsm.governor.pickup import Pickup, pickup_once
 from mam_fsm.governor.policy import Policy
-from mam_fsm.governor.status import Status
 from mam_fsm.machine.gates import Budget
 
 __all__ = [

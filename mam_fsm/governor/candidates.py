@@ -1,4 +1,4 @@
-"""Candidates: the results that ask for a spawn."""
+"""Candidates, the results that ask for a spawn: checking one, and telling when two are equal."""
 
 import re
 from collections.abc import Mapping
@@ -56,7 +56,7 @@ class Candidate:
 
     @property
     def family(self) -> str:
-        """The family that the task id names. A spawned parent's family comes before it."""
+        """The family that the task id names. It is used unless the parent is a spawned job."""
         return family_of(self.task_id)
 
     @property
@@ -130,7 +130,7 @@ def checked_name(raw: Mapping[Any, Any], name: str) -> str:
 def candidate_from(
     job: Job | JobFields, *, task_id: str | None = None, head_sha: str | None = None
 ) -> dict[str, Any]:
-    """Turn an ended job into the candidate for its follow-up, with the job as `parent`.
+    """Turn an ended `job` into the candidate for its follow-up, with the job as `parent`.
 
     `task_id` and `head_sha` default to those keys of the job's data, and then to its id.
     """

@@ -1,24 +1,35 @@
-"""Decisions, and their form as JSON."""
+"""Decisions, their records, and the log of those on plain files: JSON Lines, only appended to."""
 
-from collections.abc import Mapping
+import logging
+import os
+import stat
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import attrs
+import orjson
 
 from mam_fsm.errors import BadInput, MamError
+from mam_fsm.files import StrPath, open_private, sync
 from mam_fsm.governor.candidates import FIELDS, MAX_NAME, Candidate
 from mam_fsm.specs import GATES
 from mam_fsm.text import describe, fit
 
-Verdict = Literal["ALLOW", "BLOCK", "QUEUE", "TRIP"]
+DecisionKind = Literal["ALLOW", "BLOCK", "QUEUE", "TRIP"]
+
+RECORD_VERSION = 1
+
+log = logging.getLogger("mam_fsm")
 
 
 @attrs.frozen(kw_only=True)
 class Decision:
     """The governor's answer. Only an ALLOW permits a spawn, and only an ALLOW is true."""
 
-    decision: Verdict
+    decision: DecisionKind
+    #: "OK", or what stopped the candidate, such as "DEDUP_HIT".
     reason: str
     task_id: str
     #: "sha|state".
@@ -49,7 +60,7 @@ class Decision:
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
-        """Read what `to_dict` wrote."""
+        """Make a decision from `record`, which `to_dict` wrote."""
         try:
             fields = {name: record[name] for name in attrs.fields_dict(cls)}
             fields["path"] = tuple(fields["path"])
@@ -110,5 +121,62 @@ def _fault(reason: str, asked: object, error: Exception, now: float) -> Decision
 
 
 def cause(error: Exception) -> str:
-    """Our own errors explain themselves. Any other needs its name."""
+    """Put an error in words. One from outside this library also gets its type's name."""
     return fit(str(error) if isinstance(error, MamError) else describe(error), 4096)
+
+
+def to_record(decision: Decision, now: float, reset: bool = False) -> dict[str, Any]:
+    """A decision with what a replay needs: the exact time, and whether a reset came before it."""
+    return decision.to_dict() | {"at": now, "reset": reset, "version": RECORD_VERSION}
+
+
+def append_to_log(path: Path, record: dict[str, Any]) -> None:
+    """Add a record durably, on a line of its own even after a torn one."""
+    line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab+", buffering=0, opener=open_private) as file:
+            info = os.fstat(file.fileno())
+            if info.st_size and os.pread(file.fileno(), 1, info.st_size - 1) != b"\n":
+                line = b"\n" + line
+            while line:
+                line = line[file.write(line) :]
+            if stat.S_ISREG(info.st_mode):
+                sync(file.fileno())
+    except OSError as error:
+        raise BadInput(f"cannot write the decision log {path}: {error.strerror}") from error
+
+
+def read_log(path: StrPath) -> Iterator[dict[str, Any]]:
+    """Yield the records in a log. A torn line is skipped: its ALLOW was never returned."""
+    try:
+        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
+            for number, line in enumerate(file, 1):
+                where = f"line {number} of {path}"
+                try:
+                    if line.strip():
+                        yield checked_record(orjson.loads(line), where)
+                except orjson.JSONDecodeError:
+                    if not line.lstrip().startswith("{"):
+                        raise BadInput(f"{where} is not a JSON object in UTF-8") from None
+                    # Only a last line with no newline is certain to have been torn.
+                    how = "damaged, or was torn by a crash," if line.endswith("\n") else "torn,"
+                    log.warning("%s is %s and was skipped", where, how)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+
+
+def checked_record(record: object, where: str) -> dict[str, Any]:
+    """Return a stored record, unless it is damaged or of another version."""
+    if not isinstance(record, dict) or type(record.get("at")) not in (int, float):
+        raise BadInput(f"{where} is not the record of a decision")
+    if record.get("version") != RECORD_VERSION:
+        raise BadInput(
+            f"{where} has format version {record.get('version')!r:.20}, and this mam-fsm reads "
+            f"version {RECORD_VERSION}; upgrade mam-fsm"
+        )
+    try:
+        Decision.from_dict(record)
+    except BadInput as error:
+        raise BadInput(f"{where} is {error}") from error
+    return record

@@ -13,8 +13,8 @@ from mam_fsm.governor.decisions import Decision, cause
 from mam_fsm.governor.in_registry import Governor
 from mam_fsm.text import MIB, describe
 
-Step = Callable[[dict[str, Any]], object]
-Verdict = Literal[
+Callback = Callable[[dict[str, Any]], object]
+PickupVerdict = Literal[
     "CLOSEOUT_DONE", "BAD_RESULT", "SPAWN_GOVERNOR_BLOCKED", "OWNER_PROOF_FAILED", "LAUNCH_FAILED"
 ]
 
@@ -25,7 +25,7 @@ log = logging.getLogger("mam_fsm")
 class Pickup:
     """What became of a result file. It is true if its follow-up was launched."""
 
-    verdict: Verdict
+    verdict: PickupVerdict
     detail: str = ""
     candidate: dict[str, Any] | None = None
     #: The governor's answer, as it gave it.
@@ -38,11 +38,16 @@ class Pickup:
 def pickup_once(
     result_path: StrPath,
     *,
-    callback_launch_fn: Step,
-    spawn_governor_fn: Governor | Step | None = None,
-    owner_gate_fn: Step | None = None,
+    callback_launch_fn: Callback,
+    spawn_governor_fn: Governor | Callback | None = None,
+    owner_gate_fn: Callback | None = None,
 ) -> Pickup:
-    """Read a candidate from a file, and launch it if the governor and the owner gate agree."""
+    """Read a candidate from a file, and launch it if the governor and the owner gate agree.
+
+    `result_path` is the file. Each function is called with the candidate, in this order:
+    `spawn_governor_fn` must answer ALLOW, `owner_gate_fn` must return something true, and
+    `callback_launch_fn` starts the work. The launch has failed if that raises or returns False.
+    """
     try:
         candidate = read_result(result_path)
     except BadInput as error:
@@ -67,8 +72,17 @@ def pickup_once(
     governor = getattr(ask, "__self__", None)
 
     def end_job(event: str, reason: str, detail: str) -> None:
-        if job_id and isinstance(governor, Governor):
-            _end(governor, job_id, event, reason, detail)
+        if not job_id or not isinstance(governor, Governor):
+            return
+        try:
+            if event == "cancel":
+                governor.registry.cancel(job_id, reason=reason, detail=detail)
+            else:
+                governor.registry.send(job_id, event, reason=reason, detail=detail)
+        except JobFinished:
+            pass
+        except MamError as error:
+            log.warning("job %s is left to its deadline: %s", job_id, error)
 
     try:
         verdict, detail = _launch(candidate, owner_gate_fn, callback_launch_fn)
@@ -100,8 +114,8 @@ def _refusal(answer: object) -> str | None:
 
 
 def _launch(
-    candidate: dict[str, Any], owner_gate: Step | None, launch: Step
-) -> tuple[Verdict, str]:
+    candidate: dict[str, Any], owner_gate: Callback | None, launch: Callback
+) -> tuple[PickupVerdict, str]:
     try:
         if owner_gate is not None and not _call(owner_gate, candidate):
             return "OWNER_PROOF_FAILED", "the owner gate refused"
@@ -115,23 +129,10 @@ def _launch(
     return "CLOSEOUT_DONE", ""
 
 
-def _call(step: Step, candidate: dict[str, Any]) -> object:
-    answer = step(candidate)
+def _call(callback: Callback, candidate: dict[str, Any]) -> object:
+    answer = callback(candidate)
     # A coroutine is truthy, so it would pass for a yes without ever running.
     if isinstance(answer, Awaitable):
         getattr(answer, "close", lambda: None)()
         raise BadInput("pickup_once cannot await; give it plain functions")
     return answer
-
-
-def _end(governor: Governor, job_id: str, event: str, reason: str, detail: str) -> None:
-    registry = governor.registry
-    try:
-        if event == "cancel":
-            registry.cancel(job_id, reason=reason, detail=detail)
-        else:
-            registry.send(job_id, event, reason=reason, detail=detail)
-    except JobFinished:
-        pass
-    except MamError as error:
-        log.warning("job %s is left to its deadline: %s", job_id, error)

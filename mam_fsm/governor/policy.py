@@ -39,7 +39,16 @@ def _as_number(name: str, value: Any) -> Any:
 
 @attrs.frozen(kw_only=True)
 class Policy:
-    """How much may spawn. No limit can be switched off, only raised."""
+    """How much may spawn. No limit can be switched off, only raised.
+
+    At most `max_live` spawned jobs are live, and `rate_per_min` and `rate_per_hour` spawn in any
+    minute and hour. A task gets `loop_per_task` spawns in all, and its family `loop_per_family`.
+
+    The circuit trips when the last `circuit_window_min` minutes hold `circuit_max_spawn` spawns,
+    or hold at least `circuit_min_samples` of which the fraction `circuit_fail_rate` failed, or
+    when `circuit_max_streak` spawns fail in a row. A trip holds until a reset, or for
+    `circuit_cooldown` seconds. The queue holds `max_queued` candidates.
+    """
 
     max_live: int = attrs.field(default=1, validator=_count)
     rate_per_min: int = attrs.field(default=1, validator=_count)
@@ -61,12 +70,12 @@ class Policy:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """Read a `.toml` or JSON file that sets any of the limits."""
+        """Read the `.toml` or JSON file at `path`, which sets any of the limits."""
         return cls.from_dict(read_document(path, MIB), where=str(path))
 
     @classmethod
     def from_dict(cls, limits: Mapping[str, Any], where: str = "policy") -> Self:
-        """Read plain data, where a time may be text, as "15m". Errors begin with `where`."""
+        """Read `limits` by name. A time may be text, such as "15m". Errors begin with `where`."""
         check_keys(limits, attrs.fields_dict(cls), where)
         try:
             return cls(**{name: _as_number(name, value) for name, value in limits.items()})
@@ -74,6 +83,7 @@ class Policy:
             raise BadInput(f"{where}: {error}") from None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the limits by name, as plain data."""
         return attrs.asdict(self)
 
     @property
@@ -87,7 +97,7 @@ class Policy:
         return self._most(DAY)
 
     def warnings(self) -> list[str]:
-        """Name each limit that another one hides."""
+        """Name each limit that can never fire, because another is always reached first."""
         window = circuit_window(self)
         # The circuit is asked only after the rate gate has found room for one more.
         seen = self._most_by_rate(window) - 1

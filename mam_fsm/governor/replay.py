@@ -1,17 +1,13 @@
-"""Deciding a recorded history again, under another policy."""
+"""Deciding a recorded history again, under another policy, on tables like a registry's."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import attrs
-
 from mam_fsm.governor.candidates import parse
+from mam_fsm.governor.counting import CANCELLED_TREE, Question, Tally, restart_circuit
 from mam_fsm.governor.decisions import Decision
-from mam_fsm.governor.gates import CLOSED_TREE, decide, has_cooled
-from mam_fsm.governor.policy import Policy, circuit_window
-from mam_fsm.governor.tally import Tally
-from mam_fsm.governor.temporary_map import TemporaryMap
-from mam_fsm.machine.gates import Use
+from mam_fsm.governor.policy import Policy
+from mam_fsm.governor.tables import Scratch, Tables
 
 
 def replay(
@@ -21,93 +17,50 @@ def replay(
 
     A record is a decision or, in a registry, an `event`: a job has `ended`, or a `reset`.
     """
-    world = _World(policy)
+    # `tables` holds what would have been spawned, and the table `allowed` what really was.
+    tables = Tables.load(Scratch())
+    tables.policy = policy
+    tables.tx.execute("CREATE TABLE allowed (result TEXT PRIMARY KEY, job_id TEXT UNIQUE)")
     for record in records:
-        if record.get("event") == "ended":
+        event = record.get("event")
+        if event == "reset" or record.get("reset"):
+            restart_circuit(tables, None)
+        if event == "ended":
+            # `outcome` is optional in version 1 of the log.
             outcome = record.get("outcome") or ("failure" if record["failed"] else "success")
-            world.end(record["job_id"], record["at"], outcome)
-        elif record.get("event") == "reset":
-            world.reset()
-        else:
-            if record.get("reset"):
-                world.reset()
+            of_job = "result = (SELECT result FROM allowed WHERE job_id = ?)"
+            for spawn in tables.find(of_job, record["job_id"]):
+                tables.end(spawn, record["at"], outcome)
+        elif event is None:
             was = Decision.from_dict(record)
-            yield was, world.decide(was, record["at"])
+            yield was, _decide_again(tables, was, record["at"])
 
 
-@attrs.define
-class _World:
-    """What would have been spawned so far."""
-
-    policy: Policy
-    tally: Tally = attrs.Factory(
-        lambda: Tally(results=TemporaryMap(), tasks=TemporaryMap(), families=TemporaryMap())
+def _decide_again(tables: Tables, was: Decision, now: float) -> Decision:
+    if was.family is None:
+        return was  # a fault, which no policy would have prevented
+    candidate, query = parse(was.candidate), tables.tx.query
+    # A refusal that the record does not explain came from a ledger, or from the caller's lock.
+    is_in_ledger = was.reason == "DEDUP_HIT" and not query(
+        "SELECT 1 FROM allowed WHERE result = ?", (candidate.identity,)
     )
-    #: The results that were really allowed, as keys, and those of them with a job, by its id.
-    allowed: TemporaryMap[int] = attrs.Factory(TemporaryMap)
-    jobs: TemporaryMap[str] = attrs.Factory(TemporaryMap)
-    #: A job is live here only if both policies started it: no other's length is known.
-    live: set[str] = attrs.Factory(set)
-    #: The number and the end of each spawn that outlasted the circuit's window.
-    late: list[tuple[int, float]] = attrs.Factory(list)
-    #: From a cool-down until a spawn has succeeded, the live jobs made since. Otherwise None.
-    probes: set[str] | None = None
-
-    def reset(self) -> None:
-        self.tally.clear_samples(None)
-        self.probes = None
-
-    def end(self, job_id: str, at: float, outcome: str) -> None:
-        self.live.discard(job_id)
-        if self.probes and job_id in self.probes:
-            self.probes = None if outcome == "success" else self.probes - {job_id}
-        number = self.tally.results.get(self.jobs.get(job_id, ""), -1)
-        if number < 0:
-            return
-        if outcome == "failure":
-            self.tally.fail(number)
-        if at >= self.tally.times[number] + circuit_window(self.policy):
-            self.late.append((number, at))
-
-    def decide(self, was: Decision, now: float) -> Decision:
-        if was.family is None:
-            return was  # a fault, which no policy would have prevented
-        policy, tally, candidate = self.policy, self.tally, parse(was.candidate)
-        if has_cooled(policy, tally.tripped_at, now):
-            self.probes = set()
-        tally.catch_up(policy, now)
-        self.late = [
-            (number, at)
-            for number, at in self.late
-            if at > now - circuit_window(policy) and number >= tally.first_sample
-        ]
-        usage = tally.usage(policy, candidate, was.family, now)
-        usage = attrs.evolve(
-            usage,
-            live=Use(len(self.live)),
-            is_closed=was.detail == CLOSED_TREE,
-            probes=None if self.probes is None else Use(len(self.probes)),
-            samples=usage.samples + len(self.late),
-            failures=usage.failures + sum(tally.has_failed(number) for number, _ in self.late),
-        )
-        # What the record does not explain came from outside: a ledger, or the caller's lock.
-        if was.reason == "DEDUP_HIT" and candidate.identity not in self.allowed:
-            usage = attrs.evolve(usage, seen="was in the ledger")
-        if was.reason == "SINGLEFLIGHT_LIVE" and not self.jobs:
-            usage = attrs.evolve(usage, live=Use(policy.max_live))
-
-        would = decide(policy, candidate, usage)
-        if was.decision == "ALLOW":
-            self.allowed[candidate.identity] = 1
-        if was.job_id:
-            self.jobs[was.job_id] = candidate.identity
-        if would.decision == "ALLOW":
-            tally.spend(candidate, was.family, now)
-            if was.job_id:
-                self.live.add(was.job_id)
-                if self.probes is not None:
-                    self.probes.add(was.job_id)
-        if would.decision == "TRIP" and tally.tripped_at is None:
-            tally.clear_samples(now)
-            self.probes = None
-        return would
+    is_locked = (
+        was.reason == "SINGLEFLIGHT_LIVE"
+        and "(max_live=" in was.detail
+        and not query("SELECT 1 FROM allowed WHERE job_id > '' LIMIT 1")
+    )
+    question = Question(
+        candidate,
+        was.family,
+        seen="was in the ledger" if is_in_ledger else None,
+        is_locked=is_locked,
+        is_in_cancelled_tree=was.detail == CANCELLED_TREE,
+    )
+    tally = Tally(tables, tables.policy, now)
+    tally.catch_up()
+    would = tally.decide(question)
+    # A spawn has a job here only if both policies started it: no other job's length is known.
+    tally.apply(question, would, was.job_id)
+    if was.decision == "ALLOW":
+        tables.tx.execute("REPLACE INTO allowed VALUES (?, ?)", (candidate.identity, was.job_id))
+    return would

@@ -1,28 +1,27 @@
-"""The governor's tables in a registry. One SQL text serves every store.
+"""The governor's tables: its spawns, its log and its queue. One SQL text serves every store.
 
 No statement reads more as spawns pile up: they are numbered in order of time, so the count in a
 window is the difference of two numbers.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+import sqlite3
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import attrs
 import orjson
 
 from mam_fsm.errors import BadInput, RegistryError
-from mam_fsm.governor import journal
-from mam_fsm.governor.candidates import DECIDING_FIELDS, Candidate, family_of
-from mam_fsm.governor.gates import Counts, has_cooled
-from mam_fsm.governor.policy import HOUR, MINUTE, Policy, circuit_window
-from mam_fsm.machine.gates import Use
-from mam_fsm.registry import changes, creating, queries, receipts
+from mam_fsm.governor.candidates import DECIDING_FIELDS, Candidate, family_of, parse
+from mam_fsm.governor.counting import Spawn
+from mam_fsm.governor.decisions import checked_record
+from mam_fsm.governor.policy import Policy, circuit_window
 from mam_fsm.registry.store import Tx
 
 VERSION = 1
 
-_STAMPS = ("at", "late_at")
+_TIMES = ("at", "late_at")
 
 SCHEMA = (
     """CREATE TABLE governor (
@@ -60,41 +59,39 @@ SCHEMA = (
 )
 
 
-@attrs.define
-class GovernorState:
-    """The governor's state, for the length of one transaction that holds its lock."""
+class Scratch:
+    """Empty tables in a temporary database, so that a long history does not fill memory."""
 
-    tx: Tx
+    def __init__(self) -> None:
+        # With no name, SQLite makes a file only once its cache is full, and deletes it itself.
+        self._db = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._db.close)
+        for statement in SCHEMA:
+            self.execute(statement)
+
+    def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
+        return self._db.execute(sql, params).fetchall()
+
+    def execute(self, sql: str, params: Sequence[object] = ()) -> None:
+        self._db.execute(sql, params)
+
+
+@attrs.define
+class Tables:
+    """A `History` in the tables. The fields from `policy` to `tripped_at` are the governor row."""
+
+    tx: Tx | Scratch
     #: The policy that was last used for a decision.
     policy: Policy
-    spawns: int
+    total: int
     live: int
-    #: The number of the first spawn that the circuit may count.
     first_sample: int
-    #: It stays set after a cool-down, until one of the spawns made since, a probe, has succeeded.
     tripped_at: float | None
+    #: Returns the deadlines of live jobs, by their ids.
+    deadlines: Callable[[], Mapping[str, float]] = dict
 
     @classmethod
-    @contextmanager
-    def open(cls, tx: Tx) -> Iterator[Self]:
-        """Bring the state up to date with the jobs and the clock, and store what changes."""
-        tx.lock("governor")
-        state = cls.stored(tx)
-        if not state.has_every_spawn():
-            raise RegistryError("the registry's governor_spawns is damaged: spawns are missing")
-        before = state.as_row()
-        state.correct_clock()
-        state.note_endings()
-        yield state
-        if state.as_row() != before:
-            tx.execute(
-                "UPDATE governor SET policy = ?, spawns = ?, live = ?, first_sample = ?, "
-                "tripped_at = ?",
-                (orjson.dumps(state.policy.to_dict()).decode(), *state.as_row()[1:]),
-            )
-
-    @classmethod
-    def stored(cls, tx: Tx) -> Self:
+    def load(cls, tx: Tx | Scratch) -> Self:
         try:
             [(policy, *counts)] = tx.query(
                 "SELECT policy, spawns, live, first_sample, tripped_at FROM governor"
@@ -103,166 +100,102 @@ class GovernorState:
         except (ValueError, TypeError) as error:
             raise RegistryError(f"the registry's governor table is damaged: {error}") from error
 
+    def save(self) -> None:
+        policy = orjson.dumps(self.policy.to_dict()).decode()
+        self.tx.execute(
+            "UPDATE governor SET policy = ?, spawns = ?, live = ?, first_sample = ?, "
+            "tripped_at = ?",
+            (policy, self.total, self.live, self.first_sample, self.tripped_at),
+        )
+
     def has_every_spawn(self) -> bool:
         last = self._value("SELECT COALESCE(MAX(number), -1) FROM governor_spawns")
-        return bool(last + 1 == self.spawns)
+        return bool(last + 1 == self.total)
 
-    def is_up_to_date(self) -> bool:
-        """Say whether `open` would change nothing, so that a reader needs no lock."""
-        tx = self.tx
-        stamps = [
-            self._value(f"SELECT MAX({c}) FROM governor_spawns WHERE {c} > 0") for c in _STAMPS
-        ]
-        return (
-            self.has_every_spawn()
-            and all(stamp is None or stamp <= tx.now for stamp in (*stamps, self.tripped_at))
-            and not (self.live and any(job.due_in <= 0 for job in queries.watch_all(tx)))
-            and not receipts.any_to_collect(tx)
-        )
-
-    def is_closed(self, parent: str | None) -> bool:
-        """Say whether a job's tree has been cancelled."""
-        return bool(parent and self._value("SELECT closed FROM jobs WHERE id = ?", parent))
-
-    def usage(self, policy: Policy, task_id: str, family: str, result: str | None = None) -> Counts:
-        now, window = self.tx.now, circuit_window(policy)
-        first = max(self._first_after(now - window), self.first_sample)
-        failures = self._value(
-            "SELECT COUNT(*) FROM governor_spawns WHERE failed = 1 AND number >= ?", first
-        )
-        late = [
-            failed
-            for number, at, failed, late_at in self.tx.query(
-                "SELECT number, at, failed, late_at FROM governor_spawns WHERE late_at > ?",
-                (now - window,),
-            )
-            if number >= self.first_sample and late_at >= at + window
-        ]
-        last_good = self._value("SELECT MAX(number) FROM governor_spawns WHERE failed = 0")
-        streak_start = max(0 if last_good is None else last_good + 1, self.first_sample)
-        seen = result and self._value("SELECT 1 FROM governor_spawns WHERE result = ?", result)
-        is_cool = has_cooled(policy, self.tripped_at, now)
-        return Counts(
-            now=now,
-            task_id=task_id,
-            family=family,
-            seen="was allowed before" if seen else None,
-            live=Use(self.live, self._next_deadline(0) if self.live >= policy.max_live else None),
-            last_minute=self._window(MINUTE, policy.rate_per_min),
-            last_hour=self._window(HOUR, policy.rate_per_hour),
-            task_spawns=self._count("task", task_id),
-            family_spawns=self._count("family", family),
-            tripped_at=None if is_cool else self.tripped_at,
-            circuit_spawns=self.spawns - first,
-            samples=self.spawns - first + len(late),
-            failures=failures + sum(late),
-            streak=self.spawns - streak_start,
-            probes=self._probes() if is_cool else None,
-        )
+    def has_times_after(self, now: float) -> bool:
+        times = [self._value(f"SELECT MAX({c}) FROM governor_spawns WHERE {c} > 0") for c in _TIMES]
+        return any(time is not None and time > now for time in (*times, self.tripped_at))
 
     def family(self, task_id: str, parent: str | None) -> str:
+        """The family of the parent job, if that was spawned, or else the one of the task id."""
         sql = "SELECT family FROM governor_spawns WHERE job_id = ?"
         return (parent and self._value(sql, parent)) or family_of(task_id)
 
     def last_spawned(self) -> tuple[str, str] | None:
         """The task and family of the latest spawn."""
         sql = "SELECT task_id, family FROM governor_spawns WHERE number = ?"
-        return next(iter(self.tx.query(sql, (self.spawns - 1,))), None)
+        return next(iter(self.tx.query(sql, (self.total - 1,))), None)
 
-    def spend(self, candidate: Candidate, family: str, job: creating.NewJob) -> None:
-        """Count a spawn, and create its job."""
-        tx, task_id = self.tx, candidate.task_id
-        row = creating.create(tx, job)
-        receipts.request(tx, job.id)
-        if row.outcome is not None:
-            receipts.fill_in(tx, row)
-        tx.execute(
-            "INSERT INTO governor_spawns VALUES (?, ?, ?, ?, ?, ?, 1, ?, NULL)",
-            (
-                self.spawns,
-                candidate.identity,
-                job.id,
-                task_id,
-                family,
-                tx.now,
-                int(candidate.failed),
-            ),
+    def find(self, where: str, value: object) -> list[Spawn]:
+        """Return the spawns that meet an SQL condition with one parameter."""
+        columns = "number, at, failed, job_id <> result, live, late_at"
+        found = self.tx.query(f"SELECT {columns} FROM governor_spawns WHERE {where}", (value,))
+        return [Spawn(*row) for row in found]
+
+    def spawn(self, number: int) -> Spawn:
+        return self.find("number = ?", number)[0]
+
+    def has(self, result: str) -> bool:
+        return bool(self._value("SELECT 1 FROM governor_spawns WHERE result = ?", result))
+
+    def count(self, kind: str, name: str) -> int:
+        sql = "SELECT spawns FROM governor_counts WHERE kind = ? AND name = ?"
+        return self._value(sql, kind, name) or 0
+
+    def total_at(self, moment: float) -> int:
+        sql = "SELECT number FROM governor_spawns WHERE at > ? ORDER BY at, number LIMIT 1"
+        number = self._value(sql, moment)
+        return self.total if number is None else int(number)
+
+    def failures_from(self, number: int) -> int:
+        sql = "SELECT COUNT(*) FROM governor_spawns WHERE failed = 1 AND number >= ?"
+        return int(self._value(sql, number))
+
+    def last_good(self) -> int:
+        number = self._value("SELECT MAX(number) FROM governor_spawns WHERE failed = 0")
+        return -1 if number is None else int(number)
+
+    def late_after(self, moment: float) -> list[Spawn]:
+        return self.find("late_at > ?", moment)
+
+    def next_deadline(self, first: int) -> float | None:
+        sql = "SELECT job_id FROM governor_spawns WHERE live = 1 AND number >= ?"
+        if not (deadlines := self.deadlines()):
+            return None
+        ids = [id for (id,) in self.tx.query(sql, (first,))]
+        return min((deadlines[id] for id in ids if id in deadlines), default=None)
+
+    def add(self, candidate: Candidate, family: str, at: float, job_id: str | None) -> None:
+        result, task_id = candidate.identity, candidate.task_id
+        live, failed = int(job_id is not None), int(candidate.failed)
+        # A replayed spawn may have no job. The column must be unique, so it holds the result then.
+        self.tx.execute(
+            "INSERT INTO governor_spawns VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+            (self.total, result, job_id or result, task_id, family, at, live, failed),
         )
-        tx.execute(
+        self.tx.execute(
             "INSERT INTO governor_counts VALUES ('task', ?, 1), ('family', ?, 1) "
             "ON CONFLICT (kind, name) DO UPDATE SET spawns = governor_counts.spawns + 1",
             (task_id, family),
         )
-        self.spawns += 1
-        self.live += 1
+        self.total += 1
+        self.live += live
 
-    def clear_samples(self, tripped_at: float | None) -> None:
-        """Trip the circuit or, with None, reset it. Either way it starts again from no samples."""
-        self.first_sample = self.spawns
-        self.tripped_at = tripped_at
-
-    def as_row(self) -> tuple[object, ...]:
-        return self.policy, self.spawns, self.live, self.first_sample, self.tripped_at
-
-    def correct_clock(self) -> None:
-        # What was stamped by a clock that ran ahead counts from now, and so for one window.
-        now = self.tx.now
-        for column in _STAMPS:
-            self.tx.execute(
-                f"UPDATE governor_spawns SET {column} = ? WHERE {column} > ?", (now, now)
-            )
-        if self.tripped_at is not None:
-            self.tripped_at = min(self.tripped_at, now)
-
-    def note_endings(self) -> None:
-        if not self.live:
-            return
-        changes.settle_all(self.tx)
-        for job_id, outcome, ended_at in receipts.collect(self.tx):
-            at, failed = min(ended_at, self.tx.now), outcome == "failure"
-            [(number, started_at, said_failed)] = self.tx.query(
-                "SELECT number, at, failed FROM governor_spawns WHERE job_id = ?", (job_id,)
-            )
-            is_late = at >= started_at + circuit_window(self.policy)
-            self.tx.execute(
-                "UPDATE governor_spawns SET live = 0, failed = ?, late_at = ? WHERE job_id = ?",
-                (int(failed or said_failed), at if is_late else None, job_id),
-            )
-            ending = {"job_id": job_id, "at": at, "failed": failed, "outcome": outcome}
-            record(self.tx, {"event": "ended", **ending})
-            self.live -= 1
-            if outcome == "success" and number >= self.first_sample:
-                self.tripped_at = None
-
-    def _probes(self) -> Use:
-        sql = "SELECT COUNT(*) FROM governor_spawns WHERE live = 1 AND number >= ?"
-        count = self._value(sql, self.first_sample)
-        return Use(count, self._next_deadline(self.first_sample) if count else None)
-
-    def _first_after(self, moment: float) -> int:
-        sql = "SELECT number FROM governor_spawns WHERE at > ? ORDER BY at, number LIMIT 1"
-        number = self._value(sql, moment)
-        return self.spawns if number is None else int(number)
-
-    def _window(self, span: float, limit: int) -> Use:
-        count = self.spawns - self._first_after(self.tx.now - span)
-        if count < limit:
-            return Use(count)
-        at = self._value("SELECT at FROM governor_spawns WHERE number = ?", self.spawns - limit)
-        return Use(count, at + span)
-
-    def _next_deadline(self, first: int) -> float:
-        deadline = self._value(
-            "SELECT MIN((SELECT deadline_at FROM jobs WHERE id = job_id)) "
-            "FROM governor_spawns WHERE live = 1 AND number >= ?",
-            first,
+    def end(self, spawn: Spawn, at: float, outcome: str) -> None:
+        """Count the end of a spawn's job. A probe's success closes the circuit."""
+        is_late = at >= spawn.at + circuit_window(self.policy)
+        self.tx.execute(
+            "UPDATE governor_spawns SET live = 0, failed = ?, late_at = ? WHERE number = ?",
+            (int(spawn.failed or outcome == "failure"), at if is_late else None, spawn.number),
         )
-        # Another host may have ended the jobs since their receipts were collected.
-        return deadline if isinstance(deadline, float) else self.tx.now
+        self.live -= spawn.is_live
+        if outcome == "success" and spawn.number >= self.first_sample:
+            self.tripped_at = None
 
-    def _count(self, kind: str, name: str) -> int:
-        sql = "SELECT spawns FROM governor_counts WHERE kind = ? AND name = ?"
-        return self._value(sql, kind, name) or 0
+    def cap_times(self, now: float) -> None:
+        for column in _TIMES:
+            sql = f"UPDATE governor_spawns SET {column} = ? WHERE {column} > ?"
+            self.tx.execute(sql, (now, now))
 
     def _value(self, sql: str, *params: object) -> Any:
         rows = self.tx.query(sql, params)
@@ -292,7 +225,7 @@ def records(tx: Tx, after: int) -> list[tuple[int, dict[str, Any]]]:
         where = f"row {seq} of the registry's governor_log"
         try:
             entry = orjson.loads(text)
-            found.append((seq, journal.checked(entry, where) if is_decision else entry))
+            found.append((seq, checked_record(entry, where) if is_decision else entry))
         except BadInput as error:
             raise RegistryError(str(error)) from error
         except ValueError as error:
@@ -301,7 +234,56 @@ def records(tx: Tx, after: int) -> list[tuple[int, dict[str, Any]]]:
 
 
 def trim_candidates(entries: list[tuple[int, dict[str, Any]]], tx: Tx) -> None:
+    """Rewrite entries of the log with only the fields of their candidates that the gates read."""
     for place, entry in entries:
         kept = {key: value for key, value in entry["candidate"].items() if key in DECIDING_FIELDS}
         text = orjson.dumps(entry | {"candidate": kept}).decode()
         tx.execute("UPDATE governor_log SET record = ? WHERE seq = ?", (text, place))
+
+
+class QueueFull(BadInput):
+    """The queue holds `max_queued` candidates."""
+
+
+class Queued(NamedTuple):
+    """A row of the queue."""
+
+    seq: int
+    text: str
+    parent: str | None
+
+    def candidate(self) -> Candidate:
+        try:
+            return parse(orjson.loads(self.text), self.parent)
+        except ValueError as error:
+            where = f"row {self.seq} of the registry's governor_queue"
+            raise BadInput(f"{where} is damaged: {error}") from error
+
+
+def queue_length(tx: Tx | Scratch) -> int:
+    return int(tx.query("SELECT COUNT(*) FROM governor_queue")[0][0])
+
+
+def enqueue(tx: Tx, candidate: Candidate, limit: int) -> bool:
+    if tx.query("SELECT 1 FROM governor_queue WHERE result = ?", (candidate.identity,)):
+        return False
+    if (count := queue_length(tx)) >= limit:
+        raise QueueFull(
+            f"cannot queue {candidate.task_id}: the queue holds {count} (max_queued={limit}); "
+            "come back after a drain"
+        )
+    tx.execute(
+        "INSERT INTO governor_queue VALUES "
+        "((SELECT COALESCE(MAX(seq), 0) + 1 FROM governor_queue), ?, ?, ?)",
+        (candidate.identity, orjson.dumps(candidate.fields).decode(), candidate.parent),
+    )
+    return True
+
+
+def queue_head(tx: Tx) -> Queued | None:
+    found = tx.query("SELECT seq, candidate, parent FROM governor_queue ORDER BY seq LIMIT 1")
+    return Queued._make(found[0]) if found else None
+
+
+def dequeue(tx: Tx, entry: Queued) -> None:
+    tx.execute("DELETE FROM governor_queue WHERE seq = ?", (entry.seq,))

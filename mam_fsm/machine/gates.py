@@ -70,8 +70,9 @@ class Budget:
     limit: float
     #: The use, in words.
     what: str
-    #: Whether it stops a candidate now.
+    #: Whether the limit stops a candidate now.
     spent: bool = attrs.field()
+    #: When a spent budget next has room, if that is known.
     frees_at: datetime | None = None
 
     @spent.default
@@ -90,7 +91,7 @@ def stop_if_spent(budgets: Iterable[Budget], advice: str = "") -> Stop | None:
 
 
 def not_before(seconds: float | None) -> datetime | None:
-    """Convert epoch seconds, rounding up so that whoever comes back then is not early."""
+    """Convert epoch seconds, rounding up so that a retry at that time is not early."""
     if seconds is None:
         return None
     moment = datetime.fromtimestamp(seconds, UTC)

@@ -23,3 +23,14 @@ def collect(tx: Tx) -> list[tuple[str, str, float]]:
     return tx.query(
         "DELETE FROM receipts WHERE ended_at IS NOT NULL RETURNING job_id, outcome, ended_at"
     )
+
+
+def deadlines(tx: Tx) -> dict[str, float]:
+    """Return the next deadline of each job that has a receipt. It is now if the job has ended."""
+    sql = "SELECT job_id, (SELECT deadline_at FROM jobs WHERE id = job_id) FROM receipts"
+    return {id: tx.now if deadline is None else deadline for id, deadline in tx.query(sql)}
+
+
+def is_in_cancelled_tree(tx: Tx, id: str) -> bool:
+    """Say whether a job's tree was cancelled, so that the job may start no other."""
+    return bool(tx.query("SELECT 1 FROM jobs WHERE id = ? AND closed = 1", (id,)))

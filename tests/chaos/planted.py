@@ -5,7 +5,7 @@ Each is put in place before the clients are forked, so they run a library that r
 
 from unittest.mock import patch
 
-from mam_fsm.governor.tables import GovernorState
+from mam_fsm.governor.tables import Tables
 from mam_fsm.registry import changes, clocks, families, limits, migrations, rules
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.sqlite import owners
@@ -85,7 +85,7 @@ BUGS = {
     ),
     "the governor forgets what tasks and families have spent": (
         "budget_overspent",
-        patch.object(GovernorState, "_count", lambda *_: 0),
+        patch.object(Tables, "count", lambda *_: 0),
     ),
     "a living owner looks dead": (
         "living_owner_lost",

@@ -6,7 +6,7 @@ import orjson
 import pytest
 
 from mam_fsm import Governor, Limits, Registry, Report, delegate, evaluate_spawn
-from mam_fsm.governor import journal
+from mam_fsm.governor.decisions import read_log
 from mam_fsm.testing import FakeClock
 from tests.formats.snapshot import FIXTURES, NOW, POLICY, as_known_to, candidate, restore, snapshot
 
@@ -84,7 +84,7 @@ def test_governors_plain_files_keep_their_counts_their_trip_and_their_log(stored
     def reason(task, now=NOW):
         return evaluate_spawn(candidate(task), now=now, policy=POLICY, **paths)["reason"]
 
-    logged = [record["decision"] for record in journal.read(folder / "spawn_decisions.jsonl")]
+    logged = [record["decision"] for record in read_log(folder / "spawn_decisions.jsonl")]
     assert logged == ["ALLOW", "ALLOW", "ALLOW", "BLOCK", "BLOCK", "QUEUE", "TRIP"]
     assert [*map(reason, ("task-1", "known", "new"))] == ["DEDUP_HIT", "DEDUP_HIT", "CIRCUIT_TRIP"]
     (folder / "counters.json.tripped").unlink()

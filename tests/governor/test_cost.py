@@ -1,21 +1,15 @@
 """Constant work, counted in SQLite's own steps and not in time."""
 
 from benchmarks import governor as benchmark
-from mam_fsm.governor.candidates import parse
-from mam_fsm.governor.tables import GovernorState
 
 
 def steps_of_a_decision(gov, candidate):
     steps = []
-
-    def decide(tx):
-        tx.db.set_progress_handler(lambda: steps.append(1), 1)
-        with GovernorState.open(tx) as state:
-            reason = gov._admit(state, parse(candidate)).reason
-        tx.db.set_progress_handler(None, 1)
-        return reason
-
-    return gov.registry.core.write(decide), len(steps)
+    db = gov.registry.core.write(lambda tx: tx.db)
+    db.set_progress_handler(lambda: steps.append(1), 1)
+    reason = gov.evaluate(candidate).reason
+    db.set_progress_handler(None, 1)
+    return reason, len(steps)
 
 
 def test_a_decision_takes_no_more_steps_after_more_spawns(tmp_path):

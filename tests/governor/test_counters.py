@@ -1,8 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mam_fsm.governor import counters
-from mam_fsm.governor.tally import Tally
+from mam_fsm.governor.on_files import Counters
 
 tables = st.dictionaries(st.text(";=%3Ba1+ é\n", max_size=3), st.integers(0, 1000))
 
@@ -12,5 +11,5 @@ def test_counters_read_back_as_they_were_written_whatever_the_names(
     tmp_path_factory, tasks, results
 ):
     path = tmp_path_factory.getbasetemp() / "counters.json"
-    counters.write(path, Tally(tasks=tasks, results=results))
-    assert counters.read(path) == Tally(tasks=tasks, results=results)
+    Counters(tasks=tasks, results=results).write(path)
+    assert Counters.read(path) == Counters(tasks=tasks, results=results)

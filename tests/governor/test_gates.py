@@ -1,4 +1,4 @@
-"""What each gate does, in both homes."""
+"""What each gate does, in a registry and on files."""
 
 from datetime import datetime
 
@@ -6,7 +6,7 @@ import pytest
 
 from mam_fsm import Policy, verify
 from mam_fsm.governor.candidates import family_of
-from mam_fsm.governor.gates import CHECKS, DECISIONS
+from mam_fsm.governor.counting import CHECKS, DECISIONS
 from mam_fsm.specs import GATES
 from tests.governor.homes import only, result
 
@@ -113,7 +113,9 @@ def test_refusals_are_not_samples_and_do_not_prolong_a_cool_down(home, clock):
         retries.add(datetime.fromisoformat(record["retry_at"]).timestamp())
         clock.advance(1)
     assert retries == {clock.now}
-    assert reasons(home, *map(result, "cde")) == ["OK"] * 3
+    assert reasons(home, result("c")) == ["OK"]
+    clock.advance(101)
+    assert reasons(home, *map(result, "de")) == ["OK"] * 2
 
 
 def test_a_spawn_from_a_clock_that_ran_ahead_holds_others_for_one_window(home, clock):

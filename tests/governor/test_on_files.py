@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 from mam_fsm import BadInput, evaluate_spawn
-from mam_fsm.governor import journal, on_files
+from mam_fsm.governor import on_files
+from mam_fsm.governor.decisions import read_log
 from mam_fsm.locks import lock
 from tests.governor.homes import only, result
 
@@ -91,7 +92,7 @@ def test_newer_formats_are_refused_by_name(files):
         path.write_text(path.read_text().replace('"version":1', '"version":2'))
     assert "format version 2" in files.evaluate(result())["detail"]
     with pytest.raises(BadInput, match="format version 2"):
-        list(journal.read(files.log))
+        list(read_log(files.log))
 
 
 def test_counters_that_are_a_folder_block(files):
@@ -136,7 +137,7 @@ def test_after_a_torn_line_the_next_record_gets_its_own(files):
         record = files.evaluate(result(state="running"))
         torn, line = files.log.read_bytes().splitlines()
         assert (torn, json.loads(line)) == (whole[:cut], record)
-        assert list(journal.read(files.log)) == [record]
+        assert list(read_log(files.log)) == [record]
 
 
 def test_a_marker_made_by_hand_trips_the_circuit(files):
@@ -161,6 +162,44 @@ def test_a_cool_down_removes_the_marker(files, clock):
     clock.advance(5)
     assert files.evaluate(result("b"))["decision"] == "ALLOW"
     assert not files.marker.exists()
+
+
+def cool_down(files, clock):
+    files.policy = only(circuit_max_streak=2, circuit_cooldown=30)
+    seen = [files.evaluate(result(task, state="failed"))["decision"] for task in "abc"]
+    assert seen == ["ALLOW", "ALLOW", "TRIP"]
+    clock.advance(30)
+
+
+@pytest.mark.parametrize(("state", "then_allowed"), [("completed", 4), ("failed", 1)])
+def test_after_a_cool_down_one_probe_goes_first(files, clock, state, then_allowed):
+    cool_down(files, clock)
+    assert files.evaluate(result("probe", state=state))["decision"] == "ALLOW"
+    waiting = [result(f"t{n}") for n in range(4)]
+    refusals = [files.evaluate(candidate) for candidate in waiting]
+    assert {(r["decision"], r["retry_at"]) for r in refusals} == {("QUEUE", "2027-01-15T08:01:00Z")}
+    clock.advance(30)
+    assert [files.evaluate(c)["decision"] for c in waiting].count("ALLOW") == then_allowed
+
+
+def test_a_marker_made_by_hand_trips_the_circuit_during_a_probe(files, clock):
+    cool_down(files, clock)
+    files.evaluate(result("probe"))
+    files.marker.touch()
+    assert files.evaluate(result())["decision"] == "TRIP"
+
+
+def test_a_probe_that_cannot_be_logged_is_not_taken_for_a_reset(files, clock, tmp_path):
+    cool_down(files, clock)
+    assert_fault(files.evaluate(result("d"), decisions_path=tmp_path), tmp_path)
+    assert [files.evaluate(result(task))["decision"] for task in "de"] == ["ALLOW", "QUEUE"]
+
+
+def test_a_reset_is_logged_though_the_next_decision_is_a_fault(files, clock, tmp_path):
+    cool_down(files, clock)
+    files.reset()
+    assert_fault(files.evaluate(result("d"), ledger_path=tmp_path), tmp_path)
+    assert files.evaluate(result("d"))["reset"]
 
 
 def test_a_marker_that_cannot_be_created_is_not_taken_for_a_reset(files, tmp_path):
@@ -188,7 +227,7 @@ def test_a_line_that_is_damaged_in_the_middle_of_the_log_is_named(files, caplog)
         )
     first, second, third = files.log.read_bytes().splitlines()
     files.log.write_bytes(b"\n".join([first, second.replace(b":", b";", 1), third, third[:9]]))
-    assert len(list(journal.read(files.log))) == 2
+    assert len(list(read_log(files.log))) == 2
     assert [(m[:6], " is damaged" in m) for m in caplog.messages] == [
         ("line 2", True),
         ("line 4", False),

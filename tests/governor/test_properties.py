@@ -1,13 +1,14 @@
-"""Both homes, and replay, against a model that shares no code with them."""
+"""A registry, plain files and replay: against a model that shares no code, and each other."""
 
 import itertools
 import random
 from types import SimpleNamespace
 
+import attrs
 import pytest
 
 from mam_fsm import Edge, Governor, Policy, Spec, State
-from mam_fsm.governor import journal
+from mam_fsm.governor.decisions import read_log
 from mam_fsm.governor.replay import replay
 from tests.governor.homes import OnFiles, result
 
@@ -149,17 +150,21 @@ def test_files_agree_with_the_model(tmp_path, clock, seed):
     home.policy = any_policy(rng)
     model = Model(home.policy)
     for task, sha, state in steps(rng, clock):
-        if model.tripped_at is not None and rng.random() < 0.3:
+        for probe in model.spawns:
+            if probe.ended is None and clock() >= probe.at + home.policy.circuit_cooldown:
+                probe.ended, probe.succeeded = probe.at, not probe.failed
+        if home.marker.exists() and rng.random() < 0.3:
             home.reset()
             model.reset()
         locked = rng.random() < 0.1
         answer = home.evaluate(result(task, sha, state), live_lock_present=locked)
         assert answer["reason"] == model.evaluate(task, sha, state, clock(), locked=locked)
-        assert home.marker.exists() == (model.tripped_at is not None)
-        if answer["reason"] == "OK":
+        awaits_probe = model.on_trial and not model.since_reset
+        assert home.marker.exists() == (model.tripped_at is not None or awaits_probe)
+        if answer["reason"] == "OK" and not model.on_trial:
             model.spawns[-1].ended = clock()
         answers.append((clock(), answer))
-    pairs = replay(journal.read(home.log), home.policy)
+    pairs = replay(read_log(home.log), home.policy)
     assert_invariants(home.policy, answers, home.records(), pairs)
 
 
@@ -192,3 +197,48 @@ def test_the_registry_agrees_with_the_model(timed, clock, seed):
         answers.append((clock(), decision.to_dict()))
     records = [decision.to_dict() for decision in gov.decisions()]
     assert_invariants(gov.policy, answers, records, gov.replay())
+
+
+def run_side_by_side(gov, files, clock, rng):
+    """Ask both the same, and end each job as files assume: at once, or a probe in a cool-down."""
+    probe, probe_ends = None, None
+    for task, sha, state in steps(rng, clock):
+        if probe and clock() >= probe_ends:
+            now, clock.now = clock(), probe_ends
+            failed = probe.candidate["terminal_state"] in ("failed", "crash")
+            gov.registry.send(probe.job_id, "fail" if failed else "done")
+            probe, clock.now = None, now
+        if files.marker.exists() and rng.random() < 0.1:
+            files.reset()
+            gov.reset()
+        is_on_trial = any(budget.name == "circuit_probe" for budget in gov.status().budgets)
+        decision = gov.evaluate(result(task, sha, state))
+        files.evaluate(result(task, sha, state))
+        if decision and is_on_trial:
+            probe, probe_ends = decision, clock() + gov.policy.circuit_cooldown
+        elif decision:
+            gov.registry.send(decision.job_id, "done")
+
+
+def wording(decision):
+    """All of a decision but what only a job can give: its id, and its deadline as `retry_at`."""
+    retry_at = None if decision.gate == "single_flight" else decision.retry_at
+    return attrs.evolve(decision, job_id=None, retry_at=retry_at)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_registry_files_and_their_replays_decide_alike(timed, files, clock, seed):
+    rng = random.Random(seed)
+    # A probe's job counts towards `max_live`, and is a sample again if it outlasts the window.
+    # Files have no job, so these limits keep both out of the comparison.
+    limits = {"max_live": 2, "circuit_window_min": 15, "circuit_cooldown": rng.choice([300, 600])}
+    files.policy = attrs.evolve(any_policy(rng), loop_per_family=50, **limits)
+    gov = Governor(timed, files.policy, spec=SPEC)
+    run_side_by_side(gov, files, clock, rng)
+
+    in_registry = [wording(decision) for decision in gov.decisions()]
+    assert any("circuit_probe" in decision.detail for decision in in_registry)
+    on_files = list(replay(read_log(files.log), files.policy))
+    assert [wording(was) for was, _ in on_files] == in_registry
+    assert [wording(would) for _, would in on_files] == in_registry
+    assert [wording(would) for _, would in gov.replay()] == in_registry

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from mam_fsm import Governor
-from mam_fsm.governor import journal
+from mam_fsm.governor.decisions import read_log
 from tests.governor.homes import OnFiles, only, result
 from tests.support import python
 
@@ -105,7 +105,7 @@ def test_a_kill_at_any_point_may_waste_a_spawn_but_grants_none_uncounted(home, l
     assert ends[survivor] == "0"
 
     if isinstance(home, OnFiles):
-        logged = {r["task_id"] for r in journal.read(home.log) if r["decision"] == "ALLOW"}
+        logged = {r["task_id"] for r in read_log(home.log) if r["decision"] == "ALLOW"}
     else:
         logged = {d.task_id for d in Governor(home.reg).decisions() if d.decision == "ALLOW"}
         assert logged == {job.data["task_id"] for job in home.reg.jobs()}
