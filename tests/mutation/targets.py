@@ -17,7 +17,9 @@ SLOW += " or its_process or others_would_not_find"
 SLOW_PROOFS = "test_scale or generated_specs or spec_page or large_nested or planted or a_week"
 
 REGISTRY_TESTS = [
-    *(f"tests/registry/test_{name}.py" for name in ("edges", "jobs", "scope", "settling")),
+    *(f"tests/registry/test_{name}.py" for name in ("refusals", "damage", "claiming")),
+    *(f"tests/registry/test_{name}.py" for name in ("ownership", "pruning")),
+    *(f"tests/registry/test_{name}.py" for name in ("jobs", "scope", "settling")),
     *(f"tests/registry/test_{name}.py" for name in ("clocks", "families", "owners_steps")),
     *("-k", f"not ({SLOW})"),
 ]

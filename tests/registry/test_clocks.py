@@ -5,19 +5,11 @@ import math
 import attrs
 import pytest
 
-from mam_fsm import (
-    BadInput,
-    Edge,
-    JobFailed,
-    JobFinished,
-    RegistryError,
-    StaleVersion,
-    State,
-)
+from mam_fsm import BadInput, Edge, JobFailed, JobFinished, RegistryError, StaleVersion, State
 from mam_fsm.registry import rules, stored_specs
 from tests.machine.samples import ENDS, PIPELINE, machine
 from tests.properties.owners import die
-from tests.registry.test_edges import SPENT, damage
+from tests.registry.support import SPENT, damage
 
 
 def coding(reg, spec=PIPELINE):
@@ -188,3 +180,9 @@ def test_a_job_with_no_clock_but_its_states_shows_that_one(timed, clock):
     [only] = timed.clocks("j")
     assert (only.kind, only.name, only.event) == ("state", "a", "timeout")
     assert only.due_at.timestamp() == clock.now + 10
+
+
+def test_a_scope_can_shorten_the_next_stay(timed):
+    with timed.job() as job:
+        assert job.send("inject", within=5).deadline_at.timestamp() == timed.now() + 5
+        job.send("cancel")

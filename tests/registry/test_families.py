@@ -19,8 +19,10 @@ from mam_fsm import (
     job_lifecycle,
     unattended_lifecycle,
 )
-from mam_fsm.registry import claiming, creating
+from mam_fsm.registry import claiming, creating, queries, steps
+from mam_fsm.registry.rules import Message
 from tests.properties.families import assert_family_rules
+from tests.registry.support import SPENT, said, stored
 from tests.support import python, until
 
 
@@ -267,3 +269,39 @@ def test_claims_take_the_highest_priority_first_and_then_the_oldest(timed):
     assert "".join(row.id for row in waiting) == "cefadb"
     with timed.claim(0) as job:
         assert job.send("cancel").id == "c"
+
+
+def test_a_job_cannot_succeed_before_what_it_needs(timed):
+    timed.create(SPENT, "j", needs=[timed.create().id])
+    assert said(InvalidTransition, lambda: timed.send("j", "finish")) == (
+        'job j: cannot "finish" until the jobs that it needs have succeeded'
+    )
+
+
+def test_a_childs_own_deadline_wins_a_tie_with_its_parents(timed, clock):
+    timed.create(id="j")
+    timed.create(id="child", parent="j")
+    clock.advance(300)
+    assert (timed.get("j").reason, timed.get("child").reason) == ("timeout", "timeout")
+
+
+def test_reading_a_family_writes_only_to_pass_on_an_end(timed, monkeypatch):
+    timed.create(id="j")
+    timed.create(id="child", parent="j")
+    timed.cancel(timed.create(id="ended").id)
+    writes, write = [], timed.core.write
+    with monkeypatch.context() as patched:
+        patched.setattr(timed.core, "write", lambda work: writes.append(work) or write(work))
+        assert [timed.get(id).outcome for id in ("j", "child", "ended")][:2] == [None, None]
+    assert writes == []
+
+    # Release 0.2 stores an end without passing it on.
+    timed.core.write(lambda tx: steps.take(tx, queries.load(tx, "j"), Message("cancel"), tx.now))
+    timed.get("j")
+    assert stored(timed, "child").reason == "parent_ended"
+
+
+def test_the_step_that_ends_a_parent_returns_its_row_as_stored(timed):
+    timed.create(id="j")
+    timed.create(parent="j")
+    assert timed.core.step("j", Message("cancel")) == stored(timed, "j")

@@ -25,9 +25,10 @@ from mam_fsm import (
     State,
     job_lifecycle,
 )
+from mam_fsm.registry import stored_specs
+from mam_fsm.text import MIB
+from tests.registry.support import SPENT
 from tests.support import python
-
-MIB = 1 << 20
 
 
 def test_new_job_is_frozen_pending_and_has_a_deadline(timed, clock):
@@ -300,3 +301,28 @@ def test_eight_competing_writers_all_make_progress(reg, location):
     with python(code, location) as process:
         assert process.communicate(timeout=120)[0] == f"{[0] * 8}\n"
     assert sum("writer" in job.data for job in reg.jobs()) == 160
+
+
+def test_used_up_limit_keeps_the_senders_reason_in_the_detail(timed):
+    told = '"again" has used up its limit in a'
+    for sent, kept in [((), told), (("flaky", "3 tests"), f"{told}\nflaky: 3 tests")]:
+        id = timed.create(SPENT).id
+        assert timed.send(id, "again").reason is None
+        job = timed.send(id, "again", *sent)
+        assert (job.reason, job.detail) == ("limit", kept)
+
+
+@pytest.mark.parametrize("event", ["fail", "cancel"])
+@pytest.mark.parametrize("data", [{"x": object()}, {"x": "x" * (MIB // 2)}], ids=["odd", "large"])
+def test_failure_says_that_its_data_was_dropped(timed, event, data):
+    for detail, start in [(None, ""), ("why", "why\n")]:
+        id = timed.create(data={"kept": "x" * (MIB // 2)}).id
+        job = timed.send(id, event, detail=detail, data=data)
+        assert job.detail.startswith(f"{start}(Its data was not stored: data is ")
+        assert list(job.data) == ["kept"]
+
+
+def test_a_step_reads_a_spec_that_this_process_does_not_know(reg, monkeypatch):
+    job = reg.create()
+    monkeypatch.setattr(stored_specs, "_known", {"another": reg.spec(job.id)})
+    assert reg.send(job.id, "inject").state == "injecting"

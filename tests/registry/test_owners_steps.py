@@ -22,7 +22,7 @@ from mam_fsm import (
 )
 from mam_fsm.registry import queries, receipts
 from tests.properties.owners import die
-from tests.registry.test_edges import is_queued
+from tests.registry.support import is_queued
 from tests.support import interrupted
 
 LOOPING = Spec(

@@ -1,11 +1,13 @@
 """Every way out of a scope."""
 
 import asyncio
+import concurrent.futures
 import os
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -23,8 +25,11 @@ from mam_fsm import (
     Spec,
     State,
     WaitTimeout,
+    ask,
     job_lifecycle,
 )
+from mam_fsm.testing import ScriptedAgent
+from tests.registry.support import SPENT, said
 from tests.support import python, until
 
 OWNER = """
@@ -356,3 +361,72 @@ def test_forking_while_other_threads_write_is_safe(reg, location):
         until(lambda: process.poll() is not None, 120)
         assert process.returncode == 0
     assert {job.id for job in reg.jobs("pending")} == {f"child-{n}" for n in range(10)}
+
+
+def test_scope_has_no_id_until_it_is_entered(timed):
+    scope = timed.job(id="j")
+    assert "until it is entered" in said(BadInput, lambda: scope.id)
+    with scope:
+        assert repr(scope) == "<Scope of job j>"
+        scope.send("fail", "why", "more", {"x": 1}, 0)
+    job = scope.get()
+    assert (job.reason, job.detail, job.data) == ("why", "more", {"x": 1})
+    assert said(JobFailed, scope.check) == "job j ended as error (why): more"
+
+
+@pytest.mark.parametrize(
+    ("error", "reason", "detail"),
+    [
+        (SystemExit(512), "abandoned", "its scope was left while it was still a"),
+        (SystemExit(257), "exception", "SystemExit: 257"),
+        (ValueError("oops"), "exception", "ValueError: oops"),
+        (KeyboardInterrupt(), "interrupted", "KeyboardInterrupt"),
+    ],
+)
+def test_scopes_own_reason_stands_where_the_limit_is_used_up(timed, error, reason, detail):
+    scope = timed.job(SPENT).__enter__()
+    with suppress(JobAbandoned):
+        scope.__exit__(type(error), error, None)
+    assert (scope.reason, scope.detail) == (reason, detail)
+    assert [row.event for row in timed.history(scope.id)] == ["fail"]
+
+
+def test_exception_is_recorded_with_its_frames_as_python_prints_them(timed):
+    def inner():
+        raise ValueError("oops")
+
+    with suppress(ValueError), timed.job() as job:
+        inner()
+    lines = job.detail.splitlines()
+    assert [line[:8] for line in lines if "File" in line] == ['  File "'] * 2
+    assert lines[-1] == '    raise ValueError("oops")'
+
+
+def test_interruption_is_known_in_a_program_that_has_not_imported_asyncio(timed, monkeypatch):
+    monkeypatch.delitem(sys.modules, "asyncio", raising=False)
+    with suppress(concurrent.futures.CancelledError), timed.job() as job:
+        raise concurrent.futures.CancelledError
+    assert job.reason == "interrupted"
+
+
+def test_store_failure_on_leaving_is_raised_unless_it_would_hide_another_error(
+    timed, monkeypatch, caplog
+):
+    def broken(work):
+        raise RegistryError("disk full")
+
+    first, second = timed.job(id="a").__enter__(), timed.job(id="b").__enter__()
+    monkeypatch.setattr(timed.core, "write", broken)
+    assert said(RegistryError, lambda: first.__exit__(None, None, None)) == "disk full"
+    assert not second.__exit__(ValueError, ValueError(), None)
+    assert caplog.messages == ["job b is left for the next reader to settle"]
+    assert "disk full" in caplog.text
+
+
+def test_scope_counts_its_workers_turns_from_one(timed):
+    agent = ScriptedAgent()
+    with timed.job() as job:
+        for _ in range(2):
+            ask(job, agent, "Fix it")
+        job.send("complete")
+    assert [turn.round for turn in agent.turns] == [1, 2]

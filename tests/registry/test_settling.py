@@ -4,16 +4,10 @@ from datetime import timedelta
 
 import pytest
 
-from mam_fsm import (
-    Edge,
-    JobFinished,
-    Registry,
-    RegistryError,
-    Spec,
-    State,
-    job_lifecycle,
-    verify,
-)
+from mam_fsm import Edge, JobFinished, Registry, RegistryError, Spec, State, job_lifecycle, verify
+from mam_fsm.registry import changes, queries
+from tests.properties.owners import die
+from tests.registry.support import SPENT, stored
 from tests.support import python, until
 
 RETRYING = Spec(
@@ -150,3 +144,44 @@ def test_job_that_is_overdue_when_its_commit_lands_is_not_listed_live(
     with Registry(location, clock=lambda: clock() - 301) as slow:
         monkeypatch.setattr(timed.core, "settle_all", slow.create)
         assert [job.state for job in timed.jobs(**asked)] == states
+
+
+@pytest.mark.parametrize(
+    ("lost", "seconds", "reason", "detail"),
+    [
+        (False, 10, "timeout", "still a after 10s"),
+        (True, 10, "timeout", "still a after 10s, and its owner is gone"),
+        (True, 9, "owner_lost", "its owner went away while it was a"),
+    ],
+)
+def test_settling_records_why_and_when_the_job_ended(timed, clock, lost, seconds, reason, detail):
+    scope = timed.job(SPENT).__enter__()
+    if lost:
+        die(scope)
+    clock.advance(seconds)
+    job = timed.get(scope.id)
+    assert (job.reason, job.detail, job.entered_at.timestamp()) == (reason, detail, clock.now)
+    assert (job.owned, stored(timed, job.id).lease_until) == (False, None)
+    scope.__exit__(ValueError, ValueError(), None)
+
+
+def test_lease_that_ran_out_before_the_deadline_comes_first_however_late_anyone_looks(timed, clock):
+    start = timed.create(id="j").created_at.timestamp()
+    clock.advance(1000)
+
+    def settle(tx):
+        tx.lost_at = lambda owner, lease_until: lease_until
+        return changes.settle(
+            tx, queries.load(tx, "j")._replace(owner="me", lease_until=start + 15)
+        )
+
+    row = timed.core.write(settle)
+    assert (row.reason, row.entered_at) == ("owner_lost", start + 15)
+
+
+def test_timeout_that_leads_to_a_live_state_gives_its_reason_too(timed, clock):
+    again = Edge("a", "timeout", "a", limit=1, otherwise="bad")
+    others = [edge for edge in SPENT.edges if edge.event != "timeout"]
+    timed.create(Spec("patient", "a", SPENT.states, [again, *others]), "j")
+    clock.advance(10)
+    assert (timed.get("j").state, timed.get("j").reason) == ("a", "timeout")
