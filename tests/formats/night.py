@@ -39,7 +39,9 @@ def restore(folder, cluster=None):
     replace_in_files(folder, HERE, str(folder))
     since = time.time() - float((folder / "left-at").read_text())
     dump = (folder / "registry.sql").read_text()
-    dump = re.sub(r"\b1\d{9}\.\d+", lambda moment: str(float(moment[0]) + since), dump)
+    dump = re.sub(
+        r"\b1\d{9}\.\d+|\b1\.\d+e\+09", lambda moment: str(float(moment[0]) + since), dump
+    )
     if cluster:
         return load_postgres(dump, cluster)
     location = folder / "project" / ".mam-fsm"
@@ -89,7 +91,11 @@ def dump_sqlite(folder):
 
 def write(source, cluster):
     def anonymous(member):
-        return member.replace(uid=0, gid=0, uname="", gname="")
+        return (
+            None
+            if member.isfifo()
+            else member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+        )
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()

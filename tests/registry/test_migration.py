@@ -61,9 +61,7 @@ def sql(location, server, *statements):
 
 def is_migrated(location, server):
     if server:
-        return sql(location, server, "SELECT version FROM formats WHERE part = 'registry'") == [
-            (3,)
-        ]
+        return ("registry", 3) in sql(location, server, "SELECT * FROM formats")
     return sql(location, server, "PRAGMA user_version") == [(4,)]
 
 
@@ -277,8 +275,8 @@ def test_a_reader_that_cannot_migrate_sees_later_changes_and_anothers_migration(
         assert reader.get("waiting").data == {}
         sql(location, cluster, """UPDATE jobs SET data = '{"a":1}' WHERE id = 'waiting'""")
         assert reader.get("waiting").data == {"a": 1}
-        opened(location).create(id="child", parent="waiting")
-        assert reader.get("child").parent == "waiting"
+        opened(location).create(id="new", parent="waiting")
+        assert reader.get("new").parent == "waiting"
 
 
 @every_old_format
@@ -290,6 +288,7 @@ def test_roles_can_do_with_the_new_tables_what_they_could_with_the_old(fixture, 
         with pytest.raises(RegistryError, match=r"only the owner .* open it once as the role mam"):
             writer.create()
         opened(location).close()
+        writer.sweep()
         assert delegate(writer, "Go", worker=lambda turn: Report("done")).state == "completed"
         assert_whole(opened(reading), fixture, cluster)
         with pytest.raises(RegistryError, match="permission denied"):

@@ -35,10 +35,16 @@ def test_prune_leaves_no_history_or_notes_behind(timed):
     for id in ("a", "b"):
         timed.note(timed.create(id=id).id, "a remark")
         timed.cancel(id)
+    for sql in (
+        "INSERT INTO printed (job, turn, at, text) SELECT seq, 't', 0, 'words' FROM jobs",
+        "INSERT INTO send_keys (job, key) SELECT seq, 'k' FROM jobs",
+    ):
+        timed.core.write(lambda tx, sql=sql: tx.execute(sql))
     assert timed.prune(0) == 2
     # SQLite marks its last cursor with a row of no job.
-    for rows in ("jobs", "history WHERE job <> 0 OR event <> ''", "entries"):
-        assert timed.core.read(lambda tx, rows=rows: tx.query(f"SELECT seq FROM {rows}")) == []
+    steps = "history WHERE job <> 0 OR event <> ''"
+    for rows in ("jobs", steps, "entries", "printed", "send_keys"):
+        assert timed.core.read(lambda tx, rows=rows: tx.query(f"SELECT 1 FROM {rows}")) == []
 
 
 def test_a_cursor_is_never_given_out_again_after_a_prune(timed):
