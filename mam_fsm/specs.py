@@ -4,12 +4,12 @@ from enum import StrEnum
 
 from mam_fsm.errors import SpecError
 from mam_fsm.machine import Edge, Group, Spec, State
-from mam_fsm.machine.checks import MAX_LIMIT
+from mam_fsm.machine.table import MAX_LIMIT
 from mam_fsm.numbers import check_count
 
 #: How many tries a worker has by default.
 ROUNDS = 3
-#: The faults that end by themselves, at a reset.
+#: The faults that pause a job until a limit resets.
 PAUSES = ("usage_limit", "daily_limit")
 
 
@@ -59,7 +59,10 @@ def job_lifecycle(
     running: float = 3600,
     reviewing: float = 1800,
 ) -> Spec:
-    """The life of a delegated job. The arguments after `max_rounds` are deadlines, in seconds."""
+    """The life of a delegated job, in which the worker has `max_rounds` tries.
+
+    `pending`, `injecting`, `running` and `reviewing` are those states' deadlines, in seconds.
+    """
     return Spec(
         "lifecycle",
         initial="pending",
@@ -90,7 +93,9 @@ def unattended_lifecycle(
 ) -> Spec:
     """The life of a job that nobody watches. It outlasts usage limits, dialogs and restarts.
 
-    `deadline` is the whole job's, and the only clock that runs while the job waits.
+    The worker has `max_rounds` tries. `deadline` is the whole job's, and the only clock that runs
+    while the job waits. `running` and `reviewing` are those states' deadlines. All are in seconds.
+    The job survives the death of its owner `takeovers` times.
     """
     check_count("takeovers", takeovers, most=MAX_LIMIT, error=SpecError)
     after_a_death = {
@@ -130,7 +135,7 @@ def unattended_lifecycle(
             Edge("blocked", "continue", "running"),
             Edge("interrupted", "continue", "running"),
             Edge("review_pending", "continue", "reviewing"),
-            # There is none from "injecting", so that a prompt is never risked twice.
+            # "injecting" has no such edge: its prompt may have arrived, and must not be sent twice.
             *(
                 Edge(src, "owner_lost", dst, limit=takeovers, otherwise="error", budget="takeovers")
                 for src, dst in after_a_death.items()
@@ -147,15 +152,15 @@ def injection(settle: float = 20) -> Spec:
 
     A call to tmux that is under way when a clock runs out is still waited for, up to 5 s.
     """
-    # What is sent at the very end of the wait still gets a moment to show.
+    # A prompt that is pasted at the very end of the wait still gets a moment to show.
     attempt = settle + min(settle, 3)
     states = [
-        State("waiting", deadline=settle, doc="For an empty input box, with no work or dialog."),
+        State("waiting", deadline=settle, doc="Waiting for an idle, empty input box."),
         State("clearing", doc="Removing a draft that an earlier turn provably left."),
         State("pasting", doc="Paste, unless the pane has changed since the last look."),
-        State("echoing", doc="For the program to read the paste and show it."),
+        State("echoing", doc="Waiting for the program to read the paste and show it."),
         State("submitting", doc="Press Enter, unless the pane has changed."),
-        State("confirming", doc="For the prompt to leave the input box."),
+        State("confirming", doc="Waiting for the prompt to leave the input box."),
         State("probing", doc="Paste a space, to learn whether keys are being read."),
         State("resuming", deadline=0, doc="Go on from the last thing sent, and never repeat it."),
     ]
@@ -242,10 +247,8 @@ ADMISSION = Spec(
     "admission",
     initial="max_depth",
     states=[
-        State("max_depth", deadline=0, doc="If agents made this job, is it too many removes down?"),
-        State(
-            "spawned_turns", deadline=0, doc="If so, do the jobs that they made have turns left?"
-        ),
+        State("max_depth", deadline=0, doc="If agents made this job, is it nested too deep?"),
+        State("spawned_turns", deadline=0, doc="Do the jobs that agents made have turns left?"),
         State("tree_turns", deadline=0, doc="Does the job's tree have turns left?"),
         State("usd_per_job", deadline=0, doc="Does the job's tree have money left?"),
         State("turns_per_day", deadline=0, doc="Is there room for a turn in the last 24 hours?"),

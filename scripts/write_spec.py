@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mam_fsm import Spec, diagram, verify
-from mam_fsm.machine.picture import caption
+from mam_fsm.machine.diagrams import caption
 from mam_fsm.specs import BUILT_IN
 from mam_fsm.text import duration
 

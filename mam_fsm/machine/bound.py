@@ -1,9 +1,8 @@
-"""How long a run of a safe spec can last.
+"""How long a run of a safe spec can last: exactly, or as an upper bound if it has many positions.
 
 Any event may come at any time, so a run can take every path, and spend in each state whatever its
-clocks allow. Both searches work backwards from the ends. What a run still has ahead of it depends
-on how much is left on each clock that it is under, so that is kept as a *future*: for each of those
-clocks, outermost first, the time that comes after leaving it, and last of all the total.
+clocks allow. Both searches work backwards from the ends. The time that a run has ahead of it
+depends on how much is left on each clock that it is under, so that time is kept as a `Future`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,14 +11,90 @@ from itertools import pairwise
 from operator import ge
 from typing import NamedTuple
 
-from mam_fsm.machine import cycles, graph
-from mam_fsm.machine.parts import ANY, CounterKey, Group, State, counter_of, last_target
-from mam_fsm.machine.positions import Positions, explore
+from mam_fsm.machine import graph
+from mam_fsm.machine.parts import ANY, CounterKey, Edge, Group, State, counter_of, last_target
 from mam_fsm.machine.table import Table
 
-Future = tuple[int, ...]
+MAX_POSITIONS = 100_000
+
 #: The names of the clocks over a state, outermost first. The job's own is `ANY`.
-Chain = tuple[str, ...]
+Clocks = tuple[str, ...]
+#: For each of those clocks, the time that comes after a run leaves it; and last, the total.
+Future = tuple[int, ...]
+
+
+class Positions(NamedTuple):
+    """Every position that a run can reach, numbered from the start's 0."""
+
+    #: Each position's state.
+    states: list[str]
+    #: The position after each event, in the order of the state's edges.
+    moves: dict[int, list[int]]
+
+
+class _Move(NamedTuple):
+    """What an edge does to packed counts: it adds `unit` to the bits in `field`, up to `limit`."""
+
+    field: int
+    limit: int
+    unit: int
+    #: Each branch's state, and the bits that a run keeps there.
+    dst: str
+    kept: int
+    last: str
+    kept_at_last: int
+
+
+class _PackedCounts:
+    """A position's counts as fields of one integer: a tuple of them can be 10,000 long."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._shift: dict[CounterKey, int] = {}
+        self._fields_of: dict[str | None, int] = {}
+        bits = 0
+        # Counts near the start get the low bits, so that the integers stay small.
+        for state in (table.initial, *graph.reached(table.successors, table.initial)):
+            for edge in table.edges[state].values():
+                if edge.limit and (key := counter_of(state, edge)) not in self._shift:
+                    self._shift[key], bits = bits, bits + edge.limit.bit_length()
+                    field = (1 << bits) - (1 << self._shift[key])
+                    self._fields_of[edge.per] = self._fields_of.get(edge.per, 0) | field
+
+    def move(self, state: str, edge: Edge) -> _Move:
+        shift, limit = self._shift.get(counter_of(state, edge), 0), edge.limit or 0
+        field = ((1 << limit.bit_length()) - 1) << shift
+        dst, last = edge.dst, last_target(edge)
+        kept, kept_at_last = self._kept(state, dst), self._kept(state, last)
+        return _Move(field, limit << shift, 1 << shift, dst, kept, last, kept_at_last)
+
+    def _kept(self, src: str, dst: str) -> int:
+        left = (
+            g.name for g in self._table.enclosing[src] if dst not in self._table.members[g.name]
+        )
+        return ~sum(self._fields_of.get(name, 0) for name in left)
+
+
+def explore(table: Table) -> Positions | None:
+    """Find every position, or return None if there are more than `MAX_POSITIONS`."""
+    layout = _PackedCounts(table)
+    positions = [(table.initial, 0)]
+    numbers = {positions[0]: 0}
+    moves: dict[int, list[int]] = {}
+    moves_from: dict[str, list[_Move]] = {}
+    for number, (state, counts) in enumerate(positions):
+        if state not in moves_from:
+            moves_from[state] = [layout.move(state, edge) for edge in table.edges[state].values()]
+        onward = moves[number] = []
+        for field, limit, unit, dst, kept, last, kept_at_last in moves_from[state]:
+            has_room = counts & field < limit
+            after = (dst, counts + unit & kept) if has_room else (last, counts & kept_at_last)
+            onward.append(numbers.setdefault(after, len(positions)))
+            if onward[-1] == len(positions):
+                positions.append(after)
+        if len(positions) > MAX_POSITIONS:
+            return None
+    return Positions([state for state, _ in positions], moves)
 
 
 class _Times:
@@ -33,30 +108,30 @@ class _Times:
         self.per_second = max((value.denominator for value in exact.values()), default=1)
         self.limit = {name: int(value * self.per_second) for name, value in exact.items()}
         job = () if table.deadline is None else (ANY,)
-        self.chain: dict[str, Chain] = dict.fromkeys(table.states, ())
+        self.clocks: dict[str, Clocks] = dict.fromkeys(table.states, ())
         #: The longest stay in each state.
         self.stay = dict.fromkeys(table.states, 0)
         for state in table.live:
-            self.chain[state] = (*job, *(group.name for group in table.timed_groups(state)))
-            clocks = (state, *self.chain[state])
-            self.stay[state] = min(self.limit[name] for name in clocks if name in self.limit)
+            self.clocks[state] = (*job, *(group.name for group in table.timed_groups(state)))
+            names = (state, *self.clocks[state])
+            self.stay[state] = min(self.limit[name] for name in names if name in self.limit)
 
-    def shared_chain(self, states: Iterable[str]) -> Chain:
+    def shared_clocks(self, states: Iterable[str]) -> Clocks:
         """The clocks that run through all of these states."""
-        chains = {self.chain[state] for state in states}
-        first, last = min(chains), max(chains)
+        each = {self.clocks[state] for state in states}
+        first, last = min(each), max(each)
         return first[: _shared(first, last)]
 
-    def in_cycle(self, states: Sequence[str], chain: Chain) -> int:
+    def in_cycle(self, states: Sequence[str], clocks: Clocks) -> int:
         """The longest stay among states that a run can go round until a clock stops it."""
-        return self.limit[chain[-1]] if any(self.stay[state] for state in states) else 0
+        return self.limit[clocks[-1]] if any(self.stay[state] for state in states) else 0
 
-    def before(self, future: Future, its_chain: Chain, chain: Chain, stay: int) -> Future:
-        """The future of a run that first stays for some time under `chain`, and then steps."""
-        kept = len(chain) if chain == its_chain else _shared(chain, its_chain)
-        afters = future[:kept] + future[-1:] * (len(chain) - kept)
+    def before(self, future: Future, next_clocks: Clocks, clocks: Clocks, stay: int) -> Future:
+        """The future of a run that first stays for some time under `clocks`, and then steps."""
+        kept = len(clocks) if clocks == next_clocks else _shared(clocks, next_clocks)
+        afters = future[:kept] + future[-1:] * (len(clocks) - kept)
         total = future[-1] + stay
-        for after, clock in zip(afters, chain, strict=True):
+        for after, clock in zip(afters, clocks, strict=True):
             total = min(total, after + self.limit[clock])
         return (*afters, total)
 
@@ -64,12 +139,13 @@ class _Times:
         return float(Fraction(units, self.per_second))
 
 
-def _shared(one: Chain, other: Chain) -> int:
+def _shared(one: Clocks, other: Clocks) -> int:
+    """Count the clocks that run through both. Groups nest, so those come first."""
     return sum(a == b for a, b in zip(one, other, strict=False))
 
 
 class _Way(NamedTuple):
-    """One future of some positions, and the step out of them with which it begins."""
+    """The rest of a run, from positions that reach each other: a step out of them, and `then`."""
 
     future: Future
     src: int
@@ -91,24 +167,24 @@ def longest_run(table: Table) -> tuple[float, tuple[str, ...]] | None:
         state: sorted(enumerate(edges), key=lambda pair: pair[1] != "timeout")
         for state, edges in table.edges.items()
     }
-    found: list[tuple[Chain, Sequence[_Way]] | None] = [None] * len(states)
+    found: list[tuple[Clocks, Sequence[_Way]] | None] = [None] * len(states)
     for members in reversed(graph.components(moves)):
         state = states[members[0]]
-        chain, stay = times.chain[state], times.stay[state]
+        clocks, stay = times.clocks[state], times.stay[state]
         if len(members) > 1 or members[0] in moves[members[0]]:
             names = [states[member] for member in members]
-            chain = times.shared_chain(names)
-            stay = times.in_cycle(names, chain)
+            clocks = times.shared_clocks(names)
+            stay = times.in_cycle(names, clocks)
         ways: dict[Future, _Way] = {}
         for src in members:
             for index, event in events[states[src]]:
                 dst = moves[src][index]
-                if ahead := found[dst]:  # the members themselves have nothing yet
+                if ahead := found[dst]:  # None if `dst` is one of the members
                     for way in ahead[1]:
-                        future = times.before(way.future, ahead[0], chain, stay)
+                        future = times.before(way.future, ahead[0], clocks, stay)
                         if future not in ways:
                             ways[future] = _Way(future, src, event, dst, way)
-        best = chain, _unbeaten(ways) or _ENDED
+        best = clocks, _unbeaten(ways) or _ENDED
         for member in members:
             found[member] = best
 
@@ -118,11 +194,11 @@ def longest_run(table: Table) -> tuple[float, tuple[str, ...]] | None:
 
 
 def _unbeaten(ways: Mapping[Future, _Way]) -> list[_Way]:
-    """Leave out each way that another equals or beats whatever is left on the clocks."""
+    """Leave out each way that is never longer than some other, whatever is left on the clocks."""
     kept: list[Future] = []
     highest: Future = ()
     for future in sorted(ways, reverse=True):
-        # Only one that is nowhere higher than all before it needs comparing with each.
+        # A future that exceeds `highest` in any place is unbeaten, with no need to compare it.
         may_be_beaten = all(map(ge, highest, future))
         if not (may_be_beaten and any(all(map(ge, k, future)) for k in reversed(kept))):
             kept.append(future)
@@ -145,42 +221,34 @@ def _events(table: Table, positions: Positions, way: _Way) -> tuple[str, ...]:
 
 def upper_bound(table: Table) -> float:
     """Return a time that no run exceeds, without looking at positions."""
-    branches = {
-        state: [
-            branch
-            for edge in edges.values()
-            for branch in (
-                cycles.Branch(edge, last_target(edge), counted=False),
-                *([cycles.Branch(edge, edge.dst, counted=True)] if edge.limit else []),
-            )
-        ]
-        for state, edges in table.edges.items()
-    }
+    branches = graph.branches_of(table, lambda edge: True)
     times = _Times(table)
     return times.seconds(_bounds(table, times, branches)[table.initial])
 
 
 def _bounds(
-    table: Table, times: _Times, branches: Mapping[str, list[cycles.Branch]]
+    table: Table, times: _Times, branches: Mapping[str, list[graph.Branch]]
 ) -> dict[str, int]:
     """Bound the time from each state, for a run that takes only these branches.
 
     A run passes through sets of states that reach each other, and returns to none.
     """
-    found: dict[str, tuple[Chain, Future]] = {}
-    for states in reversed(graph.components({s: [b.dst for b in branches[s]] for s in branches})):
-        chain, members = times.shared_chain(states), set(states)
+    found: dict[str, tuple[Clocks, Future]] = {}
+    for states in reversed(graph.components(graph.arcs_of(branches))):
+        clocks, members = times.shared_clocks(states), set(states)
         inside = {s: [b for b in branches[s] if b.dst in members] for s in states}
         onward = {found[b.dst] for s in states for b in branches[s] if b.dst not in members}
-        futures = [times.before(f, its_chain, chain, 0) for its_chain, f in onward | {((), (0,))}]
+        futures = [
+            times.before(f, next_clocks, clocks, 0) for next_clocks, f in onward | {((), (0,))}
+        ]
         later = tuple(map(max, zip(*futures, strict=True)))
-        for state, stay in _stays(table, times, inside, chain).items():
-            found[state] = chain, times.before(later, chain, chain, stay)
+        for state, stay in _stays(table, times, inside, clocks).items():
+            found[state] = clocks, times.before(later, clocks, clocks, stay)
     return {state: future[-1] for state, (_, future) in found.items()}
 
 
 def _stays(
-    table: Table, times: _Times, inside: Mapping[str, list[cycles.Branch]], chain: Chain
+    table: Table, times: _Times, inside: Mapping[str, list[graph.Branch]], clocks: Clocks
 ) -> dict[str, int]:
     """Bound the time spent among states that reach each other, by the one entered first.
 
@@ -189,9 +257,9 @@ def _stays(
     """
     if not any(inside.values()):
         return {state: times.stay[state] for state in inside}
-    lasting = cycles.without_spent_counts(table, inside)
+    lasting = graph.without_spent_counts(table, inside)
     if lasting == inside:
-        return dict.fromkeys(inside, times.in_cycle(list(inside), chain))
+        return dict.fromkeys(inside, times.in_cycle(list(inside), clocks))
     stretch = _bounds(table, times, lasting)
     repeats: dict[CounterKey, int] = {}
     for state, all_branches in inside.items():

@@ -1,9 +1,14 @@
 """The values that a spec is made of. `Spec` checks them, so that its errors can say where."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import attrs
+
+from mam_fsm.errors import SpecError
+from mam_fsm.machine.wording import quoted
+
+T = TypeVar("T")
 
 #: As an edge's source: every live state without its own edge for that event.
 ANY = "*"
@@ -28,6 +33,13 @@ def plain_number(value: Any) -> Any:
     return value
 
 
+def listed(items: Iterable[T], what: str) -> tuple[T, ...]:
+    """Return the items as a tuple, refusing what only happens to be iterable."""
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise SpecError(f"{what} must be a list, not {quoted(items)}")
+    return tuple(items)
+
+
 def _outcome(value: str | None) -> Outcome | None:
     return cast(Outcome | None, plain(value))  # `Spec` checks it
 
@@ -42,9 +54,10 @@ def _names(value: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen
 class State:
-    """A live state may have a `deadline`, in seconds. A terminal state has an `outcome` instead.
+    """A place, called `name`, where a run can be. `doc` says what it means.
 
-    With a `heartbeat`, it also times out after that many seconds without a beat.
+    A live state gets `timeout` after `deadline` seconds, or `heartbeat` seconds without a beat.
+    An `outcome` ("success", "failure" or "cancelled") makes it terminal, with neither clock.
     """
 
     name: str = attrs.field(converter=plain)
@@ -56,9 +69,10 @@ class State:
 
 @attrs.frozen
 class Group:
-    """Live states, or other groups, under one name that an edge can use as its source.
+    """Live `states`, or other groups, under one `name` that an edge can use as its source.
 
     With a `deadline`, it sends `event` that many seconds after a run enters it from outside.
+    `doc` says what the group means.
     """
 
     name: str = attrs.field(converter=plain)
@@ -72,7 +86,8 @@ class Group:
 class Edge:
     """In `src`, `event` leads to `dst`: always, or `limit` times and then to `otherwise`.
 
-    Edges that name one `budget` share their count. Leaving the group `per` clears it.
+    `src` is a state, a group, or "*" for every live state. Edges that name one `budget` share
+    their count. Leaving the group `per` clears the count.
     """
 
     src: str = attrs.field(converter=plain)
@@ -86,7 +101,10 @@ class Edge:
 
 @attrs.frozen(weakref_slot=False)
 class Position:
-    """Where one run stands. Get one from a spec's `start`, `step` or `position`."""
+    """Where one run stands. Get one from a spec's `start`, `step` or `position`.
+
+    `outcome` is None while `state` is live. `used` counts the uses of the limited edges.
+    """
 
     state: str
     outcome: Outcome | None
@@ -108,7 +126,7 @@ def counter_of(state: str, edge: Edge) -> CounterKey:
     return (state, edge.event) if edge.budget is None else (ANY, edge.budget)
 
 
-def uses(used: Used) -> dict[CounterKey, int]:
+def as_counts(used: Used) -> dict[CounterKey, int]:
     """Return the counts by their keys."""
     return {(state, event): count for state, event, count in used}
 

@@ -1,92 +1,82 @@
 """The fewest events from a position to a state.
 
 Limits make far too many positions to search, and few limits matter to any one route. So the search
-first lets each limited edge take whichever branch suits it. No real route is shorter than what that
-finds, so if it replays, it is the answer. If not, the search runs again, counting the uses of the
-edges that it got wrong.
+counts the uses of only some limited edges, at first none, and lets each other edge take either
+branch. No real route is shorter than the one that it finds, so if that one replays, it is the
+answer. If not, the search is repeated, and also counts the edges at which the replay went wrong.
 """
 
 import heapq
 import itertools
-from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from mam_fsm.machine import graph
-from mam_fsm.machine.parts import CounterKey, Edge, Position, counter_of, targets, uses
+from mam_fsm.machine.parts import CounterKey, Edge, Position, as_counts, counter_of, targets
 from mam_fsm.machine.table import Table
 
-#: Past this many positions, a search settles for a route that uses up no limit.
+#: Past this many positions, a search goes on only to states that it has not reached yet.
 MAX_SEARCHED = 200_000
 
 _Counts = frozenset[tuple[CounterKey, int]]
 
 
-class _Step(NamedTuple):
-    before: "_Step | None"
+class _Arrival(NamedTuple):
+    """A position that the search has reached, and the event that led there from `before`."""
+
+    before: "_Arrival | None"
     event: str
     state: str
     counts: _Counts
 
 
 class Routes:
-    """Routes from one position, which share the work that they can."""
+    """The routes from one position that use none of the events in `avoid`."""
 
     def __init__(self, table: Table, at: Position, avoid: Collection[str]) -> None:
         self._origin = at.state
+        # Among routes of one length, the one with the earliest edges in the spec wins.
         rank = {edge: index for index, edge in enumerate(table.written_edges)}
         self._edges = {
             state: sorted((e for e in edges.values() if e.event not in avoid), key=rank.__getitem__)
             for state, edges in table.edges.items()
         }
         self._table = table
-        self._used = uses(at.used)
+        self._used = as_counts(at.used)
         arcs = {s: [t for e in edges for t in targets(e)] for s, edges in self._edges.items()}
         self._component = {s: n for n, part in enumerate(graph.components(arcs)) for s in part}
 
     def to(self, goal: str) -> tuple[str, ...] | None:
         """Return the events that lead to a state, or None."""
         counted: set[CounterKey] = set()
-        last = self._uncounted.get(goal)
-        while last is not None:
-            steps = _steps_to(last)
-            wrong = self._misjudged(steps)
-            if not wrong:
-                return tuple(step.event for step in steps)
+        while (route := self._search(goal, counted)) is not None:
+            if not (wrong := self._wrong_branches(route)):
+                return tuple(arrival.event for arrival in route)
             counted |= wrong
-            last = self._find(goal, counted)
         return None
 
-    @cached_property
-    def _uncounted(self) -> Mapping[str, _Step]:
-        return {step.state: step for step in self._search(counted=())}
-
-    def _find(self, goal: str, counted: Collection[CounterKey]) -> _Step | None:
-        for searched, step in enumerate(self._search(counted)):
-            if step.state == goal:
-                return step
-            if searched == MAX_SEARCHED:
-                simple = self._search(counted=(), guess=False)
-                found = next((step for step in simple if step.state == goal), None)
-                return None if found is None or self._misjudged(_steps_to(found)) else found
-        return None
-
-    def _search(self, counted: Collection[CounterKey], guess: bool = True) -> Iterator[_Step]:
-        """Yield each position once, nearest first (Dijkstra's algorithm)."""
+    def _search(self, goal: str, counted: Collection[CounterKey]) -> list[_Arrival] | None:
+        """Look at each position once, nearest first, until the goal (Dijkstra's algorithm)."""
         order = itertools.count()
         start = frozenset((key, count) for key, count in self._used.items() if key in counted)
-        heap = [(0, next(order), _Step(None, "", self._origin, start))]
-        seen: set[tuple[str, _Counts]] = set()
+        heap = [(0, next(order), _Arrival(None, "", self._origin, start))]
+        positions: set[tuple[str, _Counts]] = set()
+        states: set[str] = set()
         while heap:
-            distance, _, step = heapq.heappop(heap)
-            if (step.state, step.counts) in seen:
+            distance, _, at = heapq.heappop(heap)
+            if at.state == goal:
+                return _route_to(at)
+            if at.state in states and (
+                (at.state, at.counts) in positions or len(positions) >= MAX_SEARCHED
+            ):
                 continue
-            seen.add((step.state, step.counts))
-            yield step
-            for edge in self._edges[step.state]:
-                for earliest, dst, counts in self._branches(step, edge, counted, guess):
-                    after = _Step(step, edge.event, dst, self._kept(counts, step.state, dst))
+            positions.add((at.state, at.counts))
+            states.add(at.state)
+            for edge in self._edges[at.state]:
+                for earliest, dst, counts in self._branches(at, edge, counted):
+                    after = _Arrival(at, edge.event, dst, self._kept(counts, at.state, dst))
                     heapq.heappush(heap, (max(distance, earliest) + 1, next(order), after))
+        return None
 
     def _kept(self, counts: _Counts, src: str, dst: str) -> _Counts:
         """Return the counts that are not cleared by a step, and can still matter after it."""
@@ -98,52 +88,47 @@ class Routes:
         return frozenset(kept.items())
 
     def _branches(
-        self, step: _Step, edge: Edge, counted: Collection[CounterKey], guess: bool
+        self, at: _Arrival, edge: Edge, counted: Collection[CounterKey]
     ) -> Iterator[tuple[int, str, _Counts]]:
-        """Yield the events that must come first at the least, the destination, and the counts."""
+        """Yield each branch's fewest events before it can be taken, its state and its counts."""
+        key = counter_of(at.state, edge)
         if edge.limit is None or edge.otherwise is None:
-            yield 0, edge.dst, step.counts
-            return
-        key = counter_of(step.state, edge)
-        if key in counted:
-            counts = dict(step.counts)
-            if counts.get(key, 0) < edge.limit:
-                counts[key] = counts.get(key, 0) + 1
-                yield 0, edge.dst, frozenset(counts.items())
-            else:
-                yield 0, edge.otherwise, step.counts
-            return
-        left = edge.limit - self._used.get(key, 0)
-        if left or (guess and edge.limit and edge.per is not None):
-            yield 0, edge.dst, step.counts
-        # To use a limit up, a run must come back to the edge, or take others that share its count.
-        repeats = (
-            edge.budget is not None or self._component[edge.dst] == self._component[step.state]
-        )
-        if not left or (guess and repeats):
-            yield left, edge.otherwise, step.counts
+            yield 0, edge.dst, at.counts
+        elif key not in counted:
+            left = edge.limit - self._used.get(key, 0)
+            if left or edge.per is not None:
+                yield 0, edge.dst, at.counts
+            # To use a limit up, a run must return to the edge, or take others with its budget.
+            returns = self._component[edge.dst] == self._component[at.state]
+            if not left or returns or edge.budget is not None:
+                yield left, edge.otherwise, at.counts
+        elif (counts := dict(at.counts)).get(key, 0) < edge.limit:
+            counts[key] = counts.get(key, 0) + 1
+            yield 0, edge.dst, frozenset(counts.items())
+        else:
+            yield 0, edge.otherwise, at.counts
 
-    def _misjudged(self, steps: list[_Step]) -> set[CounterKey]:
-        """Return the limited edges at which a real run would not go the way that the steps do."""
+    def _wrong_branches(self, route: list[_Arrival]) -> set[CounterKey]:
+        """Return the limited edges at which a real run would not go the way that the route does."""
         wrong: set[CounterKey] = set()
         used = dict(self._used)
         state = self._origin
-        for step in steps:
-            edge = self._table.edges[state][step.event]
+        for arrival in route:
+            edge = self._table.edges[state][arrival.event]
             if edge.limit is not None:
                 key = counter_of(state, edge)
                 used[key] = used.get(key, 0) + 1
-                if step.state != (edge.dst if used[key] <= edge.limit else edge.otherwise):
+                if arrival.state != (edge.dst if used[key] <= edge.limit else edge.otherwise):
                     wrong.add(key)
-            if self._table.enclosing[step.state] != self._table.enclosing[state]:
-                used = self._table.kept(used, step.state)
-            state = step.state
+            if self._table.enclosing[arrival.state] != self._table.enclosing[state]:
+                used = self._table.kept(used, arrival.state)
+            state = arrival.state
         return wrong
 
 
-def _steps_to(last: _Step) -> list[_Step]:
-    steps = []
+def _route_to(last: _Arrival) -> list[_Arrival]:
+    route = []
     while last.before is not None:
-        steps.append(last)
+        route.append(last)
         last = last.before
-    return steps[::-1]
+    return route[::-1]

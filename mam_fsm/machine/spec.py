@@ -1,37 +1,58 @@
-"""A spec: the definition of a machine, shared by every run of it."""
+"""A spec: the definition of a machine, what one event does in it, and its form as plain data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from mam_fsm.machine import data
-from mam_fsm.machine.parts import Edge, Group, Position, State, Used, plain, plain_number
+from mam_fsm.errors import InvalidTransition, SpecError
+from mam_fsm.machine.parts import (
+    CounterKey,
+    Edge,
+    Group,
+    Position,
+    State,
+    Used,
+    as_counts,
+    as_used,
+    counter_of,
+    listed,
+    plain,
+    plain_number,
+)
 from mam_fsm.machine.table import Table
+from mam_fsm.machine.wording import abridged, bare, quoted, suggestion
+from mam_fsm.text import parse_duration
 
 if TYPE_CHECKING:
     from transitions import Machine
 
+_Part = State | Group | Edge
+
 _CACHED_STEPS = 4096
+_REQUIRED_KEYS = ("name", "initial", "states", "edges")
+_KEYS = (*_REQUIRED_KEYS, "deadline", "groups")
+_DURATION_KEYS = ("deadline", "heartbeat")
 
 
 def _state_list(states: Iterable[State]) -> tuple[State, ...]:
-    return data.listed(states, "a spec's states")
+    return listed(states, "a spec's states")
 
 
 def _edge_list(edges: Iterable[Edge]) -> tuple[Edge, ...]:
-    return data.listed(edges, "a spec's edges")
+    return listed(edges, "a spec's edges")
 
 
 def _group_list(groups: Iterable[Group]) -> tuple[Group, ...]:
-    return data.listed(groups, "a spec's groups")
+    return listed(groups, "a spec's groups")
 
 
 @attrs.frozen(cache_hash=True)
 class Spec:
-    """States, the edges between them, and where a run starts. Raises `SpecError` if malformed.
+    """A machine called `name`: its `states`, the `edges` between them, and the `initial` state.
 
-    With a `deadline`, a job is sent `fail` that many seconds after its creation.
+    With a `deadline`, a job is sent `fail` that many seconds after its creation. `groups` name
+    sets of states, which can share edges and a clock. Raises `SpecError` if it is malformed.
     """
 
     name: str = attrs.field(converter=plain)
@@ -56,15 +77,15 @@ class Spec:
         return self.name, self.initial, self.states, self.edges, self.deadline, self.groups
 
     def state(self, name: str) -> State:
-        """Return the state of this name."""
+        """Return the state called `name`, or raise `SpecError`."""
         return self.table.state(name)
 
     def groups_of(self, state: str) -> tuple[Group, ...]:
-        """Return the groups that hold a state, outermost first."""
+        """Return the groups that hold the named `state`, outermost first."""
         return self.table.enclosing[self.state(state).name]
 
     def events(self, state: str) -> tuple[str, ...]:
-        """Return the events allowed in a state: its own, its groups' outwards, and the `*` ones."""
+        """Return the events allowed in `state`: its own, its groups' outwards, and the `*` ones."""
         return tuple(self.table.edges[self.state(state).name])
 
     def start(self) -> Position:
@@ -72,34 +93,71 @@ class Spec:
         return self.table.start
 
     def position(self, state: str, used: Iterable[Iterable[Any]] = ()) -> Position:
-        """Rebuild a position from its stored `state` and `used`."""
-        return self.table.position(state, used)
+        """Rebuild a position from its stored `state` and `used`, or raise `SpecError`."""
+        found = self.state(state)
+        counts: dict[CounterKey, int] = {}
+        for entry in listed(used, "used"):
+            match entry:
+                case [str(src), str(event), count] if (
+                    type(count) is int
+                    and 0 < count <= self.table.most_uses((src, event), found.name)
+                    and (src, event) not in counts
+                ):
+                    counts[plain(src), plain(event)] = count
+                case _:
+                    raise SpecError(
+                        f"spec {quoted(self.name)}: {quoted(entry)} does not fit: used holds one "
+                        "(state, event, count) for a limited edge, with a count from 1 to its limit"
+                    )
+        return Position(found.name, found.outcome, as_used(counts))
 
     def step(self, at: Position, event: str) -> Position:
-        """Return the position after an event. Raises `InvalidTransition` if it has no edge."""
+        """Return where `event` leads from `at`. Raises `InvalidTransition` if it has no edge."""
         try:
             return self._steps[at.state, at.used, event]
         except (KeyError, TypeError, AttributeError):
             pass
-        after = self.table.step(at, event)
+        edge, spent = self._edge(at, event), self.exhausted(at, event)
+        dst = self.table.destination(at.state, edge.event, spent=spent)
+        used = self.table.used_after(at.used, at.state, edge, dst.name, spent=spent)
+        after = Position(dst.name, dst.outcome, used)
         # Each of these is one atomic operation, so threads need no lock, and a fork inherits none.
         if len(self._steps) >= _CACHED_STEPS:
             self._steps.clear()
-        self._steps[at.state, at.used, plain(event)] = after
+        self._steps[at.state, at.used, edge.event] = after
         return after
 
     def exhausted(self, at: Position, event: str) -> bool:
-        """Say whether this step would take its edge's `otherwise`."""
-        return self.table.exhausted(at, event)
+        """Say whether `event`, sent at the position `at`, would take its edge's `otherwise`."""
+        edge = self._edge(at, event)
+        if edge.limit is None:
+            return False
+        return as_counts(at.used).get(counter_of(at.state, edge), 0) >= edge.limit
 
     def route(
         self, at: Position, state: str, avoid: Iterable[str] = ("timeout",)
     ) -> tuple[str, ...] | None:
-        """Return the fewest events, none of them in `avoid`, that lead from `at` to a state."""
+        """Return the fewest events, none of them in `avoid`, from `at` to `state`, or None."""
         from mam_fsm.machine.routes import Routes
 
+        self._check_position(at)
         avoided = (avoid,) if isinstance(avoid, str) else tuple(avoid)
-        return Routes(self.table, self.table.checked(at), avoided).to(self.state(state).name)
+        return Routes(self.table, at, avoided).to(self.state(state).name)
+
+    def _check_position(self, at: Position) -> None:
+        if not isinstance(at, Position):
+            raise SpecError(f"expected a Position, as from spec.start(), not {quoted(at)}")
+        self.state(at.state)
+
+    def _edge(self, at: Position, event: str) -> Edge:
+        self._check_position(at)
+        edges = self.table.edges[at.state]
+        if isinstance(event, str) and event in edges:
+            return edges[event]
+        allowed = abridged([bare(name) for name in edges]) or "nothing"
+        raise InvalidTransition(
+            f"cannot {quoted(event)} while {bare(at.state)}; allowed here: {allowed}"
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data, keyed as the arguments are. Defaults are left out."""
@@ -107,16 +165,19 @@ class Spec:
             "name": self.name,
             "initial": self.initial,
             "deadline": self.deadline,
-            "states": [data.to_plain(state) for state in self.states],
-            "groups": [data.to_plain(group) for group in self.groups] or None,
-            "edges": [data.to_plain(edge) for edge in self.edges],
+            "states": [_part_to_dict(state) for state in self.states],
+            "groups": [_part_to_dict(group) for group in self.groups] or None,
+            "edges": [_part_to_dict(edge) for edge in self.edges],
         }
         return {key: value for key, value in fields.items() if value is not None}
 
     @classmethod
     def from_dict(cls, value: Mapping[str, Any]) -> "Spec":
-        """Read what `to_dict` returns. A time may be text, as "15m". Unknown keys are errors."""
-        return cls(**data.spec_arguments(value))
+        """Read `value`, as from `to_dict`. A time may be text, as "15m". Unknown keys raise."""
+        fields = _read_fields(value, "a spec", _KEYS, _REQUIRED_KEYS)
+        for key, kind in (("states", State), ("edges", Edge), ("groups", Group)):
+            fields[key] = _read_parts(kind, fields.get(key, ()), key)
+        return cls(**fields)
 
     @classmethod
     def from_transitions(
@@ -128,24 +189,63 @@ class Spec:
         deadline: float | None = None,
         events: Mapping[str, str] | None = None,
     ) -> "Spec":
-        """Read a `transitions.Machine`. `outcomes` names its terminal states and how each ends.
+        """Read a transitions `machine`. `outcomes` names its terminal states and how each ends.
 
-        `deadline` is the whole job's. `events` renames triggers, as in `{"error": "fail"}`.
+        `deadlines` gives the seconds of each state or parent, and `deadline` the whole job's.
+        `events` renames triggers, as in `{"error": "fail"}`.
         """
-        from mam_fsm.machine.importing import from_transitions
+        from mam_fsm.machine.conversion import from_transitions
 
         return cls(**from_transitions(machine, outcomes, deadlines, events), deadline=deadline)
 
     def to_transitions(self, model: Any = None, **options: Any) -> "Machine":
         """Return a new `transitions.Machine` that enforces the limits. It keeps no time.
 
-        Without a `model` the machine is its own. `options` go to `Machine`.
+        `model` gets the state and the triggers; without one, the machine does.
+        `options` go to `Machine`.
         """
-        from mam_fsm.machine.exporting import to_transitions
+        from mam_fsm.machine.conversion import to_transitions
 
         return to_transitions(self.table, model, options)
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
-        from mam_fsm.machine.drawing import for_notebook
+        from mam_fsm.machine.diagrams import for_notebook
 
-        return for_notebook(self.table)
+        return for_notebook(self)
+
+
+def _part_to_dict(part: _Part) -> dict[str, Any]:
+    """Return a part's fields, without those that have their default."""
+    fields = attrs.asdict(part, filter=lambda field, value: bool(value != field.default))
+    return fields | {"states": list(part.states)} if isinstance(part, Group) else fields
+
+
+def _read_parts(kind: type[_Part], items: Any, what: str) -> list[_Part]:
+    fields = attrs.fields_dict(kind)
+    required = [key for key, field in fields.items() if field.default is attrs.NOTHING]
+    return [
+        kind(**_read_fields(item, f"{what}[{index}]", list(fields), required))
+        for index, item in enumerate(listed(items, what))
+    ]
+
+
+def _read_fields(
+    value: object, what: str, keys: Sequence[str], required: Sequence[str]
+) -> dict[str, Any]:
+    """Check an object's keys, and turn its times from text into seconds."""
+    if not isinstance(value, Mapping):
+        raise SpecError(f"{what} must be an object with {', '.join(required)}, not {quoted(value)}")
+    for key in value:
+        if key not in keys:
+            raise SpecError(f"{what} has an unknown key {quoted(key)}; {suggestion(key, keys)}")
+    for key in required:
+        if key not in value:
+            raise SpecError(f"{what} lacks the key {quoted(key)}")
+    fields = dict(value)
+    for key in _DURATION_KEYS:
+        if isinstance(fields.get(key), str):
+            try:
+                fields[key] = parse_duration(fields[key])
+            except ValueError as error:
+                raise SpecError(f"the {key} of {what}: {error}") from None
+    return fields

@@ -1,37 +1,56 @@
-"""A spec's parts, checked and indexed, and what one event does to a position.
+"""A spec's parts, checked for form and indexed. Whether they are safe is for `verify` to say."""
 
-`Spec` is the public face of this. The searches, drawings and conversions read it directly.
-"""
-
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from mam_fsm.errors import InvalidTransition, SpecError
-from mam_fsm.machine import checks
-from mam_fsm.machine.data import listed
+import attrs
+
+from mam_fsm.errors import SpecError
 from mam_fsm.machine.parts import (
+    ANY,
+    OUTCOMES,
     CounterKey,
     Edge,
     Group,
     Position,
     State,
     Used,
+    as_counts,
     as_used,
     counter_of,
-    plain,
     targets,
-    uses,
 )
-from mam_fsm.machine.wording import abridged, bare, quoted
+from mam_fsm.machine.wording import abridged, quoted, suggestion
+from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
+from mam_fsm.text import is_storable
 
 if TYPE_CHECKING:
-    from mam_fsm.machine.engine import Engine
+    from transitions import Machine
+
+MAX_STATES = 10_000
+MAX_NESTING = 32
+MAX_LIMIT = 10_000
+
+#: The groups around each state and each group, outermost first.
+Enclosing = Mapping[str, tuple[Group, ...]]
+
+# transitions gives a meaning to some names, such as the state "=" and the event "state".
+_PREFIX = ":"
+
+
+@attrs.define
+class _StepModel:
+    """transitions' model for a single step. The machine holds no model, so threads can share it."""
+
+    state: str
+    spent: bool
 
 
 class Table:
-    """Every run of a spec shares its table, so nothing may change one."""
+    """What the library looks up in a spec. Every run shares the table, so nothing may change it."""
 
     def __init__(
         self,
@@ -42,18 +61,18 @@ class Table:
         deadline: float | None,
         groups: tuple[Group, ...],
     ) -> None:
-        checks.check_name(name, "a spec's name")
+        _check_name(name, "a spec's name")
         self.name, self.initial, self.deadline = name, initial, deadline
         self.written_edges = edges
-        with checks.naming("spec", name):
-            checks.check_clock("deadline", deadline)
-            self.states = checks.index_states(states)
-            self.groups = checks.index_groups(groups, self.states)
-            checks.check_target(initial, self.states, self.groups, "initial")
+        with _naming("spec", name):
+            _check_clock("deadline", deadline)
+            self.states = _index_states(states)
+            self.groups = _index_groups(groups, self.states)
+            _check_target(initial, self.states, self.groups, "initial")
             #: The groups around each state and each group, outermost first.
-            self.enclosing = checks.index_nesting(self.groups, self.states)
+            self.enclosing = _index_nesting(self.groups, self.states)
             #: Each state's edges by event, with those that it has from a group or from `*`.
-            self.edges = checks.index_edges(edges, self.states, self.groups, self.enclosing)
+            self.edges = _index_edges(edges, self.states, self.groups, self.enclosing)
         self.start = Position(initial, self.states[initial].outcome, ())
 
     @cached_property
@@ -109,84 +128,274 @@ class Table:
         return [group for group in candidates if inside <= self.members[group.name]]
 
     def state(self, name: str) -> State:
+        """Return the state of this name, or raise `SpecError`."""
         try:
             return self.states[name]
         except (KeyError, TypeError):
             # transitions calls an enum's state by the member's name, whatever its value.
             if isinstance(name, Enum) and name.name in self.states:
                 return self.states[name.name]
-            raise checks.unknown(name, self.states, f"spec {quoted(self.name)}:") from None
+            raise not_a_state(name, self.states, f"spec {quoted(self.name)}:") from None
 
-    def position(self, state: str, used: Iterable[Iterable[Any]]) -> Position:
-        found = self.state(state)
-        counts: dict[CounterKey, int] = {}
-        for entry in listed(used, "used"):
-            match entry:
-                case [str(src), str(event), count] if (
-                    type(count) is int
-                    and 0 < count <= self._most_uses((src, event), found.name)
-                    and (src, event) not in counts
-                ):
-                    counts[plain(src), plain(event)] = count
-                case _:
-                    raise SpecError(
-                        f"spec {quoted(self.name)}: {quoted(entry)} does not fit: used holds one "
-                        "(state, event, count) for a limited edge, with a count from 1 to its limit"
-                    )
-        return Position(found.name, found.outcome, as_used(counts))
-
-    def checked(self, at: Position) -> Position:
-        """Refuse what is not a position in one of these states."""
-        if not isinstance(at, Position):
-            raise SpecError(f"expected a Position, as from spec.start(), not {quoted(at)}")
-        self.state(at.state)
-        return at
-
-    def step(self, at: Position, event: str) -> Position:
-        edge, spent = self._edge(at, event), self.exhausted(at, event)
-        dst = self.states[self._engine.decide(at.state, edge.event, spent)]
-        used = self.used_after(at.used, at.state, edge, dst.name, spent=spent)
-        return Position(dst.name, dst.outcome, used)
-
-    def exhausted(self, at: Position, event: str) -> bool:
-        edge = self._edge(at, event)
-        if edge.limit is None:
-            return False
-        return uses(at.used).get(counter_of(at.state, edge), 0) >= edge.limit
+    def destination(self, state: str, event: str, *, spent: bool) -> State:
+        """Have transitions take an allowed event. `spent` says that its edge's limit is used up."""
+        model = _StepModel(_PREFIX + state, spent)
+        self._machine.events[_PREFIX + event].trigger(model)
+        return self.states[model.state.removeprefix(_PREFIX)]
 
     def used_after(self, used: Used, src: str, edge: Edge, dst: str, *, spent: bool) -> Used:
         """Return the counts after a step. It is `spent` if it took the edge's `otherwise`."""
-        counts = uses(used)
+        counts = as_counts(used)
         if edge.limit is not None and not spent:
             key = counter_of(src, edge)
             counts[key] = counts.get(key, 0) + 1
         return as_used(self.kept(counts, dst))
 
     def kept(self, counts: Mapping[CounterKey, int], state: str) -> dict[CounterKey, int]:
-        """Return the counts that a run still has in a state: it clears those of other groups."""
+        """Return the counts that a run keeps in a state: leaving a `per` group clears its own."""
         return {key: count for key, count in counts.items() if not self._is_cleared(key, state)}
 
     def _is_cleared(self, key: CounterKey, state: str) -> bool:
         edge = self.counters.get(key)
         return edge is not None and edge.per is not None and state not in self.members[edge.per]
 
-    def _most_uses(self, key: CounterKey, state: str) -> int:
+    def most_uses(self, key: CounterKey, state: str) -> int:
+        """Return the highest count that a run in this state can have under a key."""
         if key not in self.counters or self._is_cleared(key, state):
             return 0
         return self.counters[key].limit or 0
 
-    def _edge(self, at: Position, event: str) -> Edge:
-        edges = self.edges[self.checked(at).state]
-        if isinstance(event, str) and event in edges:
-            return edges[event]
-        allowed = abridged([bare(name) for name in edges]) or "nothing"
-        raise InvalidTransition(
-            f"cannot {quoted(event)} while {bare(at.state)}; allowed here: {allowed}"
+    @cached_property
+    def _machine(self) -> "Machine":
+        # transitions is slow to import, and a program that only reads jobs never takes a step.
+        from transitions import Machine
+
+        states = [_PREFIX + state for state in self.states]
+        machine = Machine(None, states, _PREFIX + self.initial, auto_transitions=False)
+        for state, edges in self.edges.items():
+            for event, edge in edges.items():
+                trigger, src = _PREFIX + event, _PREFIX + state
+                if edge.otherwise is not None:
+                    machine.add_transition(
+                        trigger, src, _PREFIX + edge.otherwise, conditions="spent"
+                    )
+                machine.add_transition(trigger, src, _PREFIX + edge.dst)
+        return machine
+
+
+@contextmanager
+def _naming(kind: str, name: object, src: object = None) -> Iterator[None]:
+    """Start any `SpecError` with the part that it is about. An edge has a `src`."""
+    try:
+        yield
+    except SpecError as error:
+        where = f" from {quoted(src)}" if kind == "edge" else ""
+        raise SpecError(f"{kind} {quoted(name)}{where}: {error}") from None
+
+
+def _check_name(name: object, what: str) -> None:
+    """Refuse a name that is not text, or that some store cannot hold."""
+    if not isinstance(name, str) or not name or not is_storable(name):
+        raise SpecError(
+            f"{what} must be non-empty text with no NUL or lone surrogate, not {quoted(name)}"
         )
 
-    @cached_property
-    def _engine(self) -> "Engine":
-        # transitions is slow to import, and a program that only reads jobs never takes a step.
-        from mam_fsm.machine.engine import Engine
 
-        return Engine(self.initial, self.edges)
+def _check_target(
+    name: object, states: Collection[str], groups: Collection[str], what: str
+) -> None:
+    """Refuse a place for a run to go that is not one of the spec's states."""
+    if isinstance(name, str) and name in groups:
+        raise SpecError(f"{what} {quoted(name)} is a group; name one of the states in it")
+    if not isinstance(name, str) or name not in states:
+        raise not_a_state(name, states, what)
+
+
+def not_a_state(name: object, states: Collection[str], what: str) -> SpecError:
+    """Return the error for a name that is not a state's."""
+    return SpecError(f"{what} {quoted(name)} is not a state; {suggestion(name, states)}")
+
+
+def _check_clock(name: str, seconds: object, *, above_zero: bool = True) -> None:
+    """Refuse a clock that is set to anything but a number of seconds."""
+    if seconds is not None:
+        check_seconds(name, seconds, above_zero=above_zero, most=MAX_DEADLINE, error=SpecError)
+
+
+def _check_name_and_doc(part: State | Group) -> None:
+    if part.name == ANY:
+        raise SpecError("in an edge that name means every live state; choose another")
+    if not isinstance(part.doc, str) or not is_storable(part.doc):
+        raise SpecError(f"doc must be text with no NUL or lone surrogate, not {quoted(part.doc)}")
+
+
+def _index_states(states: tuple[State, ...]) -> dict[str, State]:
+    """Check the states, and return them by name."""
+    if not 1 <= len(states) <= MAX_STATES:
+        raise SpecError(f"it must have 1 to {MAX_STATES:,} states, not {len(states):,}")
+    by_name: dict[str, State] = {}
+    for state in states:
+        if not isinstance(state, State):
+            raise SpecError(f"each of its states must be a State(...), not {quoted(state)}")
+        _check_name(state.name, "a state's name")
+        if state.name in by_name:
+            raise SpecError(f"two states are named {quoted(state.name)}; rename or remove one")
+        with _naming("state", state.name):
+            _check_state(state)
+        by_name[state.name] = state
+    return by_name
+
+
+def _check_state(state: State) -> None:
+    _check_name_and_doc(state)
+    if state.outcome is not None and state.outcome not in OUTCOMES:
+        hint = suggestion(state.outcome, OUTCOMES)
+        raise SpecError(f"{quoted(state.outcome)} is not an outcome; {hint}")
+    # A machine that is only stepped, never stored, can have states that take no time.
+    _check_clock("deadline", state.deadline, above_zero=False)
+    _check_clock("heartbeat", state.heartbeat)
+    for clock in ("deadline", "heartbeat"):
+        if state.outcome is not None and getattr(state, clock) is not None:
+            raise SpecError(f"a terminal state is never left; remove its {clock} or its outcome")
+
+
+def _index_groups(groups: tuple[Group, ...], states: Mapping[str, State]) -> dict[str, Group]:
+    """Check each group by itself, and return them by name."""
+    if len(groups) > MAX_STATES:
+        raise SpecError(f"it can have {MAX_STATES:,} groups at most, not {len(groups):,}")
+    by_name: dict[str, Group] = {}
+    for group in groups:
+        if not isinstance(group, Group):
+            raise SpecError(f"each of its groups must be a Group(...), not {quoted(group)}")
+        _check_name(group.name, "a group's name")
+        if group.name in by_name:
+            raise SpecError(f"two groups are named {quoted(group.name)}; rename or remove one")
+        with _naming("group", group.name):
+            if group.name in states:
+                raise SpecError("a state has the same name; rename one of them")
+            _check_name_and_doc(group)
+            _check_clock("deadline", group.deadline)
+            _check_name(group.event, "its event")
+            if not isinstance(group.states, tuple):
+                raise SpecError(f"states must be a list of names, not {quoted(group.states)}")
+            if not group.states:
+                raise SpecError("it holds nothing; give it states, or remove it")
+        by_name[group.name] = group
+    return by_name
+
+
+def _index_nesting(groups: Mapping[str, Group], states: Mapping[str, State]) -> Enclosing:
+    """Check that the groups nest or are disjoint, and return those around each state and group."""
+    holder: dict[str, Group] = {}
+    for group in groups.values():
+        with _naming("group", group.name):
+            for member in group.states:
+                _check_member(member, groups, states)
+                if holder.get(member) is group:
+                    raise SpecError(f"it lists {quoted(member)} twice; remove one")
+                if member in holder:
+                    raise SpecError(
+                        f"{quoted(member)} is also in {quoted(holder[member].name)}, and groups "
+                        "cannot overlap; to nest them, list one group's name in the other"
+                    )
+                holder[member] = group
+    enclosing: dict[str, tuple[Group, ...]] = {}
+    for name in groups:
+        names = [name]
+        while names[-1] in holder and names[-1] not in names[:-1] and len(names) <= MAX_NESTING:
+            names.append(holder[names[-1]].name)
+        if names[-1] in names[:-1]:
+            ring = abridged([quoted(each) for each in names[names.index(names[-1]) :]], " in ")
+            raise SpecError(f"group {quoted(names[-1])}: it is inside itself ({ring}); take it out")
+        if len(names) > MAX_NESTING:
+            raise SpecError(f"group {quoted(name)}: groups can nest {MAX_NESTING} deep at most")
+        enclosing[name] = tuple(groups[outer] for outer in reversed(names[1:]))
+    for name in states:
+        enclosing[name] = (*enclosing[holder[name].name], holder[name]) if name in holder else ()
+    return enclosing
+
+
+def _check_member(member: object, groups: Mapping[str, Group], states: Mapping[str, State]) -> None:
+    if not isinstance(member, str) or not (member in states or member in groups):
+        raise not_a_state(member, [*states, *groups], "its member")
+    if member in states and states[member].outcome is not None:
+        raise SpecError(f"{quoted(member)} is terminal, and a group holds live states; take it out")
+
+
+def _index_edges(
+    edges: tuple[Edge, ...],
+    states: Mapping[str, State],
+    groups: Mapping[str, Group],
+    enclosing: Enclosing,
+) -> dict[str, dict[str, Edge]]:
+    """Check the edges. Return each state's by event: its own, its groups' outwards, then `*`."""
+    written: dict[str, dict[str, Edge]] = {name: {} for name in (*states, *groups, ANY)}
+    budgets: dict[str, Edge] = {}
+    for edge in edges:
+        if not isinstance(edge, Edge):
+            raise SpecError(f"each of its edges must be an Edge(...), not {quoted(edge)}")
+        with _naming("edge", edge.event, edge.src):
+            _check_ends(edge, states, groups)
+            _check_limit(edge, states, groups)
+            _check_per(edge, groups, enclosing)
+            _check_budget(edge, budgets)
+            if edge.event in written[edge.src]:
+                raise SpecError("there are two such edges; make each choice an event of its own")
+        written[edge.src][edge.event] = edge
+    for name, state in states.items():
+        if state.outcome is None:
+            for src in (*(group.name for group in reversed(enclosing[name])), ANY):
+                for event, edge in written[src].items():
+                    written[name].setdefault(event, edge)
+    return {name: written[name] for name in states}
+
+
+def _check_ends(edge: Edge, states: Mapping[str, State], groups: Mapping[str, Group]) -> None:
+    _check_name(edge.event, "its event")
+    _check_target(edge.dst, states, groups, "dst")
+    if not isinstance(edge.src, str) or not (edge.src in states or edge.src in groups):
+        if edge.src != ANY:
+            raise not_a_state(edge.src, [*states, *groups], "src")
+    elif edge.src in states and states[edge.src].outcome is not None:
+        raise SpecError("a terminal state is never left; remove the edge or the outcome")
+
+
+def _check_limit(edge: Edge, states: Mapping[str, State], groups: Mapping[str, Group]) -> None:
+    if edge.limit is None:
+        for key in ("otherwise", "budget", "per"):
+            if getattr(edge, key) is not None:
+                raise SpecError(f"{key} needs limit: how many uses go to dst first")
+        return
+    check_count("limit", edge.limit, most=MAX_LIMIT, error=SpecError)
+    if edge.otherwise is None:
+        raise SpecError("limit needs otherwise: the state to go to once it is used up")
+    _check_target(edge.otherwise, states, groups, "otherwise")
+
+
+def _check_per(edge: Edge, groups: Mapping[str, Group], enclosing: Enclosing) -> None:
+    if edge.per is None:
+        return
+    if not isinstance(edge.per, str) or edge.per not in groups:
+        hint = suggestion(edge.per, groups) if groups else "the spec has none"
+        raise SpecError(f"per {quoted(edge.per)} is not a group; {hint}")
+    for key, name in (("src", edge.src), ("dst", edge.dst)):
+        if edge.per not in (name, *(group.name for group in enclosing.get(name, ()))):
+            raise SpecError(
+                f"per {quoted(edge.per)} does not hold its {key} {quoted(name)}; "
+                "name a group that holds both src and dst"
+            )
+
+
+def _check_budget(edge: Edge, budgets: dict[str, Edge]) -> None:
+    """Compare an edge with the first one that named its budget, which `budgets` collects."""
+    if edge.budget is None:
+        return
+    _check_name(edge.budget, "its budget")
+    first = budgets.setdefault(edge.budget, edge)
+    for key in ("limit", "per"):
+        if getattr(edge, key) != getattr(first, key):
+            raise SpecError(
+                f"budget {quoted(edge.budget)} has {key}={quoted(getattr(edge, key))} here, but "
+                f"{key}={quoted(getattr(first, key))} on {quoted(first.event)} from "
+                f"{quoted(first.src)}; make them agree"
+            )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import orjson
 
 from mam_fsm.errors import BadInput, InvalidTransition, JobFinished, SpecError, StaleVersion
-from mam_fsm.machine import Spec, cycles
+from mam_fsm.machine import Spec, graph
 from mam_fsm.machine.parts import Outcome, targets
 from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 from mam_fsm.registry import clocks, inputs
@@ -100,7 +100,7 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
             message = message.without_data(error)
 
     move = _checked_move(row, spec, message)
-    if not move.outcome and row.version + 1 >= MAX_STEPS and cycles.has_timed_cycle(spec.table):
+    if not move.outcome and row.version + 1 >= MAX_STEPS and graph.has_timed_cycle(spec.table):
         message = Message("fail", "limit", f"it has taken {MAX_STEPS:,} steps", own_reason=True)
         move = _checked_move(row, spec, message)
 

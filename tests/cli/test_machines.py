@@ -93,7 +93,7 @@ def test_an_unsafe_spec_exits_1_and_says_what_to_change(folder):
 
 
 def test_a_long_list_of_violations_is_cut_and_names_stay_text(folder):
-    done = cli("verify", saved(folder, machine({f"\x1b[{n}m": None for n in range(30)})))
+    done = cli("verify", saved(folder, machine({f"\x1b[{n}m": None for n in range(59)})))
     assert "\x1b" not in done.stdout
     assert done.stdout.endswith("… and 11 more; --json lists them all.\n")
 

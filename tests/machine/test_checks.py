@@ -6,7 +6,7 @@ import orjson
 import pytest
 
 from mam_fsm import Edge, Spec, SpecError, State
-from mam_fsm.machine import checks
+from mam_fsm.machine import table
 from tests.machine.samples import AWKWARD_NAMES, DEPLOY, ENDS, chain
 
 TEXT = "must be non-empty text with no NUL or lone surrogate, not"
@@ -94,7 +94,7 @@ def test_a_malformed_spec_is_refused(arguments, message):
 
 
 def test_values_at_the_limits_are_accepted(monkeypatch):
-    monkeypatch.setattr(checks, "MAX_STATES", 2)
+    monkeypatch.setattr(table, "MAX_STATES", 2)
     states = [State("a", 315_576_000), State("b", 0)]
     spec = Spec("x", "a", iter(states), iter([Edge("a", "go", "b", 10_000, "b")]))
     assert spec.states == tuple(states)

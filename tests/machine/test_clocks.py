@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from mam_fsm import InvalidTransition, Registry, Spec, verify
-from mam_fsm.machine import bound, positions
+from mam_fsm.machine import bound
 from mam_fsm.registry import clocks
 from tests.machine.explorer import Explorer
 from tests.machine.generated import timed_spec
@@ -156,7 +156,7 @@ def test_the_explorer_finds_the_same_positions_and_moves():
     for seed in range(150):
         data = timed_spec(random.Random(seed))
         table, explorer = Spec.from_dict(data).table, Explorer(data)
-        states, moves = positions.explore(table)
+        states, moves = bound.explore(table)
         theirs = {0: explorer.start}
         for number, state in enumerate(states):
             assert theirs[number][0] == state

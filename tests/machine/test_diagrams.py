@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from mam_fsm import BadInput, InvalidTransition, MamError, SpecError, diagram, job_lifecycle
-from mam_fsm.machine import drawing
+from mam_fsm.machine import diagrams
 from mam_fsm.machine.wording import bare
 from mam_fsm.specs import BUILT_IN
 from tests.machine.samples import AWKWARD_NAMES, BOXED, DEPLOY, chain, machine
@@ -150,7 +150,7 @@ def test_trouble_with_graphviz_is_named(monkeypatch, tmp_path, script, seconds, 
         (tmp_path / "dot").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "dot").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(drawing, "GRAPHVIZ_SECONDS", seconds)
+    monkeypatch.setattr(diagrams, "GRAPHVIZ_SECONDS", seconds)
     with pytest.raises(MamError, match=message):
         diagram(DEPLOY, "svg")
 

@@ -20,7 +20,8 @@ specs = st.randoms(use_true_random=False).map(random_spec)
 def check_rules(spec, explorer):
     violations = verify(spec).violations
     cycles = [found for found in violations if found.rule == "unbounded_cycle"]
-    assert {(v.rule, v.state) for v in violations if v not in cycles} == explorer.broken_rules()
+    others = {(v.rule, state) for v in violations if v not in cycles for state in v.states}
+    assert others == explorer.broken_rules()
     assert bool(cycles) == bool(explorer.on_free_cycles())
     assert cycles or not explorer.can_loop_forever()
     for found in cycles:
@@ -81,7 +82,7 @@ def check(data):
     return verify(spec)
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if BUILT_IN[name].table.is_simple])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if BUILT_IN[name].deadline is None])
 def test_explorer_agrees_that_a_built_in_machine_is_safe(name):
     assert check(BUILT_IN[name].to_dict()).ok
 

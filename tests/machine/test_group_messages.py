@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from mam_fsm import Edge, Group, Spec, State, verify
-from mam_fsm.machine import checks
+from mam_fsm.machine import table
 from tests.machine.samples import ENDS, EXITS, PIPELINE
 from tests.machine.test_checks import TEXT, refusal
 from tests.machine.test_groups import spec_with
@@ -66,7 +66,7 @@ def test_groups_may_reach_their_limits_and_not_pass_them(monkeypatch):
 
     assert len(spec_with(deep(32)).groups_of("a")) == 32
     assert refusal(spec_with, deep(33)) == 'spec "x": group "g0": groups can nest 32 deep at most'
-    monkeypatch.setattr(checks, "MAX_STATES", 4)
+    monkeypatch.setattr(table, "MAX_STATES", 4)
     assert len(spec_with(deep(4)).groups) == 4
     assert refusal(spec_with, deep(5)) == 'spec "x": it can have 4 groups at most, not 5'
 

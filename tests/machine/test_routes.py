@@ -62,6 +62,10 @@ def test_limits_that_a_run_has_left_behind_do_not_widen_the_search(monkeypatch):
 
 
 def test_a_shortcut_behind_a_large_limit_is_not_searched(monkeypatch):
-    monkeypatch.setattr(routes.Routes, "_find", None)
+    search, searches = routes.Routes._search, []
+    monkeypatch.setattr(
+        routes.Routes, "_search", lambda *given: searches.append(1) or search(*given)
+    )
     edges = [("a", "go", "a", 5, "done"), *DETOUR, ("f", "walk", "done")]
     assert route(machine(dict.fromkeys("acdef", 1), *edges), "done") == ("walk",) * 5
+    assert len(searches) == 1

@@ -22,9 +22,16 @@ def test_a_chain_of_9000_states_is_exact():
 
 def test_a_ring_of_9000_faulty_states_has_every_violation():
     edges = [*((a, "next", b) for a, b in line(9000)), ("s8999", "again", "s0")]
-    *waits, cycle = verify(machine({a: None for a, _ in line(9000)}, *edges)).violations
-    assert len(waits) == len(cycle.cycle) == 9000
-    assert waits[-1].trace == ("next",) * 8999
+    spec = machine({a: None for a, _ in line(9000)}, *edges, ("s8999", "cancel", "done"))
+    waits, exit, cycle = verify(spec).violations
+    assert len(waits.states) == len(cycle.cycle) == 9000
+    assert exit.trace == ("next",) * 8999
+
+
+def test_a_route_passes_9000_limits_that_cannot_be_used_up():
+    edges = [(a, "next", b, 1, "done") for a, b in line(9000)]
+    spec = machine({a: 1 for a, _ in line(9000)}, *edges)
+    assert spec.route(spec.start(), "done") == ("next",) * 9000
 
 
 def test_40_limits_of_1000_get_a_tight_upper_bound():

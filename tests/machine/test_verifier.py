@@ -1,14 +1,16 @@
 import pickle
 
+import attrs
 import pytest
 
-from mam_fsm import Edge, Proof, Spec, SpecError, State, job_lifecycle, verify
-from mam_fsm.machine import bound, positions
+from mam_fsm import Edge, Group, Proof, Spec, SpecError, State, job_lifecycle, verify
+from mam_fsm.machine import bound
 from tests.machine.samples import DEPLOY, ENDS, EXITS, machine
 
 TIMEOUT, FAIL = EXITS
 TO_B = [("a", "go", "b"), ("b", "go", "done")]
 BADLY = 'a state whose outcome is "failure" or "cancelled".'
+OR_A_CLOCK_AROUND = "or give a deadline to the spec or to a group around it"
 LIMIT_IT = 'a limit, with an "otherwise" outside the loop.'
 
 
@@ -37,15 +39,22 @@ def test_only_a_spec_can_be_verified():
 @pytest.mark.parametrize(
     ("deadline", "exits", "lacks"),
     [
-        (None, EXITS, "a deadline"),
+        (None, EXITS, f"a deadline, {OR_A_CLOCK_AROUND}"),
         (1, [FAIL], 'a "timeout" edge'),
-        (None, [FAIL], 'a deadline and a "timeout" edge'),
+        (None, [FAIL], f'a deadline and a "timeout" edge, {OR_A_CLOCK_AROUND}'),
     ],
 )
 def test_a_live_state_needs_a_deadline_and_a_timeout_edge(deadline, exits, lacks):
     spec = machine({"a": 1, "b": deadline}, *TO_B, ("a", "timeout", "b"), exits=exits)
     message = f'spec "test" can wait in "b" forever. Give it {lacks}.'
     assert found(spec) == [("no_deadline", "b", ("go",), None, message)]
+
+
+@pytest.mark.parametrize("groups", [[], [Group("g", ["a"])]])
+def test_states_with_one_cause_are_one_violation_in_any_spec(groups):
+    spec = attrs.evolve(machine({"a": 1, "b": 1}, *TO_B, exits=[TIMEOUT]), groups=groups)
+    [violation] = verify(spec).violations
+    assert (violation.state, violation.states) == ("a", ("a", "b"))
 
 
 def test_a_live_state_needs_a_fail_edge():
@@ -132,14 +141,14 @@ def test_a_limit_of_zero_does_not_make_its_destination_unreachable():
 
 
 def test_a_proof_can_be_pickled():
-    proof = verify(Spec("x", "a", [State("a"), State("b")], [Edge("a", "go", "b")]))
+    proof = verify(Spec("x", "a", [State("a", 1), State("b")], [Edge("a", "go", "b")]))
     assert pickle.loads(pickle.dumps(proof)) == proof
     assert pickle.loads(pickle.dumps(proof)).violations[1].trace == ("go",)
 
 
 @pytest.mark.parametrize(("most", "exact"), [(10, True), (9, False)])
 def test_the_bound_is_exact_up_to_a_number_of_positions(monkeypatch, most, exact):
-    monkeypatch.setattr(positions, "MAX_POSITIONS", most)
+    monkeypatch.setattr(bound, "MAX_POSITIONS", most)
     proof = verify(DEPLOY)
     assert (proof.violations, proof.worst_case, proof.exact) == ((), 1860, exact)
     assert (proof.worst_run is not None) is exact

@@ -1,19 +1,93 @@
-"""A spec read from someone's `transitions.Machine`. The machine is only read, never run."""
+"""A spec to and from a `transitions.Machine` of the user's own. A machine is read, never run."""
 
 from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
 import attrs
-from transitions import Machine
+from transitions import EventData, Machine
+from transitions.core import Condition, Transition
 
 from mam_fsm.errors import SpecError
-from mam_fsm.machine.checks import unknown
-from mam_fsm.machine.exporting import SpecTransition
-from mam_fsm.machine.parts import Edge, Group, State
+from mam_fsm.machine.parts import Edge, Group, State, Used, as_counts, counter_of
+from mam_fsm.machine.table import Table, not_a_state
 from mam_fsm.machine.wording import quoted, suggestion
 
 T = TypeVar("T")
+
+
+def to_transitions(table: Table, model: Any, options: dict[str, Any]) -> Machine:
+    """Build the machine, and start each model at the initial state with no limit used."""
+    try:
+        machine = Machine(
+            model=None,
+            states=[
+                {"name": s.name, "final": s.outcome is not None} for s in table.states.values()
+            ],
+            initial=table.initial,
+            auto_transitions=False,
+            **{"name": table.name, **options},
+        )
+        for state, edges in table.edges.items():
+            for edge in edges.values():
+                _add_edge(machine, table, state, edge)
+    except (TypeError, ValueError) as error:
+        raise SpecError(f"spec {quoted(table.name)}: transitions refuses it: {error}") from error
+    machine.add_model(machine if model is None else model)
+    for each in machine.models:
+        setattr(each, _counts_attribute(machine), ())
+    return machine
+
+
+def _add_edge(machine: Machine, table: Table, state: str, edge: Edge) -> None:
+    # With no source, `add_transition` only makes the event. It would misread a state named "=".
+    machine.add_transition(edge.event, [], None)
+    add = machine.events[edge.event].add_transition
+    add(_SpecTransition(table, state, edge, edge.dst, spent=False))
+    if edge.otherwise is not None:
+        add(_SpecTransition(table, state, edge, edge.otherwise, spent=True))
+
+
+class _SpecTransition(Transition):
+    """An edge from one state, or one of a limited edge's two branches. It keeps the counts."""
+
+    def __init__(self, table: Table, state: str, edge: Edge, dst: str, *, spent: bool) -> None:
+        super().__init__(state, dst)
+        self.table = table
+        self.edge = edge
+        self._state, self._dst, self._spent = state, dst, spent
+        if edge.limit is not None:
+            self.conditions.append(_LimitCondition(self, target=spent))
+
+    def exhausted(self, event: EventData) -> bool:
+        """Say whether the event's model has used up the limit."""
+        return as_counts(_used(event)).get(counter_of(self._state, self.edge), 0) == self.edge.limit
+
+    # Conditions have passed by now, and the callbacks that could send the next event have not run.
+    def _change_state(self, event_data: EventData) -> None:
+        used = self.table.used_after(
+            _used(event_data), self._state, self.edge, self._dst, spent=self._spent
+        )
+        setattr(event_data.model, _counts_attribute(event_data.machine), used)
+        super()._change_state(event_data)
+
+
+class _LimitCondition(Condition):
+    # A plain condition is not told which model it is asked about.
+    def __init__(self, branch: _SpecTransition, target: bool) -> None:
+        super().__init__("exhausted", target)
+        self._branch = branch
+
+    def check(self, event_data: EventData) -> bool:
+        return self._branch.exhausted(event_data) == self.target
+
+
+def _counts_attribute(machine: Machine) -> str:
+    return f"{machine.model_attribute}_used"
+
+
+def _used(event: EventData) -> Used:
+    return getattr(event.model, _counts_attribute(event.machine), ())
 
 
 def from_transitions(
@@ -27,13 +101,13 @@ def from_transitions(
         raise SpecError(f"expected a transitions.Machine, not {quoted(machine)}")
     if machine.initial is None:
         raise SpecError("the machine has no initial state; give it one")
-    flat = _Flat(machine, {} if events is None else events)
-    outcome = flat.by_state(outcomes, "outcomes", flat.resting)
+    flat = _FlatMachine(machine, {} if events is None else events)
+    outcome = flat.by_state(outcomes, "outcomes", flat.states)
     exported = flat.exported_groups()
-    may_be_timed = [*flat.resting, *flat.parents, *exported]
+    may_be_timed = [*flat.states, *flat.parents, *exported]
     deadline = flat.by_state({} if deadlines is None else deadlines, "deadlines", may_be_timed)
     states, edges = [], []
-    for name in flat.resting:
+    for name in flat.states:
         if name in outcome:
             flat.check_terminal(name)
             states.append(State(name, deadline.get(name), outcome[name]))
@@ -59,7 +133,7 @@ class _Branch:
     inherited: bool
 
 
-class _Flat:
+class _FlatMachine:
     """A machine's states under their full names. A plain machine is a tree one level deep."""
 
     def __init__(self, machine: Machine, renamed: Mapping[str, str]) -> None:
@@ -74,7 +148,7 @@ class _Flat:
         for triggers in self._branches.values():
             entered.update(b.dst for branches in triggers.values() for b in branches if b.dst)
         #: The states that a model can be in: a parent only if it is entered and names no child.
-        self.resting = [n for n in self._paths if n in entered or not _children(self._node(n))]
+        self.states = [n for n in self._paths if n in entered or not _children(self._node(n))]
         self.parents = [name for name in self._paths if _children(self._node(name))]
         self._check_renamed()
 
@@ -97,7 +171,7 @@ class _Flat:
         for key, value in values.items():
             name = names.get(id(key), key) if isinstance(key, Enum) else key
             if name not in known:
-                raise unknown(name, known, f"{what}:")
+                raise not_a_state(name, known, f"{what}:")
             found[name] = value
         return found
 
@@ -105,7 +179,7 @@ class _Flat:
         """Return the groups of the spec that this machine was made from, if it was."""
         for triggers in self._branches.values():
             for branches in triggers.values():
-                if isinstance(branches[0].transition, SpecTransition):
+                if isinstance(branches[0].transition, _SpecTransition):
                     return dict(branches[0].transition.table.groups)
         return {}
 
@@ -114,16 +188,18 @@ class _Flat:
     ) -> tuple[list[Group], list[Edge]]:
         """Return a group for each parent with a timeout, and edges for the `to_…` they call."""
         groups, exits = [], []
-        ungrouped = {name: self._paths[name] for name in self.resting if name not in ended}
+        ungrouped = {name: self._paths[name] for name in self.states if name not in ended}
         for parent in reversed(self.parents):  # children first
             path = self._paths[parent]
-            given = None if parent in self.resting else deadlines.get(parent)
+            given = None if parent in self.states else deadlines.get(parent)
             seconds = self.timeout(parent) if given is None else given
-            members = [name for name, its in ungrouped.items() if its[: len(path)] == path]
+            members = [
+                name for name, its_path in ungrouped.items() if its_path[: len(path)] == path
+            ]
             if seconds is None or not members:
                 continue
             # A parent with no initial child is a state too, and a group cannot share its name.
-            name = f"{parent} (all)" if parent in self.resting else parent
+            name = f"{parent} (all)" if parent in self.states else parent
             event = "timeout" if self.timeout(parent) else "fail"
             for trigger in getattr(self._node(parent), "on_timeout", ()):
                 if dst := self._auto_target(trigger):
@@ -132,7 +208,9 @@ class _Flat:
                 elif any(trigger in triggers for triggers in self._branches.values()):
                     event = self._renamed.get(trigger, trigger)
             groups.append(Group(name, members, seconds, event))
-            ungrouped = {n: its for n, its in ungrouped.items() if n not in members} | {name: path}
+            ungrouped = {n: its_path for n, its_path in ungrouped.items() if n not in members} | {
+                name: path
+            }
         return groups[::-1], exits
 
     def timeout(self, name: str) -> float | None:
@@ -254,7 +332,7 @@ def _edges_of(state: str, trigger: str, branches: list[_Branch]) -> Iterator[Edg
     """Yield an edge for each branch that a trigger can take."""
     first = branches[0].transition
     if (
-        isinstance(first, SpecTransition)
+        isinstance(first, _SpecTransition)
         and first.edge.limit is not None
         and all(len(b.transition.conditions) == 1 for b in branches)
     ):
