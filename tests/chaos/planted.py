@@ -8,7 +8,7 @@ from unittest.mock import patch
 from mam_fsm.governor.tables import Tables
 from mam_fsm.registry import changes, clocks, families, limits, migrations, rules
 from mam_fsm.registry.ownership import Ownership
-from mam_fsm.registry.sqlite import owners
+from mam_fsm.registry.sqlite import processes
 from mam_fsm.running.turn_records import Past
 from tests.chaos import nights, scenarios
 
@@ -69,7 +69,7 @@ BUGS = {
     ),
     "a dead owner looks alive": (
         "live_past_its_bound",
-        patch.object(owners, "is_alive", lambda *_: True),
+        patch.object(processes, "is_alive", lambda *_: True),
     ),
     "a completion is acknowledged and rolled back": (
         "transition_lost",
@@ -89,7 +89,7 @@ BUGS = {
     ),
     "a living owner looks dead": (
         "living_owner_lost",
-        patch.object(owners, "is_alive", lambda *_: False),
+        patch.object(processes, "is_alive", lambda *_: False),
     ),
     "a step restarts the job's own clock": (
         "outlasted_its_worst_case",

@@ -11,7 +11,7 @@ import pytest
 
 from mam_fsm import BadInput, Registry, RegistryBusy, RegistryError, job_lifecycle, locks
 from mam_fsm.registry import watcher
-from mam_fsm.registry.sqlite import mounts, store
+from mam_fsm.registry.sqlite import database, store
 from tests.support import python, until
 
 OWNER = """
@@ -212,7 +212,7 @@ def test_shared_folder_uses_the_rollback_journal(tmp_path, monkeypatch, line, mo
         Registry(point / "r").close()
     written = str(point) if " on " in line else str(point).replace(" ", r"\040")
     table = f"/dev/sda / ext4 rw 0 0\n{line.format(written)}\n"
-    monkeypatch.setattr(mounts, "mount_table", lambda: table)
+    monkeypatch.setattr(database, "mount_table", lambda: table)
     with Registry(point / "r") as reg:
         assert reg.cancel(reg.create().id).state == "cancelled"
     assert pragma(point / "r", "journal_mode") == (mode,)

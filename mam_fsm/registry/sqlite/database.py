@@ -1,15 +1,19 @@
-"""Creating and opening the database file."""
+"""The database file: its tables, creating it, and connecting to it safely on any kind of disk."""
 
+import fcntl
+import os
+import re
 import sqlite3
-from contextlib import closing
+import struct
+import sys
+from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
 
 from mam_fsm.errors import RegistryError
-from mam_fsm.files import restrict, sync_folder
+from mam_fsm.files import StrPath, restrict, sync_folder
+from mam_fsm.locks import PrivateFile, without_forks
 from mam_fsm.registry import schema
-from mam_fsm.registry.sqlite import mounts
-from mam_fsm.registry.sqlite.pins import Pin
 from mam_fsm.text import MIB
 
 APPLICATION_ID = int.from_bytes(b"mfsm")
@@ -79,7 +83,7 @@ def create(path: Path) -> None:
         for statement in chain(*TABLES.values(), STAMP):
             db.execute(statement)
         db.execute("COMMIT")
-        if not mounts.is_shared(path.parent):
+        if not is_on_shared_disk(path.parent):
             db.execute("PRAGMA journal_mode = WAL")
     draft.rename(path)
     sync_folder(path.parent)
@@ -107,7 +111,7 @@ def restrict_files(folder: Path) -> None:
 
 
 class Connection(sqlite3.Connection):
-    pin: Pin
+    pin: "Pin"
 
     def close(self) -> None:
         self.pin.loosen()
@@ -131,7 +135,7 @@ def connect(path: Path, timeout: float) -> Connection:
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise RegistryError(f"{path} is damaged, or is not a mam-fsm registry")
         format_of(db, path)
-        if mounts.is_shared(path.parent):  # it may have been moved here
+        if is_on_shared_disk(path.parent):  # it may have been moved here
             db.execute("PRAGMA journal_mode = DELETE")
         elif db.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
             pin.hold()
@@ -147,3 +151,106 @@ def connect(path: Path, timeout: float) -> Connection:
         db.close()
         raise
     return db
+
+
+_SHARED_DISKS = re.compile(
+    r"nfs\d?|cifs|smb\w*|9p|virtiofs|vboxsf|vmhgfs|prl_fs|drvfs|afpfs|webdav|afs|ceph|lustre|gpfs"
+    r"|fakeowner|fuse(\..*)?|(mac|osx)fuse"
+)
+
+
+def is_on_shared_disk(folder: Path) -> bool:
+    """Whether it is on a network or a VM's share, where the write-ahead log fails or corrupts."""
+    kinds = {}  # by mount point
+    for line in mount_table().splitlines():
+        if mac := re.fullmatch(r".+? on (/.*) \((\w+).*\)", line):
+            kinds[Path(mac[1])] = mac[2]
+        elif linux := re.match(r"\S+ (\S+) (\S+)", line):
+            point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), linux[1])
+            kinds[Path(point)] = linux[2]
+    nearest = next((kinds[place] for place in (folder, *folder.parents) if place in kinds), "")
+    return bool(_SHARED_DISKS.fullmatch(nearest))
+
+
+def mount_table() -> str:
+    if sys.platform == "darwin":
+        import subprocess
+
+        return subprocess.check_output(["/sbin/mount"], errors="surrogateescape", timeout=10)
+    table = Path("/proc/self/mounts")
+    return table.read_text(errors="surrogateescape") if table.exists() else ""
+
+
+#: For each file's suffix, the start and length of the bytes that every connection locks.
+_IN_USE = {"": (0x40000002, 510), "-shm": (128, 1)}
+
+
+class Pin:
+    """Keeps SQLite's log in place when the program around us reads the registry's files.
+
+    A process loses its POSIX locks on a file when it closes any descriptor of that file, as
+    `shutil.copytree` of a project does. The next process to leave would then believe itself the
+    last, and delete the log with our later commits in it. So a pin repeats the two locks that say
+    "in use" as Linux's open-file locks, which only their own descriptor can drop. A process's
+    connections to one database share a pin, since closing one would drop their locks too.
+    """
+
+    def __init__(self, path: Path, inode: tuple[int, int]) -> None:
+        self._path, self._inode = str(path), inode
+        self.users = 0
+        self._files: dict[str, PrivateFile] = {}
+
+    @classmethod
+    @without_forks
+    def join(cls, path: Path) -> "Pin":
+        """Call this before connecting."""
+        inode = _inode(path)
+        pin = _pins.setdefault(inode, cls(path, inode))
+        pin.users += 1
+        return pin
+
+    @without_forks
+    def hold(self) -> None:
+        """Call this once the connection has read the database in WAL mode."""
+        # macOS has these locks too, but lays the request out in another order.
+        if sys.platform == "linux":
+            for suffix in _IN_USE.keys() - self._files.keys():
+                self._files[suffix] = PrivateFile(f"{self._path}{suffix}", os.O_RDONLY)
+            self._set(fcntl.F_RDLCK)
+
+    def is_stale(self) -> bool:
+        """Whether the name has come to mean another file. SQLite would go on with the old one."""
+        try:
+            return _inode(self._path) != self._inode
+        except FileNotFoundError:
+            return True
+
+    @without_forks
+    def loosen(self) -> None:
+        """Call this before closing a connection, so that the last one can fold the log in."""
+        if self.users == 1:
+            self._set(fcntl.F_UNLCK)
+
+    @without_forks
+    def leave(self) -> None:
+        """Call this after closing a connection."""
+        self.users -= 1
+        if not self.users:
+            while self._files:
+                self._files.popitem()[1].close()
+            _pins.pop(self._inode, None)
+
+    def _set(self, kind: int) -> None:
+        for suffix, file in self._files.items():
+            request = struct.pack("hhqqi0q", kind, os.SEEK_SET, *_IN_USE[suffix], 0)
+            with suppress(OSError):  # some sandboxes' kernels lack these locks
+                fcntl.fcntl(file.fd, fcntl.F_OFD_SETLK, request)
+
+
+def _inode(path: StrPath) -> tuple[int, int]:
+    info = os.stat(path)  # noqa: PTH116
+    return info.st_dev, info.st_ino
+
+
+_pins: dict[tuple[int, int], Pin] = {}
+os.register_at_fork(after_in_child=_pins.clear)

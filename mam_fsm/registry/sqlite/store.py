@@ -17,7 +17,7 @@ from mam_fsm import locks
 from mam_fsm.errors import MamError, RegistryBusy, RegistryError
 from mam_fsm.files import private_folder
 from mam_fsm.registry import migrations
-from mam_fsm.registry.sqlite import bell, database, git, owners
+from mam_fsm.registry.sqlite import database, git, processes
 from mam_fsm.registry.store import BUSY_TIMEOUT, Tx, replaced, used_inside_itself
 from mam_fsm.text import duration
 
@@ -55,7 +55,7 @@ class SqliteTx:
         return None
 
     def lost_at(self, owner: str, lease_until: float | None) -> float | None:
-        return None if owners.is_alive(self._owner_folder, owner) else self.now
+        return None if processes.is_alive(self._owner_folder, owner) else self.now
 
 
 class SqliteStore:
@@ -71,7 +71,7 @@ class SqliteStore:
         self._clock = clock or time.time
         self._path = folder / "registry.db"
         self._write_lock = str(folder / "write.lock")
-        self._owners, self._waiters = owners.Owners(f"{folder}/owners"), f"{folder}/waiters"
+        self._owners, self._waiters = processes.Owners(f"{folder}/owners"), f"{folder}/waiters"
         self._writing = threading.RLock()  # so that a process has one place in the kernel's queue
         self._using = threading.RLock()  # the connection
         with _forking:
@@ -120,7 +120,7 @@ class SqliteStore:
                 except RuntimeError:
                     pass  # we never got it
         if changed:
-            bell.ring(self._waiters)
+            processes.ring(self._waiters)
         return result
 
     def _queue(self, timeout: float) -> locks.PrivateFile:
@@ -235,14 +235,14 @@ class SqliteStore:
                 return f"; to share it, its owner runs `chmod g+rwxs {folder}` and opens it again"
         return f"; a sandbox must be told to allow it, as by `codex --add-dir {folder}`"
 
-    def new_owner(self, on_lost: Callable[[], None]) -> owners.FileOwner:
+    def new_owner(self, on_lost: Callable[[], None]) -> processes.FileOwner:
         try:
             return self._owners.new()
         except OSError as error:
             raise self._explain(error) from error
 
-    def listen(self) -> bell.FifoBell:
-        return bell.FifoBell(Path(self._waiters), self._owners.folder)
+    def listen(self) -> processes.FifoBell:
+        return processes.FifoBell(Path(self._waiters), self._owners.folder)
 
     def horizon(self) -> int:
         return int(self.read(lambda tx: tx.query(database.HEAD))[0][1])
