@@ -23,9 +23,10 @@ _HOMES = {
     "agents.screen": "Reading",
     "agents.tmux": "TmuxAgent",
     "running.visit": "WAIT Step Visit",
-    "running.run": "Handlers run",
+    "running.handlers": "Handlers",
+    "running.run": "run",
     "running.serve": "serve",
-    "delegation": "Brief ask delegate",
+    "delegation": "Brief ask delegate work",
     "governor": (
         "Budget Decision Governor Pickup Policy Status candidate_from evaluate_spawn pickup_once"
     ),
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from mam_fsm.delegation import Brief as Brief
     from mam_fsm.delegation import ask as ask
     from mam_fsm.delegation import delegate as delegate
+    from mam_fsm.delegation import work as work
     from mam_fsm.errors import AgentError as AgentError
     from mam_fsm.errors import BadInput as BadInput
     from mam_fsm.errors import InvalidTransition as InvalidTransition
@@ -88,7 +90,7 @@ if TYPE_CHECKING:
     from mam_fsm.registry import Registry as Registry
     from mam_fsm.registry import Scope as Scope
     from mam_fsm.registry import Transition as Transition
-    from mam_fsm.running.run import Handlers as Handlers
+    from mam_fsm.running.handlers import Handlers as Handlers
     from mam_fsm.running.run import run as run
     from mam_fsm.running.serve import serve as serve
     from mam_fsm.running.visit import WAIT as WAIT

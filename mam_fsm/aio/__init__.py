@@ -1,10 +1,9 @@
 """The same names, awaited. The rules are the sync code's, and the store is used off the loop."""
 
 from mam_fsm.agents.turn import AnyAgent, AsyncAgent
-from mam_fsm.aio.delegation import ask, delegate
 from mam_fsm.aio.governor import Governor
 from mam_fsm.aio.registry import Registry, Scope
-from mam_fsm.aio.running import Handlers, run, serve
+from mam_fsm.aio.running import Handlers, ask, delegate, run, serve, work
 from mam_fsm.running.visit import WAIT, Step
 from mam_fsm.running.visit import AsyncVisit as Visit
 
@@ -22,4 +21,5 @@ __all__ = [
     "delegate",
     "run",
     "serve",
+    "work",
 ]

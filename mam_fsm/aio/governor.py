@@ -2,7 +2,7 @@
 
 from mam_fsm import governor as sync
 from mam_fsm.aio.registry import Registry
-from mam_fsm.aio.threads import Twin, awaited, iterated
+from mam_fsm.aio.runtime import Twin, awaited, iterated
 from mam_fsm.errors import BadInput
 from mam_fsm.governor import Policy
 from mam_fsm.machine import Spec

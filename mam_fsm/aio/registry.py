@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Self, TypeVar
 
 from mam_fsm import registry as sync
-from mam_fsm.aio.threads import Pool, Twin, awaited, in_own_thread, iterated
+from mam_fsm.aio.runtime import Pool, Twin, awaited, in_own_thread, iterated
 from mam_fsm.errors import BadInput, WaitTimeout
 from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec

@@ -1,16 +1,31 @@
-"""`run` and `serve`, awaited, with handlers that may be coroutines."""
+"""`run`, `serve`, `ask`, `delegate` and `work`, awaited. Handlers and agents may be coroutines."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from mam_fsm.aio.registry import Registry
-from mam_fsm.aio.runtime import Tasks
-from mam_fsm.errors import BadInput
+from mam_fsm.agents.turn import AnyAgent, Report, Role
+from mam_fsm.aio.registry import Registry, Scope
+from mam_fsm.aio.runtime import Tasks, finish, in_own_thread
+from mam_fsm.delegation import briefs
+from mam_fsm.delegation.asking import take_turn
+from mam_fsm.delegation.briefs import Brief
+from mam_fsm.delegation.delegating import prepare_delegation
+from mam_fsm.delegation.team import Commands, Team
+from mam_fsm.delegation.working import Crew
+from mam_fsm.errors import BadInput, MamError
+from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec
 from mam_fsm.registry import Job
+from mam_fsm.registry import Registry as SyncRegistry
+from mam_fsm.registry.creating import NewJob
+from mam_fsm.registry.rules import Message
+from mam_fsm.running.adapters import as_agent
 from mam_fsm.running.handlers import AsyncHandler, Handler
-from mam_fsm.running.run import plan_run
-from mam_fsm.running.serve import Stoppable, plan_serve
+from mam_fsm.running.run import prepare_run
+from mam_fsm.running.runtime import Work
+from mam_fsm.running.serve import Queue, Stoppable, serve_from
 from mam_fsm.running.visit import Waiting
 
 Handlers = Mapping[Any, AsyncHandler | Handler | Waiting]
@@ -33,10 +48,12 @@ async def run(
     """
     if not isinstance(reg, Registry):
         raise BadInput(f"aio.run needs an aio.Registry, not {reg!r:.80}")
-    plan = await reg.call(
-        lambda sync: plan_run(sync, spec, handlers, id, data, parent, needs, allow_async=True)
-    )
-    return await plan.see_through(Tasks(reg.pool))
+
+    def prepare(sync: SyncRegistry) -> Work[Job]:
+        new = NewJob.of(spec, id, data, parent, needs)
+        return prepare_run(sync, new, handlers, allow_async=True)
+
+    return await (await reg.call(prepare))(Tasks(reg.pool))
 
 
 async def serve(
@@ -51,5 +68,97 @@ async def serve(
     """`mam_fsm.serve`, awaited. Cancelling it cancels the jobs that it is running."""
     if not isinstance(reg, Registry):
         raise BadInput(f"aio.serve needs an aio.Registry, not {reg!r:.80}")
-    server = await reg.call(lambda sync: plan_serve(sync, spec, handlers, allow_async=True))
-    await server.serve(Tasks(reg.pool), concurrency, until_idle, stop)
+    queue = await reg.call(lambda sync: Queue.of_spec(sync, spec, handlers, allow_async=True))
+    await serve_from(queue, Tasks(reg.pool), concurrency, until_idle, stop)
+
+
+T = TypeVar("T")
+
+
+async def ask(
+    job: Scope, agent: AnyAgent, prompt: str, role: Role = "worker", *, round: int | None = None
+) -> Report:
+    """`mam_fsm.ask`, awaited. Cancelling it cancels the job and stops the agent."""
+    if not isinstance(job, Scope):
+        raise BadInput(f"aio.ask needs the scope of an `async with reg.job()`, not {job!r:.80}")
+    shaped, scope = as_agent(agent, allow_async=True), await job.call(lambda sync: sync)
+    return await _cancelling(job, take_turn(Tasks(job.pool), scope, shaped, prompt, role, round))
+
+
+async def delegate(
+    reg: Registry | Scope,
+    task: str,
+    *,
+    worker: AnyAgent,
+    reviewers: Iterable[AnyAgent] = (),
+    validate: Commands | None = None,
+    validate_cwd: StrPath | None = None,
+    spec: Spec | None = None,
+    id: str | None = None,
+    data: Mapping[str, object] | None = None,
+    max_rounds: int | None = None,
+    worker_prompt: Callable[[Brief], str] = briefs.for_worker,
+    reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer,
+    handlers: Handlers | None = None,
+    parent: str | None = None,
+    needs: Iterable[str] = (),
+    worktree: bool = False,
+    on_start: Callable[[Job], object] | None = None,
+) -> Job:
+    """`mam_fsm.delegate`, awaited. Cancelling it cancels the job and stops its agents."""
+    if not isinstance(reg, Registry | Scope):
+        raise BadInput(f"aio.delegate needs an aio.Registry, not {reg!r:.80}")
+    checks = (reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt)
+    job = (spec, id, data, max_rounds, parent, needs)
+
+    def prepare() -> Work[Job]:
+        team = Team.of(worker, *checks, allow_async=True)
+        how = (handlers, worktree, on_start)
+        return prepare_delegation(reg.sync, task, team, *job, *how, allow_async=True)
+
+    running = (await _in_own_thread(prepare))(Tasks(reg.pool))
+    return await (_cancelling(reg, running) if isinstance(reg, Scope) else running)
+
+
+async def work(
+    reg: Registry,
+    *,
+    workers: Iterable[AnyAgent],
+    reviewers: Iterable[AnyAgent] = (),
+    validate: Commands | None = None,
+    specs: Iterable[Spec | str] = (),
+    concurrency: int | None = None,
+    worktree: bool = False,
+    shared_folder: bool = False,
+    worker_prompt: Callable[[Brief], str] = briefs.for_worker,
+    reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer,
+    until_idle: bool = False,
+    stop: Stoppable | None = None,
+    on_end: Callable[[Job], object] | None = None,
+) -> None:
+    """`mam_fsm.work`, awaited. Cancelling it cancels the jobs that it is running."""
+    if not isinstance(reg, Registry):
+        raise BadInput(f"aio.work needs an aio.Registry, not {reg!r:.80}")
+
+    def prepare() -> Crew:
+        checks = (reviewers, validate, worker_prompt, reviewer_prompt)
+        teams = Team.for_each(workers, *checks, allow_async=True)
+        return Crew(reg.sync, teams, specs, concurrency, worktree, shared_folder, on_end)
+
+    await (await _in_own_thread(prepare)).serve(Tasks(reg.pool), until_idle, stop)
+
+
+async def _in_own_thread(prepare: Callable[[], T]) -> T:
+    """Checking an agent can take seconds, which is too long for the registry's few threads."""
+    return await finish(asyncio.wrap_future(in_own_thread(prepare)))
+
+
+async def _cancelling(job: Scope, running: Awaitable[T]) -> T:
+    """Cancel the job with the task, even if the caller's block catches that and goes on."""
+    try:
+        return await running
+    except asyncio.CancelledError:
+        message = Message("cancel", "interrupted", "its task was cancelled", own_reason=True)
+        with suppress(MamError):  # it has ended, or the scope's own exit will try again
+            await job.call(lambda scope: scope.ownership.send(message))
+        raise

@@ -1,6 +1,6 @@
 """`delegate` and `work`, and the options that name their agents."""
 
-import logging
+import os
 import re
 import shlex
 import signal
@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 import attrs
@@ -19,17 +18,14 @@ from mam_fsm.agents.headless import HeadlessAgent
 from mam_fsm.agents.turn import Agent
 from mam_fsm.cli import layout, options
 from mam_fsm.cli.job_lines import headline, progress, show_library_progress
-from mam_fsm.cli.opening import command_prefix, open_registry, registry_name
+from mam_fsm.cli.opening import command_prefix, open_registry
 from mam_fsm.cli.options import json_option, name_of_spec, seconds
 from mam_fsm.cli.output import as_json as to_json
 from mam_fsm.cli.output import discard, record, say, say_json
-from mam_fsm.delegation.delegating import Order
+from mam_fsm.delegation import delegate, work
 from mam_fsm.delegation.notifying import notifying
 from mam_fsm.delegation.team import Team
-from mam_fsm.delegation.working import Work
 from mam_fsm.registry import Job, Registry
-from mam_fsm.registry.rows import Row
-from mam_fsm.running.runtime import Threads, drive
 from mam_fsm.running.turns import check_request
 from mam_fsm.signals import STOPS, Interrupted, fatal, handling, interruptible
 from mam_fsm.specs import ROUNDS, job_lifecycle, unattended_lifecycle
@@ -132,8 +128,7 @@ class Agents:
 
     def teams(self) -> list[Team]:
         """One for each worker. Raises `BadInput` if an agent cannot be reached."""
-        reviewers = self.reviewers()
-        return [Team.of(worker, reviewers, self.validate or None) for worker in self.workers()]
+        return Team.for_each(self.workers(), self.reviewers(), self.validate or None)
 
     def _in_pane(self, target: str) -> Agent:
         from mam_fsm.agents.tmux import TmuxAgent
@@ -198,29 +193,41 @@ def delegate_command(
     text, [team] = options.read_task(task), agents.teams()
     check_request(text, what="the task")  # before a registry is made for it
     if lifecycle := _LIFECYCLES.get(spec):
-        # Stretched here, and not by `Order`, so that --deadline has the last word.
+        # Stretched here, and not by `delegate`, so that --deadline has the last word.
         stretched = team.stretched(lifecycle(max_rounds or ROUNDS))
         chosen = options.choose_spec(None, deadlines, stretched)
     else:
         chosen = options.choose_spec(spec, deadlines)
     reg = open_registry()
-    order = Order(text, chosen, id, data, parent=parent, needs=needs, worktree=agents.worktree)
-    plan = order.for_registry(reg, team)
     show_library_progress()
+    started: list[Job] = []
     try:
         with ExitStack() as while_running, interruptible(), ExitStack() as signal_handlers:
 
-            def on_start(row: Row) -> None:
-                while_running.enter_context(progress(reg, row.id))
-                if "owner_lost" in (edge.event for edge in plan.program.spec.edges):
+            def on_start(job: Job) -> None:
+                started.append(job)
+                while_running.enter_context(progress(reg, job.id))
+                if "owner_lost" in (edge.event for edge in reg.spec(job.id).edges):
                     signal_handlers.enter_context(fatal([signal.SIGTERM, signal.SIGHUP]))
 
-            plan.on_start = on_start
-            job = drive(plan.see_through(Threads()))
+            job = delegate(
+                reg,
+                text,
+                worker=team.worker,
+                reviewers=team.reviewers,
+                validate=agents.validate or None,
+                spec=chosen,
+                id=id,
+                data=data,
+                parent=parent,
+                needs=needs,
+                worktree=agents.worktree,
+                on_start=on_start,
+            )
     except Interrupted as interrupt:
-        if plan.has_job:
+        for job in started:
             with suppress(OSError):  # after SIGHUP there may be no terminal
-                _say_end(reg, reg.get(plan.new.id), as_json)
+                _say_end(reg, reg.get(job.id), as_json)
         interrupt.leave()
     _say_end(reg, job, as_json)
     sys.exit(0 if job.outcome == "success" else 1)
@@ -238,9 +245,6 @@ def _say_end(reg: Registry, job: Job, as_json: bool) -> None:
         say(f"The whole story: {command_prefix()} show --job {job.id}", err=True)
     elif not as_json and (result := job.data.get("result")):
         say(str(result))
-
-
-log = logging.getLogger("mam_fsm")
 
 
 @click.command("work")
@@ -296,37 +300,23 @@ def work_command(
     """
     agents = Agents(**named)
     teams = agents.teams()
-    usual = min(len(agents.worker) + 1, len(teams))
-    limit = concurrency or usual
-    if len(agents.worker) == len(teams) < limit:
-        raise click.UsageError(f"A pane runs one job at a time, so -c {limit} needs {limit} panes.")
-    if limit > usual and not (agents.worktree or shared_folder):
-        raise click.UsageError(
-            f"With -c {limit}, jobs would overwrite each other's edits. Add --worktree, or "
-            "--shared-folder if they cannot clash."
-        )
     names = [name_of_spec(source) for source in specs]
     reg = open_registry()
-    work = Work(
-        reg,
-        teams,
-        specs=names,
-        worktree=agents.worktree,
-        shared_folder=shared_folder,
-        on_end=partial(_say_headline, as_json=as_json),
-    )
-    limit = work.room_for(limit)
-    stop, caught = threading.Event(), []
+    stop, signals, outcomes = threading.Event(), [], set()
 
     def on_signal(number: int) -> None:
-        caught.append(number)
-        if len(caught) == 2:
+        signals.append(number)
+        if len(signals) == 2:
             raise Interrupted(number)
         stop.set()
+        # A signal can interrupt a write to `sys.stderr`, which must not be entered twice.
+        with suppress(OSError):
+            os.write(2, b"stopping once running jobs end; signal again to cancel\n")
 
-    work.on_stop = lambda count: say(
-        f"stopping once {count} running job(s) end; signal again to cancel", err=True
-    )
+    def on_end(job: Job) -> None:
+        outcomes.add(job.outcome)
+        _say_headline(job, as_json)
+
     show_library_progress()
     try:
         with (
@@ -335,11 +325,22 @@ def work_command(
             else nullcontext(),
             handling(STOPS, on_signal),
         ):
-            log.info("taking jobs from %s, %d at a time", registry_name(), limit)
-            drive(work.serve(Threads(), limit, until_idle, stop))
+            work(
+                reg,
+                workers=[team.worker for team in teams],
+                reviewers=teams[0].reviewers,
+                validate=agents.validate or None,
+                specs=names,
+                concurrency=concurrency,
+                worktree=agents.worktree,
+                shared_folder=shared_folder,
+                until_idle=until_idle,
+                stop=stop,
+                on_end=on_end,
+            )
     except Interrupted as interrupt:
         interrupt.leave()
-    if until_idle and work.has_failure():
+    if until_idle and "failure" in outcomes:
         sys.exit(1)
 
 

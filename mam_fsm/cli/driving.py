@@ -57,7 +57,7 @@ def create_command(
       mam-fsm create --task "Use the parser" --needs parser
       mam-fsm create --id release-7 --spec deploy.toml
     """
-    from mam_fsm.delegation.tasks import task_in, with_task
+    from mam_fsm.delegation.briefs import task_in, with_task
 
     if task is not None:
         data = with_task(data, options.read_task(task))

@@ -12,11 +12,11 @@ from typing import cast
 from rich.spinner import Spinner
 from rich.text import Text
 
-from mam_fsm.cli import layout
+from mam_fsm.cli import layout, summary
 from mam_fsm.cli.layout import between, cell, roughly, state_cell
 from mam_fsm.cli.output import discard, print_error_line, status_line
 from mam_fsm.errors import MamError
-from mam_fsm.registry import Job, Registry, Transition, summary
+from mam_fsm.registry import Job, Registry, Transition
 from mam_fsm.usage import Usage
 
 #: Seconds before a deadline from which the time left is red.
@@ -87,7 +87,8 @@ def usage_words(usage: Usage) -> str:
         parts.append(f"{next(short, tokens)} tokens")
     if usage.usd is not None:
         parts.append(f"${usage.usd:,.2f}")
-    return ", ".join(parts)
+    words = ", ".join(parts)
+    return f"at least {words}" if words and usage.is_lower_bound else words
 
 
 def waiting_notes(reg: Registry, jobs: Iterable[Job]) -> dict[str, str]:

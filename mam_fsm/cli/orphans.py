@@ -3,24 +3,18 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from mam_fsm.registry import Registry
+from mam_fsm.registry import Registry, turns
 
 if TYPE_CHECKING:
     from mam_fsm.agents.tmux.orphans import Orphan
 
-_UNCOLLECTED = (
-    "SELECT id, seat FROM open_turns JOIN jobs ON jobs.seq = open_turns.job "
-    "WHERE owner IS NULL OR outcome IS NOT NULL ORDER BY jobs.seq, seat"
-)
 #: How many panes are looked at together, since each look at a stalled server takes seconds.
 _AT_ONCE = 16
 
 
 def find(reg: Registry, ids: Collection[str]) -> list["Orphan"]:
     """Return the turns of these jobs that a pane was given, and that no owner has collected."""
-    seats = [
-        (id, seat) for id, seat in reg.core.read(lambda tx: tx.query(_UNCOLLECTED)) if id in ids
-    ]
+    seats = [(id, seat) for id, seat in reg.core.read(turns.unowned_seats) if id in ids]
     if not seats:
         return []
 

@@ -9,14 +9,13 @@ import attrs
 import click
 from rich.text import Text
 
-from mam_fsm.cli import layout, options, orphans
+from mam_fsm.cli import layout, options, orphans, summary
 from mam_fsm.cli.job_lines import task_of, usage_words
 from mam_fsm.cli.layout import cell
 from mam_fsm.cli.opening import command_prefix, registry_or_empty
 from mam_fsm.cli.output import record, say_json
+from mam_fsm.cli.summary import Line
 from mam_fsm.machine.wording import abridged
-from mam_fsm.registry import summary
-from mam_fsm.registry.summary import Line
 from mam_fsm.text import counted, duration
 
 

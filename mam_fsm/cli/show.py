@@ -10,12 +10,12 @@ import orjson
 from rich.cells import cell_len
 from rich.text import Text
 
-from mam_fsm.cli import layout, options, orphans
+from mam_fsm.cli import layout, options, orphans, summary
 from mam_fsm.cli.job_lines import headline, task_of, usage_words
 from mam_fsm.cli.layout import between, cell, clock, padded, quoted, state_cell
 from mam_fsm.cli.opening import command_prefix, existing_registry
 from mam_fsm.cli.output import record, say_json
-from mam_fsm.registry import Clock, Entry, Job, Transition, summary
+from mam_fsm.registry import Clock, Entry, Job, Transition
 
 _SHOWN_LINES = 24
 

@@ -13,7 +13,7 @@ from mam_fsm.registry.inputs import DATA_LIMIT
 from mam_fsm.registry.ownership import Ownership, Phase
 from mam_fsm.registry.rows import Row, as_job, read_data
 from mam_fsm.registry.rules import Message
-from mam_fsm.running.adapters import as_agent, extras
+from mam_fsm.running.adapters import as_agent, as_base_agent
 from mam_fsm.running.runner import until_moved
 from mam_fsm.running.runtime import Flag, Runtime, Threads, drive
 from mam_fsm.running.turns import (
@@ -30,8 +30,9 @@ from mam_fsm.text import fit
 def ask(
     job: Scope, agent: AgentLike, prompt: str, role: Role = "worker", *, round: int | None = None
 ) -> Report:
-    """Give an agent one turn, and return its report.
+    """Give `agent` one turn with `prompt`, for the scope `job`, and return its report.
 
+    The `role` is "worker", who says done or failed, or "reviewer", who says approve or revise.
     For a worker it sends `inject` and `delivered`, where the job's state has them. On any fault,
     a worker's `failed` included, the job has ended and `JobFailed` is raised. `round` is by
     default the number of workers' turns in this scope.
@@ -51,8 +52,8 @@ async def take_turn(
         await until_moved(runtime, core, row, ownership)
     ownership.worker_turns += role == "worker"
     round = max(ownership.worker_turns, 1) if round is None else round
-    past = await runtime.call(lambda: core.read(lambda tx: log.entries(tx, row)))
-    seat = f"{role} {await runtime.call(extras(agent).label)}"
+    past = await runtime.call(lambda: core.read(log.entries, row))
+    seat = f"{role} {await runtime.call(as_base_agent(agent).label)}"
     # A loop of the caller's own starts each turn afresh, so no two have one key.
     request = Request(agent, prompt, role, round, seat, name=role, key=f"entry {len(past)}")
 

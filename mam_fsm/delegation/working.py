@@ -6,30 +6,30 @@ import os
 import resource
 import socket
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
 import attrs
 
 from mam_fsm import inside
-from mam_fsm.delegation import tasks, worktrees
-from mam_fsm.delegation.delegating import may_go_on
+from mam_fsm.agents.turn import AgentLike
+from mam_fsm.delegation import briefs, worktrees
+from mam_fsm.delegation.briefs import Brief
 from mam_fsm.delegation.standard import Delegation
-from mam_fsm.delegation.team import Team
+from mam_fsm.delegation.team import Commands, Team
 from mam_fsm.errors import BadInput, JobNotFound, SpecError
 from mam_fsm.locks import PrivateFile
 from mam_fsm.machine import Spec
 from mam_fsm.machine.gates import Budget
-from mam_fsm.registry import Job, Registry, claiming, limits, log, queries, stored_specs
+from mam_fsm.numbers import check_count
+from mam_fsm.registry import Job, Registry, claiming, limits, log, turns
+from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_data
-from mam_fsm.registry.schema import WAITING
-from mam_fsm.registry.store import Tx
-from mam_fsm.running import turn_records
-from mam_fsm.running.adapters import extras
+from mam_fsm.running.adapters import as_base_agent
 from mam_fsm.running.handlers import Program
-from mam_fsm.running.runner import Runner
-from mam_fsm.running.serve import Server
+from mam_fsm.running.runtime import Runtime, Threads, drive
+from mam_fsm.running.serve import Queue, Stoppable, serve_from
 from mam_fsm.running.turn_records import Past
 from mam_fsm.specs import LIFECYCLES
 from mam_fsm.text import duration, one_line
@@ -47,6 +47,48 @@ _LONGEST_PAUSE = 900
 _RECHECK = 1.0
 
 
+def work(
+    reg: Registry,
+    *,
+    workers: Iterable[AgentLike],
+    reviewers: Iterable[AgentLike] = (),
+    validate: Commands | None = None,
+    specs: Iterable[Spec | str] = (),
+    concurrency: int | None = None,
+    worktree: bool = False,
+    shared_folder: bool = False,
+    worker_prompt: Callable[[Brief], str] = briefs.for_worker,
+    reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer,
+    until_idle: bool = False,
+    stop: Stoppable | None = None,
+    on_end: Callable[[Job], object] | None = None,
+) -> None:
+    """Delegate each unowned job that has a `data["task"]`, oldest first, and wait for more.
+
+    Args:
+        reg: Where the jobs are stored.
+        workers: The agents that do the tasks. A pane runs one job at a time.
+        reviewers: Agents that must all approve.
+        validate: A command's words, or a list of commands, that must pass before any review.
+        specs: The specs, or their names, whose jobs are taken besides the built-in lifecycles'.
+        concurrency: The most jobs at once; by default one for each pane, and one for the rest.
+        worktree: Give each job a git worktree and a branch of its own.
+        shared_folder: Let several jobs edit one folder at once. Without this or `worktree`, a
+            `concurrency` above the default is refused.
+        worker_prompt: Writes the worker's prompt from a `Brief`.
+        reviewer_prompt: Writes the reviewers' prompt from a `Brief`.
+        until_idle: Return once only a person could give it more to do.
+        stop: An event. Once it is set, take no more jobs, and return when the running ones have
+            ended or are waiting.
+        on_end: Called with each job that was taken here and has ended.
+    """
+    if not isinstance(reg, Registry):
+        raise BadInput(f"work needs a Registry, not {reg!r:.80}")
+    teams = Team.for_each(workers, reviewers, validate, worker_prompt, reviewer_prompt)
+    crew = Crew(reg, teams, specs, concurrency, worktree, shared_folder, on_end)
+    drive(crew.serve(Threads(), until_idle, stop))
+
+
 @attrs.define(eq=False)
 class _Worker:
     team: Team
@@ -62,43 +104,62 @@ class _Worker:
         return self.address is None or not self.jobs
 
 
-class Work(Server):
-    """`teams` differ only in their worker. `on_end` is called with each job that ends here.
-
-    It takes the jobs that have a task, on a built-in lifecycle or on a spec named in `specs`.
-    """
+class Crew:
+    """A `Source` of jobs for `work`'s agents. The `teams` differ only in their worker."""
 
     def __init__(
         self,
         reg: Registry,
         teams: Sequence[Team],
-        *,
-        specs: Collection[str] = (),
-        worktree: bool = False,
-        shared_folder: bool = False,
-        on_end: Callable[[Job], object] = lambda job: None,
+        specs: Iterable[Spec | str],
+        concurrency: int | None,
+        worktree: bool,
+        shared_folder: bool,
+        on_end: Callable[[Job], object] | None,
     ) -> None:
-        super().__init__(reg.core, self._shape_of)
+        if isinstance(specs, str | Spec):
+            raise BadInput(f"specs must be a list of specs or of their names, not {specs!r:.80}")
+        self.core, self._any_team, self._on_end = reg.core, teams[0], on_end
+        self._specs = {*LIFECYCLES, *(s.name if isinstance(s, Spec) else s for s in specs)}
+        self._workers = [_Worker(team, as_base_agent(team.worker).address()) for team in teams]
+        self._concurrency = self._room_for(self._checked(concurrency, worktree or shared_folder))
         for team in teams:
             team.check_limits(reg.limits())
-        self._specs = {*LIFECYCLES, *specs}
-        # A turn that runs `work` is waiting for it, and has the folder already.
-        self._needs_folder_alone = not (worktree or shared_folder or inside.jobs_in_turn())
-        self._has_failure = False
-        #: The jobs that were let go here before they had ended.
-        self._unfinished: set[str] = set()
-        self._workers = [_Worker(team, extras(team.worker).address()) for team in teams]
-        self._any_team, self._on_end = teams[0], on_end
         found = [worktrees.Repository.for_team(team) for team in teams if worktree]
         self._repository = found[0] if found else None
-        self._busy: dict[Runner, _Worker] = {}
+        # A turn that runs `work` is waiting for it, and has the folder already.
+        self._needs_folder_alone = not (worktree or shared_folder or inside.jobs_in_turn())
+        self._queue = Queue(reg.core, self._shape_of, self._would_take)
+        self._busy: dict[Ownership, _Worker] = {}
+        #: The jobs that were let go here before they had ended.
+        self._let_go: set[str] = set()
         self._faults = 0
         self._resume_at = 0.0
         self._told: str | None = None
         self._told_once: set[str] = set()
 
-    def room_for(self, concurrency: int) -> int:
-        """Return how many jobs this process has descriptors for. No job must fail for want."""
+    async def serve(self, runtime: Runtime, until_idle: bool, stop: Stoppable | None) -> None:
+        logger.info("taking jobs from %s, %d at a time", self.core.store.name, self._concurrency)
+        await serve_from(self, runtime, self._concurrency, until_idle, stop)
+        for id in sorted(self._let_go):
+            with suppress(JobNotFound):
+                self._pass_on_end(await runtime.call(partial(self.core.current, id)))
+
+    def _checked(self, concurrency: int | None, may_share: bool) -> int:
+        panes = sum(worker.address is not None for worker in self._workers)
+        usual = min(panes + 1, len(self._workers))
+        most = usual if concurrency is None else check_count("concurrency", concurrency, least=1)
+        if panes == len(self._workers) < most:
+            raise BadInput(f"a pane runs one job at a time, so {most} at once needs {most} panes")
+        if most > usual and not may_share:
+            raise BadInput(
+                f"{most} jobs at once would overwrite each other's edits; add --worktree, or "
+                "--shared-folder if they cannot clash (in Python, worktree= or shared_folder=)"
+            )
+        return most
+
+    def _room_for(self, concurrency: int) -> int:
+        """Return how many jobs this process has descriptors for, so that none fails for want."""
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # Starting a program takes about a dozen for a moment, and the registry takes as many.
         each = 4 + 12 * max([1, *map(len, self._any_team.panels)])
@@ -119,78 +180,74 @@ class Work(Server):
         logger.warning("leaving jobs of the spec %s alone; to take them, add --spec", spec.name)
         return None
 
-    def would_take(self, tx: Tx, row: Row) -> bool:
-        frees_at = max((b.frees_at.timestamp() for b in _spent(tx) if b.frees_at), default=0)
-        return bool(self._workers_for(tx, row)) and frees_at < (row.deadline_at or 0)
+    def _spent_budgets(self) -> list[Budget]:
+        return [budget for budget in self.core.read(limits.daily_budgets) if budget.spent]
 
-    def take_next(self) -> Runner | None:
+    def _would_take(self, row: Row) -> bool:
+        times = [budget.frees_at.timestamp() for budget in self._spent_budgets() if budget.frees_at]
+        return bool(self._workers_for(row)) and max(times, default=0) < (row.deadline_at or 0)
+
+    def take_next(self, ownership: Ownership) -> Program | None:
         # A pane that is in the middle of a job's turn looks busy, and costs no new turn.
-        where = f"seq IN (SELECT job FROM open_turns) AND {WAITING} ORDER BY seq"
-        for row in self.core.read(lambda tx: queries.rows(tx, where)):
-            has_worker = "worker" in self.core.read(lambda tx: turn_records.open_turns(tx, row))  # noqa: B023
-            if runner := self._try(row, check=not has_worker):
-                return runner
+        for row in self.core.read(turns.waiting_with_open_turn):
+            is_at_work = "worker" in self.core.read(turns.open_addresses, row)
+            if program := self._try(ownership, row, check=not is_at_work):
+                return program
         if time.monotonic() < self._resume_at:
             return None
-        after = 0
-        while waiting := self.core.read(partial(self._next_waiting, after)):
-            if spent := self.core.read(_spent):
+        for row in self._queue.rows(self._queue.has_handler):
+            if spent := self._spent_budgets():
                 self._tell(f"claiming nothing: {spent[0].what} ({spent[0].name}={spent[0].limit})")
                 return None
-            if runner := self._try(waiting, check=True):
+            if program := self._try(ownership, row, check=True):
                 self._told = None
-                return runner
+                return program
             if not any(worker.is_free and not worker.obstacle for worker in self._workers):
-                return None
-            after = waiting.seq
+                break
         return None
 
-    def _next_waiting(self, after: int, tx: Tx) -> Row | None:
-        return next(claiming.waiting(tx, self.has_handler, after), None)
-
-    def _workers_for(self, tx: Tx, row: Row) -> list[_Worker]:
+    def _workers_for(self, row: Row) -> list[_Worker]:
         """Return the workers that could take this job, the least busy first."""
         try:
-            data, spec = read_data(row), stored_specs.load(tx, row)
+            if not self._queue.has_handler(self.core.spec(row), row.state):
+                return []
+            problem = self._why_not_ours(row)
         except DamagedJob as error:
-            logger.warning("%s", error)
-            return []
-        program = self.program_for(spec)
-        if not program or row.state not in program.actions or not may_go_on(tx, row, program):
-            return []
-        if problem := self._why_not_ours(row, data):
+            problem = str(error)
+        if problem:
             self._tell_once(problem)
             return []
-        open_turns = turn_records.open_turns(tx, row)
-        able = [worker for worker in self._workers if worker.team.has_panes_of(open_turns)]
+        panes = self.core.read(turns.open_addresses, row)
+        able = [worker for worker in self._workers if worker.team.has_panes_of(panes)]
         # The pane that began the work has its conversation, and its checkout.
-        began = row.version and Past.of(log.entries(tx, row), "worker").turn.get("address")
+        past = self.core.read(log.entries, row) if row.version else []
+        began = Past.of(past, "worker").turn.get("address")
         same = [worker for worker in able if began and worker.address == began]
         return sorted(same or able, key=lambda worker: (worker.jobs, worker.address is None))
 
-    def _why_not_ours(self, row: Row, data: dict[str, object]) -> str | None:
-        if tasks.task_in(data) is None:
+    def _why_not_ours(self, row: Row) -> str | None:
+        data = read_data(row)
+        if briefs.task_in(data) is None:
             return 'leaving jobs with no "task" in their data alone'
-        has_worktree = worktrees.has_worktree(data)
-        if has_worktree and "base" in data and not self._repository:
+        if briefs.has_worktree(data) and "base" in data and not self._repository:
             return f"leaving job {row.id} alone: it has a worktree, so add --worktree"
-        gets_worktree = self._repository is not None and not has_worktree
-        problem = None if row.version else tasks.why_not_to_start(data, gets_worktree)
+        problem = briefs.why_not_to_start(row, self._repository is not None)
         return problem and f"leaving job {row.id} alone: {problem}"
 
-    def _try(self, row: Row, check: bool) -> Runner | None:
-        for worker in self.core.read(lambda tx: self._workers_for(tx, row)):
+    def _try(self, ownership: Ownership, row: Row, check: bool) -> Program | None:
+        """Take a job for the first worker that is free and, with `check`, could start a turn."""
+        for worker in self._workers_for(row):
             if worker.is_free and not (check and self._obstacle(worker, row)):
                 with ExitStack() as folder:
                     if worker.address or self._lock_folder(worker, folder):
-                        if runner := self._start(row, worker):
-                            runner.ownership.hold(folder.pop_all())
-                        return runner
+                        if program := self._take(ownership, row, worker):
+                            ownership.hold(folder.pop_all())
+                        return program
         return None
 
     def _lock_folder(self, worker: _Worker, until: ExitStack) -> bool:
         """Keep other jobs of any `work` out of a worker's folder, and say whether it was free."""
-        folder = extras(worker.team.worker).folder()
+        folder = as_base_agent(worker.team.worker).folder()
         if self._needs_folder_alone and folder:
             # Every subfolder of a checkout shares one queue, and can edit all of the checkout.
             folder = next(
@@ -200,7 +257,7 @@ class Work(Server):
             try:
                 fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                if not self.running:
+                if not self._busy:
                     self._tell(
                         f"waiting while another `work` has a job in {folder}; to run both at once, "
                         "add --worktree or --shared-folder"
@@ -213,15 +270,15 @@ class Work(Server):
         if worker.obstacle and time.monotonic() < worker.checked_at + _RECHECK:
             return worker.obstacle
         for judge in worker.team.judges:
-            extras(judge).check()  # without it, every job would fail
+            as_base_agent(judge).check()  # without it, every job would fail
         address = worker.address
-        others = self.core.read(lambda tx: turn_records.jobs_in(tx, address)) if address else []
+        others = self.core.read(turns.jobs_at, address) if address else []
         try:
             if others := [id for id in others if id != row.id]:
                 found: str | None = f"{address} is in the middle of a turn of job {others[0]}"
             else:
                 uncounted = worker.team.why_uncounted(self.core.read(limits.load))
-                found = uncounted or extras(worker.team.worker).obstacle()
+                found = uncounted or as_base_agent(worker.team.worker).obstacle()
         except BadInput as error:
             self._workers.remove(worker)
             if not self._workers:
@@ -234,36 +291,25 @@ class Work(Server):
         worker.obstacle, worker.checked_at = found, time.monotonic()
         return found
 
-    def _start(self, seen: Row, worker: _Worker) -> Runner | None:
-        def take(tx: Tx, owner: str) -> Row | None:
-            if (row := claiming.take(tx, seen, owner)) is None:
-                return None
-            log.add(tx, row, "note", f"Claimed by process {os.getpid()} on {socket.gethostname()}")
-            return row
-
-        if (ownership := self.own(take)) is None:
+    def _take(self, ownership: Ownership, seen: Row, worker: _Worker) -> Program | None:
+        note = f"Claimed by process {os.getpid()} on {socket.gethostname()}"
+        if not ownership.take(partial(claiming.take, seen=seen, note=note)):
             return None
         row = ownership.row
         task = read_data(row)["task"]
         taken_over = " (taken over)" if row.reason == "owner_lost" else ""
         logger.info("job %s%s: %s", row.id, taken_over, one_line(task, 80))
         program = Delegation(self.core.spec(row), worker.team, task, {})
-        if self._repository:
-            program = worktrees.in_worktree(program, self._repository)
-        runner = Runner(ownership, program)
-        self._busy[runner] = worker
+        self._busy[ownership] = worker
         worker.jobs += 1
-        return runner
+        return worktrees.in_worktree(program, self._repository) if self._repository else program
 
-    def on_done(self, runner: Runner) -> None:
-        self._busy.pop(runner).jobs -= 1
-        row = runner.ownership.row
-        self._has_failure |= row.outcome == "failure"
-        self._unfinished.add(row.id)
-        if row.outcome:
-            self._unfinished.remove(row.id)
-            self._on_end(as_job(row))
-        elif row.deadline_at is not None and row.reason:
+    def on_done(self, ownership: Ownership) -> None:
+        self._busy.pop(ownership).jobs -= 1
+        row = ownership.row
+        self._let_go.add(row.id)
+        self._pass_on_end(row)
+        if row.deadline_at is not None and row.reason:
             until = time.strftime("%H:%M:%S", time.localtime(row.deadline_at))
             logger.info("job %s is %s (%s) until %s", row.id, row.state, row.reason, until)
         if row.reason in _FAULTS:
@@ -276,15 +322,14 @@ class Work(Server):
             message = "%d faults in a row, the last %s; slowing down: the next job is taken in %s"
             logger.warning(message, self._faults, row.reason, duration(pause))
 
-    def has_failure(self) -> bool:
-        """Say whether a job that was taken here has failed, here or after it was let go."""
-        for id in self._unfinished:
-            with suppress(JobNotFound):
-                self._has_failure |= self.core.current(id).outcome == "failure"
-        return self._has_failure
+    def _pass_on_end(self, row: Row) -> None:
+        if row.outcome:
+            self._let_go.remove(row.id)
+            if self._on_end:
+                self._on_end(as_job(row))
 
     def is_idle(self) -> bool:
-        if super().is_idle():
+        if self._queue.is_idle():
             return True
         # A worker is given as long to become ready as a delivery would have given it.
         now = time.monotonic()
@@ -308,8 +353,4 @@ class Work(Server):
 
 
 def _patience(worker: _Worker) -> float:
-    return extras(worker.team.worker).delivery_limit / 2
-
-
-def _spent(tx: Tx) -> list[Budget]:
-    return [budget for budget in limits.daily_budgets(tx) if budget.spent]
+    return as_base_agent(worker.team.worker).delivery_limit / 2

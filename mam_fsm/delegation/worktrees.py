@@ -5,7 +5,7 @@ Nothing here changes the user's checkout or branches, and nothing removes uncomm
 
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -14,23 +14,18 @@ import attrs
 
 from mam_fsm import locks
 from mam_fsm.agents import process
+from mam_fsm.delegation.briefs import WORKTREE_KEYS, WORKTREES_SUFFIX, has_worktree
 from mam_fsm.delegation.standard import Delegation
-from mam_fsm.delegation.tasks import WORKTREE_KEYS
 from mam_fsm.delegation.team import Team
 from mam_fsm.errors import AgentError, BadInput, JobNotFound
-from mam_fsm.registry import rules, steps
-from mam_fsm.registry.inputs import merge_data
 from mam_fsm.registry.rows import DamagedJob, Row, read_data
 from mam_fsm.registry.rules import Message
-from mam_fsm.registry.store import Tx
-from mam_fsm.running.adapters import extras
+from mam_fsm.running.adapters import as_base_agent
 from mam_fsm.running.handlers import Action, event_of
 from mam_fsm.running.runtime import Runtime
-from mam_fsm.running.visit import Stay, Step
+from mam_fsm.running.visit import Step, VisitState
 from mam_fsm.text import fit, one_line, printable
 
-#: Where the worktrees go, beside the checkout: inside it, its tools would find every file twice.
-_FOLDER = "{name}.mam-worktrees"
 #: A hook of the user's, or an outer git, may have set these, and they would redirect every command.
 _OWN_REPOSITORY = dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"))
 _NEVER = threading.Event()
@@ -40,9 +35,9 @@ class GitFailed(BadInput):
     """A git command failed. The message has what it printed."""
 
 
-def git(folder: Path, *args: str, stdin: str = "", stay: Stay | None = None) -> str:
-    """Give `stay` if the command can run hooks: they end with the visit, and get no password."""
-    stop, env = (stay.stop, stay.ownership.core.child_variables()) if stay else (_NEVER, {})
+def git(folder: Path, *args: str, stdin: str = "", visit: VisitState | None = None) -> str:
+    """Give `visit` if the command can run hooks: they end with the visit, and get no password."""
+    stop, env = (visit.stop, visit.ownership.core.child_variables()) if visit else (_NEVER, {})
     # With no upkeep of its own, git leaves no process behind, and no lock that we do not know.
     argv = ["git", "-c", "gc.auto=0", "-c", "maintenance.auto=false", "-c", "core.quotePath=false"]
     ran = process.run([*argv, *args], stdin=stdin, cwd=folder, env=env | _OWN_REPOSITORY, stop=stop)
@@ -75,7 +70,7 @@ class Repository:
     @classmethod
     def for_team(cls, team: Team) -> "Repository":
         """Raise `BadInput` if no job of this team could have a worktree."""
-        if any(extras(agent).address() for agent in (team.worker, *team.judges)):
+        if any(as_base_agent(agent).address() for agent in (team.worker, *team.judges)):
             raise BadInput(
                 "a pane cannot move into a job's worktree; use a headless agent or a command"
             )
@@ -95,7 +90,7 @@ class Repository:
         return cls(Path(top), prefix, (here / git(here, "rev-parse", "--git-common-dir")).resolve())
 
     def place_for(self, id: str) -> Path:
-        return self.top.with_name(_FOLDER.format(name=self.top.name)) / id
+        return self.top.with_name(self.top.name + WORKTREES_SUFFIX) / id
 
     @contextmanager
     def locked(self, stop: threading.Event) -> Iterator[None]:
@@ -107,18 +102,12 @@ class Repository:
             yield
 
 
-def has_worktree(data: Mapping[str, object]) -> bool:
-    """Say whether a job's data names a worktree of ours. The same keys may be a user's own."""
-    path = Path(str(data.get("worktree")))
-    is_in_our_folder = path.parent.name.endswith(_FOLDER.format(name=""))
-    return is_in_our_folder and data.get("branch") == f"mam/{path.name}"
-
-
 def in_worktree(program: Delegation, repository: Repository) -> Delegation:
     """Have each handler run in the job's worktree, and commit the work before the job succeeds."""
     worktree = _Worktree(program, repository)
+    program.gives_worktree = True
     program.actions = {
-        state: attrs.evolve(action, attend=partial(worktree.attend, action))
+        state: attrs.evolve(action, call=partial(worktree.call_handler, action))
         for state, action in program.actions.items()
     }
     return program
@@ -131,42 +120,42 @@ class _Worktree:
     #: The ownership under which it was last made ready. After any other, it is looked at again.
     ready_for: object = None
 
-    async def attend(self, action: Action, runtime: Runtime, stay: Stay) -> object:
-        if self.ready_for is not stay.ownership:
-            await _in_thread(runtime, "worktree_failed", lambda: self._prepare(stay))
-        answer = await action.attend(runtime, stay)
+    async def call_handler(self, action: Action, runtime: Runtime, visit: VisitState) -> object:
+        if self.ready_for is not visit.ownership:
+            await _in_thread(runtime, "worktree_failed", lambda: self._prepare(visit))
+        answer = await action.call(runtime, visit)
         event = event_of(answer.event if isinstance(answer, Step | Message) else answer)
-        if isinstance(event, str) and event in stay.events and not stay.stop.is_set():
-            dst = stay.state_after(event)
+        if isinstance(event, str) and event in visit.events and not visit.stop.is_set():
+            dst = visit.state_after(event)
             # Whoever ends a waiting job will run no handler, so that is our last chance too.
-            if stay.spec.state(dst).outcome == "success" or (
+            if visit.spec.state(dst).outcome == "success" or (
                 dst in self.program.waits and event in ("review", "approve", "complete")
             ):
-                await _in_thread(runtime, "commit_failed", lambda: self._commit(stay))
+                await _in_thread(runtime, "commit_failed", lambda: self._commit(visit))
         return answer
 
-    def _prepare(self, stay: Stay) -> None:
+    def _prepare(self, visit: VisitState) -> None:
         """Make the worktree, or find it as it was left. Each part can be done again."""
-        repository, job = self.repository, stay.job
-        with repository.locked(stay.stop):
+        repository, job = self.repository, visit.job
+        with repository.locked(visit.stop):
             if not has_worktree(job.data):
-                self._choose(stay)
-            data = stay.job.data
+                self._choose(visit)
+            data = visit.job.data
             path, branch = Path(data["worktree"]), data["branch"]
             _remove_stale_locks(repository, path, branch)
             if "base" not in data:
-                self._make_afresh(stay, path, branch)
+                self._make_afresh(visit, path, branch)
             elif not (path / ".git").exists():
                 _forget_missing(repository, path)
-                git(repository.top, "worktree", "add", "--", str(path), branch, stay=stay)
+                git(repository.top, "worktree", "add", "--", str(path), branch, visit=visit)
         folder = path / repository.prefix
         self.program.folder = folder if folder.is_dir() else path
-        self.program.base, self.ready_for = stay.job.data["base"], stay.ownership
+        self.program.base, self.ready_for = visit.job.data["base"], visit.ownership
 
-    def _choose(self, stay: Stay) -> None:
+    def _choose(self, visit: VisitState) -> None:
         """Store the names before they are used, so that what has them later is known as ours."""
-        top, id = self.repository.top, stay.row.id
-        if used := [key for key in WORKTREE_KEYS if key in stay.job.data]:
+        top, id = self.repository.top, visit.row.id
+        if used := [key for key in WORKTREE_KEYS if key in visit.job.data]:
             raise GitFailed(
                 f'the key "{used[0]}" in its data is needed for its worktree; rename it'
             )
@@ -176,46 +165,46 @@ class _Worktree:
         if _commit_of(top, f"refs/heads/{branch}") or path.exists():
             taken = f"the folder {path}" if path.exists() else f"the branch {branch}"
             raise GitFailed(f"{taken} exists already; rename or remove it, and retry the job")
-        _store(stay, branch=branch, worktree=str(path))
+        visit.add_data(branch=branch, worktree=str(path))
 
-    def _make_afresh(self, stay: Stay, path: Path, branch: str) -> None:
+    def _make_afresh(self, visit: VisitState, path: Path, branch: str) -> None:
         """Until the job has a base no agent has run, so a half-made worktree holds no work."""
         top = self.repository.top
         if path.exists():
             shutil.rmtree(path)
         _forget_missing(self.repository, path)
-        git(top, "worktree", "add", "-B", branch, "--", str(path), "HEAD", stay=stay)
-        for id, needed in _branches_needed(stay):
+        git(top, "worktree", "add", "-B", branch, "--", str(path), "HEAD", visit=visit)
+        for id, needed in _branches_needed(visit):
             try:
                 message = f"Merge {needed}"
                 merge = ("merge", "--ff", "--no-verify", "-m", message, f"refs/heads/{needed}")
-                git(path, *merge, stay=stay)
+                git(path, *merge, visit=visit)
             except GitFailed as error:
                 if files := git(path, "diff", "--name-only", "--diff-filter=U").splitlines():
-                    git(path, "merge", "--abort", stay=stay)
+                    git(path, "merge", "--abort", visit=visit)
                     detail = f"the branch of {id} conflicts with what came before, in these files:"
                     raise AgentError("merge_conflict", "\n".join([detail, *files])) from error
                 raise
-        _store(stay, base=git(path, "rev-parse", "HEAD"))
+        visit.add_data(base=git(path, "rev-parse", "HEAD"))
 
-    def _commit(self, stay: Stay) -> None:
-        data = stay.job.data
+    def _commit(self, visit: VisitState) -> None:
+        data = visit.job.data
         path, branch = Path(data["worktree"]), data["branch"]
         if (head := _answer(path, "symbolic-ref", "--quiet", "HEAD")) != f"refs/heads/{branch}":
             raise GitFailed(f"{path} has left {branch} for {head or 'a detached HEAD'}")
         _remove_stale_locks(self.repository, path, branch)
-        git(path, "add", "--all", stay=stay)
+        git(path, "add", "--all", visit=visit)
         if _answer(path, "diff", "--cached", "--quiet") is None:
-            task = printable(fit(str(data.get("task") or stay.row.id), 16 * 1024)).strip()
+            task = printable(fit(str(data.get("task") or visit.row.id), 16 * 1024)).strip()
             subject = one_line(task.partition("\n")[0], 72)
-            body = [task] * (task != subject)
-            message = "\n\n".join([subject, *body, f"Job: {stay.row.id}"])
+            body = [] if task == subject else [task]
+            message = "\n\n".join([subject, *body, f"Job: {visit.row.id}"])
             try:
-                git(path, "commit", "--cleanup=whitespace", "-F", "-", stdin=message, stay=stay)
+                git(path, "commit", "--cleanup=whitespace", "-F", "-", stdin=message, visit=visit)
             except GitFailed as error:
                 raise GitFailed(f"{error}\nThe work is kept in {path}") from error
         changed = git(path, "diff", "--shortstat", data["base"], "HEAD", "--").strip()
-        _store(stay, commit=git(path, "rev-parse", "HEAD"), changed=changed or "nothing")
+        visit.add_data(commit=git(path, "rev-parse", "HEAD"), changed=changed or "nothing")
 
 
 async def _in_thread(runtime: Runtime, reason: str, work: Callable[[], None]) -> None:
@@ -230,19 +219,10 @@ async def _in_thread(runtime: Runtime, reason: str, work: Callable[[], None]) ->
         raise task.error
 
 
-def _store(stay: Stay, **data: str) -> None:
-    def store(tx: Tx, row: Row) -> Row:
-        rules.check_held(row, "store its worktree", stay.ownership.token, stay.row.version)
-        return steps.update(tx, row, row._replace(data=merge_data(read_data(row), data)))
-
-    stay.row = stay.ownership.core.change(stay.row.id, store)
-    stay.job.data.update(data)
-
-
-def _branches_needed(stay: Stay) -> Iterator[tuple[str, str]]:
-    for id in stay.job.needs:
+def _branches_needed(visit: VisitState) -> Iterator[tuple[str, str]]:
+    for id in visit.job.needs:
         with suppress(JobNotFound):
-            data = read_data(stay.ownership.core.current(id))
+            data = read_data(visit.ownership.core.current(id))
             if has_worktree(data):
                 yield id, data["branch"]
 

@@ -7,43 +7,63 @@ the same however many jobs sit in states that the caller does not want, or wait 
 import heapq
 import logging
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from mam_fsm.machine import Spec
 from mam_fsm.registry import changes, queries, stored_specs
+from mam_fsm.registry import log as job_log
 from mam_fsm.registry.rows import DamagedJob, Row, read_data
 from mam_fsm.registry.schema import WAITING
 from mam_fsm.registry.store import Tx
 
 log = logging.getLogger("mam_fsm")
 
+#: Rows are read whole, and most callers want only the first.
+_PAGE = 4
+
 #: Says whether jobs of this spec are wanted in this state.
 Wanted = Callable[[Spec, str], bool]
 
 
-def waiting(tx: Tx, wanted: Wanted, after: int = 0) -> Iterator[Row]:
+def waiting(tx: Tx, wanted: Wanted, after: Row | None = None) -> Iterator[Row]:
     """Yield the unowned jobs that are wanted, as they are stored: by priority, then oldest first.
 
-    With `after`, only those with a higher `seq`.
+    With `after`, only those that come after that job.
     """
     queues, key = [], ""
     while heads := _first(tx, "spec || state > ?", key):
         key = heads[0].spec + heads[0].state
         try:
             if wanted(stored_specs.load(tx, heads[0]), heads[0].state):
-                queues.append(_queue(tx, key, heads, after))
+                queues.append(_queue(tx, key, heads[0], after))
         except DamagedJob as error:
             log.warning("%s", error)
     return heapq.merge(*queues, key=lambda row: (-row.priority, row.seq))
 
 
-def _queue(tx: Tx, key: str, heads: list[Row], after: int) -> Iterator[Row]:
-    while heads:
-        priority, seq = heads[0].priority, after
-        next_in_line = "spec || state = ? AND priority = ? AND seq > ?"
-        while found := _first(tx, next_in_line, key, priority, seq):
-            yield found[0]
-            seq = found[0].seq
-        heads = _first(tx, "spec || state = ? AND priority < ?", key, priority)
+def has_any(tx: Tx, wanted: Wanted) -> bool:
+    return any(waiting(tx, wanted))
+
+
+def page(tx: Tx, wanted: Wanted, after: Row | None) -> list[Row]:
+    """Return the first few of the jobs that `waiting` yields."""
+    return list(islice(waiting(tx, wanted, after), _PAGE))
+
+
+def held_by_needs(tx: Tx) -> list[Row]:
+    """Return the unowned jobs that wait for other jobs to succeed."""
+    return queries.rows(tx, "owner IS NULL AND deadline_at IS NOT NULL AND unmet > 0")
+
+
+def _queue(tx: Tx, key: str, head: Row, after: Row | None) -> Iterator[Row]:
+    """Yield the jobs of one spec and state, from the queue's head or from behind a job."""
+    if after is None:
+        yield (after := head)
+    while found := (
+        _first(tx, "spec || state = ? AND priority = ? AND seq > ?", key, after.priority, after.seq)
+        or _first(tx, "spec || state = ? AND priority < ?", key, after.priority)
+    ):
+        yield (after := found[0])
 
 
 def _first(tx: Tx, where: str, *params: object) -> list[Row]:
@@ -51,22 +71,24 @@ def _first(tx: Tx, where: str, *params: object) -> list[Row]:
     return queries.rows(tx, f"{WAITING} AND {where} {in_index_order}", *params)
 
 
-def take(tx: Tx, seen: Row, owner: str) -> Row | None:
+def take(tx: Tx, owner: str, seen: Row, note: str | None = None) -> Row | None:
     """Own a job that was seen waiting, unless it has since been moved or taken."""
     for row in queries.rows(tx, f"seq = ? AND {WAITING}{tx.skip_locked}", seen.seq):
         try:
             row = changes.settle(tx, row)
             read_data(row)
             if row.version == seen.version:
+                if note:
+                    job_log.add(tx, row, "note", note)
                 return changes.set_owner(tx, row, owner)
         except DamagedJob as error:
             log.warning("%s", error)
     return None
 
 
-def claim(tx: Tx, wanted: Wanted, owner: str) -> Row | None:
+def claim(tx: Tx, owner: str, wanted: Wanted) -> Row | None:
     """Own the oldest job that is wanted."""
-    return next(filter(None, (take(tx, row, owner) for row in waiting(tx, wanted))), None)
+    return next(filter(None, (take(tx, owner, row) for row in waiting(tx, wanted))), None)
 
 
 def at_its_start(name: str | None) -> Wanted:

@@ -6,7 +6,7 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from mam_fsm import inside
 from mam_fsm.errors import (
@@ -38,7 +38,10 @@ from mam_fsm.registry.watcher import Watcher
 from mam_fsm.usage import Usage
 
 log = logging.getLogger("mam_fsm")
+P = ParamSpec("P")
 T = TypeVar("T")
+#: A named operation: a function of a transaction, and of arguments of its own.
+Operation = Callable[Concatenate[Tx, P], T]
 
 _REFUSALS = (InvalidTransition, JobOwned, JobExists, BadInput, AgentError)
 
@@ -72,25 +75,25 @@ class Core:
             return {inside.REGISTRY: self.location}
         return passwords.child_variables(self.where, is_detached)
 
-    def read(self, work: Callable[[Tx], T]) -> T:
-        """Run work that changes nothing, on jobs as they are stored."""
+    def read(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run an operation that changes nothing, on jobs as they are stored."""
         if self.mirror:
             self.mirror.catch_up()
-        return self.store.read(work)
+        return self.store.read(lambda tx: operation(tx, *args, **kwargs))
 
-    def write(self, work: Callable[[Tx], T]) -> T:
-        """Run work in one transaction. It may be run again, so it must change nothing else."""
-        result = self.store.write(work)
+    def write(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run an operation in one transaction. It may be run again, so it changes nothing else."""
+        result = self.store.write(lambda tx: operation(tx, *args, **kwargs))
         if self.mirror:
             self.mirror.catch_up()
         return result
 
-    def attempt(self, work: Callable[[Tx], T]) -> T:
+    def attempt(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Write, and raise a refusal only after the commit: what it reports must be stored."""
 
         def attempt(tx: Tx) -> "T | MamError":
             try:
-                return work(tx)
+                return operation(tx, *args, **kwargs)
             except _REFUSALS as refusal:
                 return refusal
 
@@ -99,26 +102,33 @@ class Core:
             raise result
         return result
 
-    def change(self, id: str, change: Callable[[Tx, Row], T]) -> T:
-        """Lock a job, settle it, and change it, in one transaction."""
+    def change(
+        self,
+        id: str,
+        operation: Callable[Concatenate[Tx, Row, P], T],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Lock a job, settle it, and run an operation on its row, in one transaction."""
         inputs.check_id(id)
         stored_specs.prepare()  # slow the first time, so not under the lock
-        return self.attempt(lambda tx: change(tx, changes.settled(tx, id)))
+        return self.attempt(lambda tx: operation(tx, changes.settled(tx, id), *args, **kwargs))
 
     def step(self, id: str, message: Message) -> Row:
         """Take a step. The message may make it depend on the job's owner and version."""
         if id in inside.jobs_in_turn():
             message = message._replace(from_its_agent=True)
-        return self.change(id, lambda tx, row: changes.send(tx, row, message))
+        return self.change(id, changes.send, message)
 
-    def spend(self, id: str, usage: Usage) -> Row:
+    def spend(self, id: str, usage: Usage, reported_turns: int = 0) -> Row:
         inputs.check_id(id)
         if not isinstance(usage, Usage):
             raise BadInput(f"usage must be a Usage, not {usage!r:.80}")
 
         def spend(tx: Tx) -> Row:
             limits.lock(tx)
-            return limits.spend(tx, changes.settled(tx, id), usage)
+            return limits.spend(tx, changes.settled(tx, id), usage, reported_turns)
 
         return self.write(spend)
 
@@ -132,10 +142,14 @@ class Core:
                 stored_specs.load(tx, row)  # slow the first time, so not under the lock
             return None if changes.needs_settling(tx, row) else row
 
-        return self.read(read) or self.write(lambda tx: changes.settled(tx, id))
+        return self.read(read) or self.write(changes.settled, id)
+
+    def now(self) -> float:
+        """The registry's time, in epoch seconds."""
+        return self.store.read(lambda tx: tx.now)
 
     def spec(self, row: Row) -> Spec:
-        return stored_specs.known(row) or self.read(lambda tx: stored_specs.load(tx, row))
+        return stored_specs.known(row) or self.read(stored_specs.load, row)
 
     def settle_all(self) -> list[Row]:
         """Settle every job, and return those that this moved."""

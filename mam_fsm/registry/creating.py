@@ -157,12 +157,17 @@ def _link(
     return row
 
 
+def create_if_absent(tx: Tx, owner: str, new: NewJob, is_owned: bool) -> Row | None:
+    """Create the job, or return None if it is stored already."""
+    return None if existing(tx, new) else create(tx, new, owner if is_owned else None)
+
+
 def adopt(tx: Tx, new: NewJob, owner: str) -> Row:
     """Own the job with this id if it is waiting to start, and create it if there is none."""
     if (row := existing(tx, new)) is None:
         return create(tx, new, owner)
     if row.owner is None and (row.outcome or row.state != stored_specs.load(tx, row).initial):
-        raise has_started(row)
+        raise is_another(row, f"is {row.state}")
     return changes.own(tx, row, owner)
 
 
@@ -185,7 +190,3 @@ def existing(tx: Tx, new: NewJob) -> Row | None:
 
 def is_another(row: Row, difference: str) -> JobExists:
     return JobExists(f"job {row.id} exists already, and {difference}; choose another id")
-
-
-def has_started(row: Row) -> JobExists:
-    return is_another(row, f"is {row.state}")

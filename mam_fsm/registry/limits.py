@@ -107,11 +107,12 @@ def admit(tx: Tx, row: Row, agent: str, reported: Collection[str]) -> None:
         log.add(tx, row, "refusal", stop.detail, {"reason": path[-1], "gate": path[-2]})
         raise AgentError(path[-1], f"its turn was refused: {stop.detail}", stop.retry_in(tx.now))
     _add_to_totals(tx, totals._replace(turns=totals.turns + 1))
+    _add_to_job(tx, row, Usage(), unreported_turns=1)
     _add_to_tree(tx, row, turns=1)
 
 
-def spend(tx: Tx, row: Row, usage: Usage) -> Row:
-    """Count what a turn has used. The job may have ended."""
+def spend(tx: Tx, row: Row, usage: Usage, reported_turns: int = 0) -> Row:
+    """Count what was used, by `reported_turns` turns that had not yet reported. It may be late."""
     _correct_clock(tx)
     totals, usd = _totals(tx), usage.usd or 0
     tokens = totals.tokens + usage.input_tokens + usage.output_tokens
@@ -119,8 +120,15 @@ def spend(tx: Tx, row: Row, usage: Usage) -> Row:
     if usd:
         _add_to_tree(tx, row, usd=usd)
     log.add(tx, row, "usage", facts=attrs.asdict(usage))
-    total = orjson.dumps(attrs.asdict(as_job(row).usage + usage)).decode()
-    return steps.update(tx, row, row._replace(usage=total))
+    return _add_to_job(tx, row, usage, -reported_turns)
+
+
+def _add_to_job(tx: Tx, row: Row, usage: Usage, unreported_turns: int) -> Row:
+    as_job(row)  # raises for a damaged job
+    stored = orjson.loads(row.usage or "{}")
+    unreported_turns += stored.pop("unreported_turns", 0)
+    total = attrs.asdict(Usage(**stored) + usage) | {"unreported_turns": unreported_turns}
+    return steps.update(tx, row, row._replace(usage=orjson.dumps(total).decode()))
 
 
 def limits_money(tx: Tx) -> bool:

@@ -37,6 +37,21 @@ def steps(tx: Tx, row: Row, after_version: int = 0) -> list[Transition]:
     return _steps(tx, where, (row.seq, after_version))
 
 
+def count_steps(tx: Tx, row: Row) -> tuple[float | None, dict[str, int]]:
+    """Return the time of a job's first step, and how often each event has left it live."""
+    found = tx.query(
+        "SELECT event, min(at), count(*) - count(outcome) FROM history WHERE job = ? GROUP BY 1",
+        (row.seq,),
+    )
+    return min((at for _, at, _ in found), default=None), {event: n for event, _, n in found}
+
+
+def reason_for_state(tx: Tx, row: Row) -> str | None:
+    """Return the reason of the last step that brought a job from another state."""
+    sql = "SELECT reason FROM history WHERE job = ? AND src <> dst ORDER BY version DESC LIMIT 1"
+    return next((reason for (reason,) in tx.query(sql, (row.seq,))), None)
+
+
 def steps_between(tx: Tx, after: int, upto: int, id: str | None = None) -> list[Transition]:
     """The next batch of any job's steps, or of one's, with cursors after one and up to another."""
     where, params = ("1 = 1", ()) if id is None else ("jobs.id = ?", (id,))

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 
 from mam_fsm.errors import BadInput, InvalidTransition, JobNotFound, RegistryError
@@ -103,6 +103,11 @@ class Ownership:
         """Take a step, unless the job is no longer ours."""
         self.check_not_released(f'"{message.event}"')
         return self.saw(self.core.step(self.row.id, message._replace(owner=self.token)))
+
+    def beat(self, version: int | None) -> None:
+        """Restart the heartbeat, unless the job has left this version, or is no longer ours."""
+        with suppress(InvalidTransition):
+            self.core.change(self.row.id, changes.beat, self.token, version)
 
     def check_not_released(self, action: str) -> None:
         if self.phase is Phase.RELEASED:

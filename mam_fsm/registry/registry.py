@@ -110,9 +110,9 @@ class Registry:
         return self._ours(
             Scope(
                 self.core,
-                lambda tx, owner: claiming.claim(tx, wanted, owner),
+                partial(claiming.claim, wanted=wanted),
                 timeout,
-                lambda tx: any(claiming.waiting(tx, wanted)),
+                partial(claiming.has_any, wanted=wanted),
             )
         )
 
@@ -296,7 +296,7 @@ class Registry:
 
     def now(self) -> float:
         """The registry's time, in epoch seconds. On PostgreSQL it is the database's."""
-        return self.core.store.read(lambda tx: tx.now)
+        return self.core.now()
 
     def sweep(self) -> list[Job]:
         """Settle every job, and return those that this moved."""

@@ -5,13 +5,9 @@ import re
 import orjson
 
 from mam_fsm.errors import InvalidTransition, JobExists
-from mam_fsm.registry import creating, inputs, log, queries, reviews, steps, stored_specs
+from mam_fsm.registry import creating, queries, steps, stored_specs
 from mam_fsm.registry.rows import Row, read_data
 from mam_fsm.registry.store import Tx
-from mam_fsm.text import fit
-
-#: How much of the last objections goes into the retry's data.
-_OBJECTIONS_KEPT = 64 * 1024
 
 
 def retry(tx: Tx, row: Row) -> Row:
@@ -31,15 +27,11 @@ def retry(tx: Tx, row: Row) -> Row:
         raise InvalidTransition(f"{cannot} yet; it needs {failed[0]}, so retry that first")
     parents = [_latest_try(tx, job) for job in _sources(tx, row, "parent")]
 
-    data = read_data(row)
-    if "objections" in data and "retry_of" not in data:
-        raise InvalidTransition(f'{cannot}; a retry would overwrite "objections" in its data')
-    if objections := reviews.last_objections(log.entries(tx, row)):
-        data["objections"] = [fit(text, _OBJECTIONS_KEPT // len(objections)) for text in objections]
+    read_data(row)  # raises for a damaged job, whose retry could not be read either
     new = creating.NewJob(
         stored_specs.load(tx, row),
         _unused_id(tx, row.id),
-        inputs.merge_data(data, {"retry_of": row.id}),
+        row.data,
         parent=next((job.id for job in parents if job.outcome is None), None),
         needs=tuple(job.id for job in needed),
         origin=next((job.id for job in _sources(tx, row, "origin")), None),
@@ -48,6 +40,14 @@ def retry(tx: Tx, row: Row) -> Row:
     made = creating.create(tx, new)
     steps.update(tx, row, row._replace(retried_as=made.id))
     return made
+
+
+def earlier_tries(tx: Tx, row: Row) -> list[Row]:
+    """Return the job that this one retries, the job that that one retries, and so on."""
+    found = [row]
+    for later in found:
+        found += _sources(tx, later, "retry")
+    return found[1:]
 
 
 def _sources(tx: Tx, row: Row, kind: str) -> list[Row]:

@@ -84,6 +84,19 @@ def read_data(row: Row) -> dict[str, Any]:
     return data
 
 
+def read_memo(row: Row) -> dict[str, Any]:
+    return read_data(row._replace(data=row.memo or "{}"))
+
+
+def read_usage(row: Row) -> Usage:
+    """Return a job's total. It is a lower bound while any of its turns has reported no usage."""
+    if not row.usage:
+        return _NO_USAGE
+    fields = orjson.loads(row.usage)
+    unreported = fields.pop("unreported_turns", 0)
+    return Usage(**fields | {"is_lower_bound": True} if unreported else fields)
+
+
 _NO_USAGE = Usage()
 
 
@@ -95,7 +108,7 @@ def as_job(row: Row) -> Job:
         raise damaged(row.id, f"one of its times is not a time ({error})") from error
     try:
         needs = tuple(orjson.loads(row.needs)) if row.needs else ()
-        usage = Usage(**orjson.loads(row.usage)) if row.usage else _NO_USAGE
+        usage = read_usage(row)
     except (TypeError, ValueError) as error:
         raise damaged(row.id, error) from error
     return Job(

@@ -47,11 +47,11 @@ def is_async(agent: Agent) -> bool:
 
 def blocks(agent: Agent) -> bool:
     """Say whether any part of the agent's turn could block, so that it needs a thread."""
-    kind = type(extras(agent))
+    kind = type(as_base_agent(agent))
     may_wait = (kind.reserve, kind.reserve_turn) != (BaseAgent.reserve, BaseAgent.reserve_turn)
     return may_wait or not all(map(is_coroutine_function, _own_code(agent)))
 
 
-def extras(agent: Agent) -> BaseAgent:
+def as_base_agent(agent: Agent) -> BaseAgent:
     """The optional side of an agent, or the defaults if it has none."""
     return agent if isinstance(agent, BaseAgent) else _DEFAULTS

@@ -15,21 +15,23 @@ from mam_fsm.errors import BadInput, SpecError
 from mam_fsm.machine import Spec
 from mam_fsm.machine.wording import abridged, quoted
 from mam_fsm.registry import Transition
+from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import Row
 from mam_fsm.running.runtime import Runtime, is_coroutine_function, not_awaited
-from mam_fsm.running.visit import WAIT, AsyncVisit, Stay, Step, Visit, Waiting
+from mam_fsm.running.visit import WAIT, AsyncVisit, Step, Visit, VisitState, Waiting
 from mam_fsm.text import suggest
 
 Answer = str | Enum | Step | None
 Handler = Callable[[Visit], Answer]
 AsyncHandler = Callable[[AsyncVisit], Awaitable[Answer]]
+Handlers = Mapping[Any, Handler | Waiting]
 
 
 @attrs.frozen
 class Action:
     """A handler as the runner calls it. It returns an `Answer`, or a finished `Message`."""
 
-    attend: Callable[[Runtime, Stay], Awaitable[object]]
+    call: Callable[[Runtime, VisitState], Awaitable[object]]
     #: Whether it needs a thread.
     blocks: bool = False
     #: Whether its exception is raised to the caller too, after it has ended the job.
@@ -44,6 +46,23 @@ class Program:
         self.actions = {s: a for s in spec.table.live if (a := actions.get(s)) is not None}
         self.waits = frozenset(spec.table.live) - self.actions.keys()
 
+    @staticmethod
+    def whole(spec: Spec, actions: Mapping[str, Action | None]) -> "Program":
+        """Make a program, and refuse a live state that has neither a handler nor `WAIT`."""
+        if missing := [state for state in spec.table.live if state not in actions]:
+            raise SpecError(
+                f"spec {quoted(spec.name)}: no handler for {abridged([*map(quoted, missing)])}; "
+                "give each live state a function, or WAIT"
+            )
+        return Program(spec, actions)
+
+    def check_stored(self, row: Row) -> None:
+        """Raise if the stored job that has the caller's id is not the job that the caller means."""
+
+    def obstacle(self, core: Core, row: Row) -> str | None:
+        """Say why this program cannot take the unowned job now. The words follow the job's id."""
+        return None
+
     async def moved(self, runtime: Runtime, row: Row, step: Transition | None) -> None:
         """Called between visits. Stop whatever the last one left running that is not wanted."""
 
@@ -51,7 +70,9 @@ class Program:
         """Called before the job is let go, for whatever reason."""
 
 
-def checked(handlers: object, spec: Spec | None, *, allow_async: bool) -> dict[str, Action | None]:
+def as_actions(
+    handlers: object, spec: Spec | None, *, allow_async: bool
+) -> dict[str, Action | None]:
     """Return each state's action, or None for a `WAIT`. With `spec`, refuse keys that it lacks."""
     if not isinstance(handlers, Mapping):
         raise BadInput(f"handlers must be a dict keyed by state, not {handlers!r:.80}")
@@ -75,16 +96,6 @@ def checked(handlers: object, spec: Spec | None, *, allow_async: bool) -> dict[s
     return actions
 
 
-def program(spec: Spec, actions: Mapping[str, Action | None], *, whole: bool) -> Program:
-    """If it must be `whole`, refuse a live state that has neither a handler nor `WAIT`."""
-    if whole and (missing := [state for state in spec.table.live if state not in actions]):
-        raise SpecError(
-            f"spec {quoted(spec.name)}: no handler for {abridged([*map(quoted, missing)])}; "
-            "give each live state a function, or WAIT"
-        )
-    return Program(spec, actions)
-
-
 def event_of(answer: object) -> object:
     return _name_of(answer) if isinstance(answer, Enum) else answer
 
@@ -102,11 +113,11 @@ def _action(state: str, handler: Callable[..., Any] | Waiting, allow_async: bool
         return Action(partial(_call, handler, allow_async), blocks=True)
     if not allow_async:
         raise BadInput(f"the handler of {quoted(state)} is asynchronous; use mam_fsm.aio")
-    return Action(lambda runtime, stay: handler(AsyncVisit(stay, runtime, allow_async)))
+    return Action(lambda runtime, visit: handler(AsyncVisit(visit, runtime, allow_async)))
 
 
-async def _call(handler: Handler, allow_async: bool, runtime: Runtime, stay: Stay) -> object:
-    answer = handler(Visit(stay, runtime, allow_async))
+async def _call(handler: Handler, allow_async: bool, runtime: Runtime, visit: VisitState) -> object:
+    answer = handler(Visit(visit, runtime, allow_async))
     if inspect.isawaitable(answer):
         raise not_awaited(answer, "define the handler with `async def`, and use mam_fsm.aio")
     return answer

@@ -17,7 +17,7 @@ from mam_fsm.registry.rules import Message
 from mam_fsm.running.handlers import Action, Program, event_of
 from mam_fsm.running.runtime import Flag, Runtime, exiting_if_forked
 from mam_fsm.running.turns import stop_all
-from mam_fsm.running.visit import Stay, Step
+from mam_fsm.running.visit import Step, VisitState
 from mam_fsm.text import one_line, traced
 
 #: How long a handler has to return after its visit, before the next one is started without it.
@@ -30,7 +30,7 @@ _BEFORE_WATCHING = 0.02
 
 
 class Runner:
-    """With `keeps`, the job stays owned in a `WAIT`, as a scope's must."""
+    """Runs the job that an ownership holds. With `keeps`, the job stays owned in a `WAIT`."""
 
     def __init__(self, ownership: Ownership, program: Program, *, keeps: bool = False) -> None:
         self.ownership, self.program, self._keeps = ownership, program, keeps
@@ -48,7 +48,8 @@ class Runner:
             await self.run(runtime)
         except BaseException as error:
             cause, row = error, ownership.row
-            # Trouble of our own, such as a store that is away, is like a death: another may go on.
+            # A fault outside the handlers, such as an unreachable store, is treated as this owner's
+            # death: if the table survives that, another runner may go on.
             survives = not row.outcome and "owner_lost" in self.program.spec.events(row.state)
             if is_interruption(error) or not survives:
                 await runtime.call(lambda: ownership.leave(cause))
@@ -82,7 +83,7 @@ class Runner:
         row = self.ownership.row if self._is_current else self.ownership.refresh()
         self._is_current, seen = False, self._last_step.version if self._last_step else 0
         if row.outcome is None and row.version > seen:
-            for step in self.ownership.core.read(lambda tx: log.steps(tx, row, seen)):
+            for step in self.ownership.core.read(log.steps, row, seen):
                 if step.version <= row.version:
                     self._visits[step.dst] += 1
                     self._last_step = step
@@ -90,96 +91,100 @@ class Runner:
 
     async def _visit(self, runtime: Runtime, row: Row, action: Action) -> None:
         ownership = self.ownership
-        stay = Stay(ownership, self.program.spec, row, self._visits[row.state], self._last_step)
-        task = runtime.start(lambda its: self._attend(its, stay, action), blocks=action.blocks)
+        visit = VisitState(
+            ownership, self.program.spec, row, self._visits[row.state], self._last_step
+        )
+        task = runtime.start(
+            lambda its: self._call_handler(its, visit, action), blocks=action.blocks
+        )
         try:
             if not await runtime.wait([task.finished], _BEFORE_WATCHING):
                 await until_moved(runtime, ownership.core, row, ownership, task.finished)
         finally:
-            stay.stop.set()
-            await stop_all(runtime, list(stay.turns))
+            visit.stop.set()
+            await stop_all(runtime, list(visit.turns))
             if not await runtime.wait([task.finished], _NOTICE):
                 task.cancel()
                 await runtime.wait([task.finished], 0 if action.blocks else _NOTICE)
         if not task.finished.is_set() and not ownership.row.outcome:
-            await self._wait_for_stray(runtime, task.finished)
+            await self._wait_for_late_handler(runtime, task.finished)
         if isinstance(task.error, Exception | KeyboardInterrupt):
             raise task.error
 
-    async def _wait_for_stray(self, runtime: Runtime, finished: Flag) -> None:
+    async def _wait_for_late_handler(self, runtime: Runtime, finished: Flag) -> None:
         ended = Flag()
         with self.ownership.core.watcher.watch([self.ownership.row.id], ended.set):
             await runtime.wait([finished, ended], GRACE - _NOTICE)
 
-    async def _attend(self, runtime: Runtime, stay: Stay, action: Action) -> None:
+    async def _call_handler(self, runtime: Runtime, visit: VisitState, action: Action) -> None:
         """Call a handler, and take the step that it comes to."""
         variables = {
-            inside.JOB_ID: stay.row.id,
+            inside.JOB_ID: visit.row.id,
             inside.REGISTRY: self.ownership.core.location,
             inside.CHECKED_JOB: " ".join(inside.jobs_in_turn()),
         }
         try:
             with inside.entered(variables), exiting_if_forked():
-                message = self._message_for(stay, await action.attend(runtime, stay))
+                message = self._message_for(visit, await action.call(runtime, visit))
         except BaseException as error:
-            if stay.stop.is_set() or await runtime.call(lambda: self._has_moved(stay)):
+            if visit.stop.is_set() or await runtime.call(lambda: self._has_moved(visit)):
                 return  # the end of its visit is the likely cause
-            message = self._message_for_error(stay, error)
+            message = self._message_for_error(visit, error)
             if isinstance(error, KeyboardInterrupt) or (
                 action.raises and (message.event, message.reason) == ("fail", "exception")
             ):
                 self._error = error
         if message is not None:
-            await runtime.call(lambda: self._land(stay, message))
+            await runtime.call(lambda: self._send_answer(visit, message))
 
-    def _has_moved(self, stay: Stay) -> bool:
-        return Progress.of(self.ownership.refresh()) != Progress.of(stay.row)
+    def _has_moved(self, visit: VisitState) -> bool:
+        return Progress.of(self.ownership.refresh()) != Progress.of(visit.row)
 
-    def _message_for(self, stay: Stay, answer: object) -> Message | None:
+    def _message_for(self, visit: VisitState, answer: object) -> Message | None:
         if isinstance(answer, Message):
             return answer
         if answer is None:
-            detail = f"the handler of {stay.row.state} returned None, and not an event"
-            return None if stay.stop.is_set() else fault(stay, "abandoned", detail)
+            detail = f"the handler of {visit.row.state} returned None, and not an event"
+            return None if visit.stop.is_set() else fault(visit, "abandoned", detail)
         step = answer if isinstance(answer, Step) else Step(answer)  # type: ignore[arg-type]
         return Message.of(
             event_of(step.event), step.reason, step.detail, step.data, None, step.within
         )
 
-    def _message_for_error(self, stay: Stay, error: BaseException) -> Message:
+    def _message_for_error(self, visit: VisitState, error: BaseException) -> Message:
         if is_interruption(error):
             return interrupted_by(error)
         if not isinstance(error, AgentError):
-            return fault(stay, "exception", traced(error))
-        message = fault(stay, error.reason, error.detail)
-        if error.retry_in is not None and stay.state_after(message.event) in self.program.waits:
+            return fault(visit, "exception", traced(error))
+        message = fault(visit, error.reason, error.detail)
+        if error.retry_in is not None and visit.state_after(message.event) in self.program.waits:
             return message._replace(within=min(max(error.retry_in, 0.001), MAX_DEADLINE))
         return message
 
-    def _land(self, stay: Stay, message: Message) -> None:
+    def _send_answer(self, visit: VisitState, message: Message) -> None:
         unowned_in = () if self._keeps else self.program.waits
         try:
-            if not stay.stop.is_set():
+            if not visit.stop.is_set():
                 self.ownership.send(
-                    message._replace(version=stay.row.version, unowned_in=unowned_in)
+                    message._replace(version=visit.row.version, unowned_in=unowned_in)
                 )
-                self._is_current = not stay.turns  # stopping those takes time
+                self._is_current = not visit.turns  # stopping those takes time
                 return
         except (StaleVersion, JobFinished):
             pass
         except (InvalidTransition, BadInput) as error:
-            self._land(stay, fault(stay, "exception", traced(error)))
+            self._send_answer(visit, fault(visit, "exception", traced(error)))
             return
-        text = f'The handler of {stay.row.state} answered "{one_line(message.event)}" too late.'
+        text = f'The handler of {visit.row.state} answered "{one_line(message.event)}" too late.'
         data = message.data and orjson.dumps(message.data).decode()
         text = "\n".join(filter(None, (text, message.reason, message.detail, data or None)))
-        self.ownership.core.change(stay.row.id, lambda tx, row: log.add(tx, row, "note", text))
+        self.ownership.core.change(visit.row.id, log.add, "note", text)
 
 
-def fault(stay: Stay, reason: object, detail: object, data: object = None) -> Message:
+def fault(visit: VisitState, reason: object, detail: object, data: object = None) -> Message:
     """Return a fault's message: the event of that name if the state has it, and else `fail`."""
     message = Message.of("fail", reason, detail, data)
-    event = rules.fault_event(stay.spec, stay.row.state, message.reason or "fail")
+    event = rules.fault_event(visit.spec, visit.row.state, message.reason or "fail")
     return message._replace(event=event, own_reason=True)
 
 

@@ -7,6 +7,7 @@ asyncio's would suspend, so `drive` can run such a coroutine to its end with no 
 import contextvars
 import inspect
 import os
+import queue
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
@@ -14,7 +15,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from mam_fsm.errors import BadInput
-from mam_fsm.running import threads
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class Runtime(Protocol):
         """Start work with a runtime of its own. If it `blocks`, that is always a thread's."""
 
 
-Work = Callable[[Runtime], Awaitable[T]]
+Work = Callable[[Runtime], Coroutine[Any, Any, T]]
 
 
 class Threads:
@@ -108,7 +108,7 @@ class Threads:
 def in_thread(work: Work[T], runtime: Runtime) -> Task[T]:
     task: Task[T] = Task()
     enter = contextvars.copy_context().run
-    threads.start(lambda: enter(lambda: drive(task.run(work, runtime))))
+    _start_thread(lambda: enter(lambda: drive(task.run(work, runtime))))
     return task
 
 
@@ -153,3 +153,37 @@ def not_awaited(value: object, advice: str) -> BadInput:
 
 def is_coroutine_function(function: object) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+# Starting a thread costs as much as a commit, so each waits a moment for more work. They are daemon
+# threads, which the standard library's pool lacks: a handler that hangs must not hold up the exit.
+_LINGER = 0.1
+_Inbox = queue.SimpleQueue[Callable[[], object]]
+_idle: list[_Inbox] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _start_thread(work: Callable[[], object]) -> None:
+    """Run work at once, in a thread that has nothing else to do."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = _Inbox()
+        threading.Thread(
+            target=_work_through, args=(inbox,), name="mam-fsm task", daemon=True
+        ).start()
+    inbox.put(work)
+
+
+def _work_through(inbox: _Inbox) -> None:
+    while True:
+        try:
+            work = inbox.get(timeout=_LINGER)
+        except queue.Empty:
+            with suppress(ValueError):  # someone has just taken the inbox, so work is on its way
+                _idle.remove(inbox)
+                return
+        else:
+            work()
+            del work  # it holds the job's data
+            _idle.append(inbox)

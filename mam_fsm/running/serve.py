@@ -2,34 +2,35 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import chain
 from typing import Protocol
 
-from mam_fsm.errors import BadInput, MamError, RegistryError, RegistryReplaced
+from mam_fsm.errors import BadInput, JobNotFound, MamError, RegistryError, RegistryReplaced
 from mam_fsm.machine import Spec
 from mam_fsm.numbers import check_count
-from mam_fsm.registry import Registry, claiming, stored_specs
+from mam_fsm.registry import Registry, claiming, families, rules, stored_specs
 from mam_fsm.registry.core import Core
-from mam_fsm.registry.ownership import Ownership, Take, interrupted_by, is_interruption
-from mam_fsm.registry.rows import Row
-from mam_fsm.registry.store import Tx
-from mam_fsm.running import handlers as handling
-from mam_fsm.running.handlers import Program
-from mam_fsm.running.prospects import Prospects
-from mam_fsm.running.run import Handlers
+from mam_fsm.registry.ownership import Ownership, interrupted_by, is_interruption
+from mam_fsm.registry.rows import DamagedJob, Row, read_data
+from mam_fsm.running.handlers import Handlers, Program, as_actions
 from mam_fsm.running.runner import GRACE, Runner
 from mam_fsm.running.runtime import Flag, Runtime, Task, Threads, drive
 from mam_fsm.text import describe
 
 log = logging.getLogger("mam_fsm")
 
-#: The seconds between looks at `stop`, which cannot call us.
+#: The seconds between looks at the caller's `stop`, which has no way to call back.
 _STOP_POLL = 0.1
+#: A job that its clocks would move this often is taken to go round its waits until it fails.
+_MOST_STEPS = 1000
 
 
 class Stoppable(Protocol):
+    """A `threading.Event`, an `asyncio.Event`, or the like."""
+
     def is_set(self) -> bool: ...
 
 
@@ -42,149 +43,194 @@ def serve(
     until_idle: bool = False,
     stop: Stoppable | None = None,
 ) -> None:
-    """Run the unowned jobs whose spec has this one's name, oldest first, and wait for more.
+    """Run unowned jobs, oldest first, and wait for more. Ctrl-C cancels those that it is running.
 
-    Once the event `stop` is set it takes no more, and returns when those that it has are done or
-    in a `WAIT`. With `until_idle`, it returns once only a person could give it more to do.
-    Ctrl-C cancels the jobs that it is running.
+    Args:
+        reg: Where the jobs are stored.
+        spec: Only jobs whose spec has this one's name are taken.
+        handlers: For each live state, a function of a `Visit` that returns an event, or `WAIT`.
+        concurrency: The most jobs to run at once. A job in a `WAIT` does not count.
+        until_idle: Return once only a person could give it more to do.
+        stop: An event. Once it is set, take no more jobs, and return when the running ones have
+            ended or are in a `WAIT`.
     """
     if not isinstance(reg, Registry):
         raise BadInput(f"serve needs a Registry, not {reg!r:.80}")
-    server = plan_serve(reg, spec, handlers, allow_async=False)
-    drive(server.serve(Threads(), concurrency, until_idle, stop))
+    queue = Queue.of_spec(reg, spec, handlers, allow_async=False)
+    drive(serve_from(queue, Threads(), concurrency, until_idle, stop))
 
 
-def plan_serve(reg: Registry, spec: Spec, handlers: object, *, allow_async: bool) -> "Server":
-    spec = stored_specs.admit(spec)
-    actions = handling.checked(handlers, spec, allow_async=allow_async)
-    handling.program(spec, actions, whole=True)
+class Source(Protocol):
+    """Where `serve_from` gets its jobs."""
 
-    def program_for(stored: Spec) -> Program | None:
-        return handling.program(stored, actions, whole=False) if stored.name == spec.name else None
+    core: Core
 
-    return Server(reg.core, program_for)
+    def take_next(self, ownership: Ownership) -> Program | None:
+        """Give the ownership a job that can be run now, and return what runs that job."""
+
+    def on_done(self, ownership: Ownership) -> None:
+        """Called once the ownership's job has ended, or has been let go."""
+
+    def is_idle(self) -> bool:
+        """Say whether only a person could bring it another job."""
 
 
-class Server:
-    """`program_for` returns None for a spec whose jobs are to be left alone."""
+class Queue:
+    """The unowned jobs that some programs can run.
 
-    def __init__(self, core: Core, program_for: Callable[[Spec], Program | None]) -> None:
-        self.core = core
+    `program_for` returns None for a spec whose jobs are to be left alone. `would_take` says whether
+    a job in a state with a handler will be taken, now or in time.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        program_for: Callable[[Spec], Program | None],
+        would_take: Callable[[Row], bool] = lambda row: True,
+    ) -> None:
+        self.core, self._would_take = core, would_take
         self.program_for = lru_cache(maxsize=256)(program_for)
-        self.running: dict[Runner, Task[None]] = {}
-        #: Set when there may be something to do.
-        self.woken = Flag()
-        #: Called with the number of jobs that are still running when it is stopped.
-        self.on_stop: Callable[[int], object] = lambda count: None
-        self._prospects = Prospects(self.program_for, self.would_take)
-        self._taking: Ownership | None = None
+        #: The job that last kept it from being idle. Trying that first saves reading a long queue.
+        self._awaited: str | None = None
+
+    @classmethod
+    def of_spec(cls, reg: Registry, spec: Spec, handlers: object, *, allow_async: bool) -> "Queue":
+        spec = stored_specs.admit(spec)
+        actions = as_actions(handlers, spec, allow_async=allow_async)
+        Program.whole(spec, actions)
+        return cls(reg.core, lambda its: Program(its, actions) if its.name == spec.name else None)
 
     def has_handler(self, spec: Spec, state: str) -> bool:
-        return state in getattr(self.program_for(spec), "actions", ())
+        program = self.program_for(spec)
+        return program is not None and state in program.actions
 
-    def would_take(self, tx: Tx, row: Row) -> bool:
-        """Say whether a job in a state with a handler is ours to take, now or in time."""
-        return True
+    def rows(self, wanted: claiming.Wanted) -> Iterator[Row]:
+        """Yield the jobs that wait for an owner and are wanted, oldest first."""
+        after = None
+        while page := self.core.read(claiming.page, wanted, after):
+            yield from page
+            after = page[-1]
 
-    def take_next(self) -> Runner | None:
-        """Own the oldest job that can be run now."""
-        if not self.core.read(lambda tx: any(claiming.waiting(tx, self.has_handler))):
-            return None
-        if not (
-            ownership := self.own(lambda tx, owner: claiming.claim(tx, self.has_handler, owner))
+    def take_next(self, ownership: Ownership) -> Program | None:
+        # Reading first spares an idle server the write lock.
+        if self.core.read(claiming.has_any, self.has_handler) and ownership.take(
+            partial(claiming.claim, wanted=self.has_handler)
         ):
-            return None
-        program = self.program_for(self.core.spec(ownership.row))
-        assert program is not None
-        return Runner(ownership, program)
+            return self.program_for(self.core.spec(ownership.row))
+        return None
 
-    def own(self, take: Take) -> Ownership | None:
-        ownership = self._taking = Ownership(self.core)
-        return ownership if ownership.take(take) else None
-
-    def on_done(self, runner: Runner) -> None:
-        """Called once a job has ended, or has been let go."""
+    def on_done(self, ownership: Ownership) -> None:
+        """Nothing is kept for a job."""
 
     def is_idle(self) -> bool:
         self.core.settle_all()
-        return not self.core.read(self._prospects.any)
+        for row in self._unowned():
+            with suppress(DamagedJob):
+                if not (row.owner or row.outcome or row.reserved) and self._will_be_runnable(row):
+                    self._awaited = row.id
+                    return False
+        return True
 
-    async def serve(
-        self, runtime: Runtime, concurrency: int, until_idle: bool, stop: Stoppable | None
-    ) -> None:
-        check_count("concurrency", concurrency, least=1)
-        if stop is not None and not callable(getattr(stop, "is_set", None)):
-            raise BadInput(f"stop must be an Event, not {stop!r:.80}")
-        is_stopped = stop.is_set if stop is not None else lambda: False
-        try:
-            await runtime.call(self.core.settle_all)
-            with self.core.watcher.watch(None, self.woken.set):
-                while not is_stopped():
-                    if await self._take_all(runtime, concurrency, until_idle, is_stopped):
-                        return
-                    while not (await runtime.wait([self.woken], _STOP_POLL) or is_stopped()):
-                        pass
-            if self.running:
-                self.on_stop(len(self.running))
-            await self._finish(runtime, None)
-        except BaseException as error:
-            cause = error
-            if is_interruption(error):
-                await runtime.call(lambda: self._cancel_all(cause))
-            # Cancelled jobs, and those of a registry that has gone, stop their agents soon.
-            is_brief = is_interruption(error) or isinstance(error, RegistryReplaced)
-            try:
-                with suppress(Exception):
-                    await self._finish(runtime, 2 * GRACE if is_brief else None)
-            except KeyboardInterrupt:
-                await runtime.call(
-                    lambda: self._cancel_all(cause if is_brief else KeyboardInterrupt())
-                )
-                raise
-            raise
+    def _unowned(self) -> Iterator[Row]:
+        with suppress(JobNotFound, DamagedJob):
+            yield from [self.core.current(self._awaited)] if self._awaited else []
+        of_our_specs = self.rows(lambda spec, _state: self.program_for(spec) is not None)
+        yield from chain(of_our_specs, self.core.read(claiming.held_by_needs))
 
-    async def _take_all(
-        self, runtime: Runtime, most: int, until_idle: bool, is_stopped: Callable[[], bool]
-    ) -> bool:
-        """Start every job that there is room for. Return True if it is time to return."""
-        self.woken.clear()
-        try:
-            self._reap()
-            while len(self.running) < most and not is_stopped():
-                if (runner := await runtime.call(self.take_next)) is None:
-                    break
-                task = self.running[runner] = runtime.start(runner.run_and_leave, blocks=False)
-                task.finished.call_when_set(self.woken.set)
-                self._taking = None
-            return until_idle and not self.running and await runtime.call(self.is_idle)
-        except RegistryReplaced:
-            raise
-        except RegistryError as error:
-            log.warning("%s", error)  # the watcher wakes us again within a second
-            await runtime.wait([Flag()], _STOP_POLL)
+    def _will_be_runnable(self, row: Row) -> bool:
+        """Say whether a job can reach a handler by clocks or live dependencies alone."""
+        core = self.core
+        if (program := self.program_for(core.spec(row))) is None:
             return False
+        read_data(row)  # raises for a damaged job, which would never be taken
+        for needed in core.read(families.unmet_needs, row) if row.unmet else ():
+            if needed.owner is None and self.program_for(core.spec(needed)):
+                return False  # skip this job: its unowned dependency is checked separately
+        if row.state in program.actions:
+            return self._would_take(row)
+        for _ in range(_MOST_STEPS):
+            _, row = rules.receive(row, program.spec, *rules.overdue_step(row, program.spec, None))
+            if row.state not in program.waits:
+                break
+        return row.state in program.actions
 
-    def _reap(self) -> None:
-        for runner, task in list(self.running.items()):
+
+async def serve_from(
+    source: Source, runtime: Runtime, concurrency: int, until_idle: bool, stop: Stoppable | None
+) -> None:
+    """Start a runner for each job that the source gives, until `stop` is set or it is idle."""
+    check_count("concurrency", concurrency, least=1)
+    if stop is not None and not callable(getattr(stop, "is_set", None)):
+        raise BadInput(f"stop must be an Event, not {stop!r:.80}")
+    is_stopped = stop.is_set if stop is not None else lambda: False
+    core, woken = source.core, Flag()
+    running: dict[Ownership, Task[None]] = {}
+    # An interruption can come between taking a job and starting its runner.
+    taking = Ownership(core)
+
+    async def start_all() -> None:
+        nonlocal taking
+        while len(running) < concurrency and not is_stopped():
+            if (program := await runtime.call(partial(source.take_next, taking))) is None:
+                return
+            running[taking] = runtime.start(Runner(taking, program).run_and_leave, blocks=False)
+            running[taking].finished.call_when_set(woken.set)
+            taking = Ownership(core)
+
+    def reap() -> None:
+        for ownership, task in list(running.items()):
             if task.finished.is_set():
-                del self.running[runner]
+                del running[ownership]
                 if isinstance(task.error, KeyboardInterrupt | RegistryReplaced):
                     raise task.error
                 if task.error is not None:
-                    log.warning("job %s: %s", runner.ownership.row.id, describe(task.error))
-                self.on_done(runner)
+                    log.warning("job %s: %s", ownership.row.id, describe(task.error))
+                source.on_done(ownership)
 
-    async def _finish(self, runtime: Runtime, timeout: float | None) -> None:
+    async def finish_all(timeout: float | None) -> None:
         end = None if timeout is None else time.monotonic() + timeout
-        while self.running:
-            finished = [task.finished for task in self.running.values()]
-            if not await runtime.wait(finished, end and max(end - time.monotonic(), 0)):
-                return
-            self._reap()
+        while running and await runtime.wait(
+            [task.finished for task in running.values()], end and max(end - time.monotonic(), 0)
+        ):
+            reap()
 
-    def _cancel_all(self, error: BaseException) -> None:
-        if self._taking is not None:
-            self._taking.leave(error)
-        for runner in self.running:
+    def cancel_all(error: BaseException) -> None:
+        taking.leave(error)
+        for ownership in running:
             with suppress(MamError):
-                runner.ownership.send(interrupted_by(error))
+                ownership.send(interrupted_by(error))
+
+    try:
+        await runtime.call(core.settle_all)
+        with core.watcher.watch(None, woken.set):
+            while not is_stopped():
+                woken.clear()
+                try:
+                    reap()
+                    await start_all()
+                    if until_idle and not running and await runtime.call(source.is_idle):
+                        return
+                except RegistryReplaced:
+                    raise
+                except RegistryError as error:
+                    log.warning("%s", error)  # the watcher sets `woken` again within a second
+                    # A job that was taken just before the fault is left as a death would leave it.
+                    if taking.has_job:
+                        taking.walk_away()
+                    taking = Ownership(core)
+                    await runtime.wait([Flag()], _STOP_POLL)
+                while not (await runtime.wait([woken], _STOP_POLL) or is_stopped()):
+                    pass
+        await finish_all(None)
+    except BaseException as error:
+        if is_interruption(error):
+            await runtime.call(partial(cancel_all, error))
+        # Cancelled jobs, and those of a registry that has gone, stop their agents soon.
+        is_brief = is_interruption(error) or isinstance(error, RegistryReplaced)
+        try:
+            with suppress(Exception):
+                await finish_all(2 * GRACE if is_brief else None)
+        except KeyboardInterrupt as interrupt:
+            await runtime.call(partial(cancel_all, error if is_brief else interrupt))
+            raise
+        raise

@@ -14,10 +14,9 @@ from mam_fsm import inside
 from mam_fsm.agents import verdicts
 from mam_fsm.agents.turn import VERDICTS, Agent, Report, Resumption, Role, Turn
 from mam_fsm.errors import AgentError, BadInput, MamError
-from mam_fsm.registry import Entry
+from mam_fsm.registry import Entry, turns
 from mam_fsm.registry.ownership import Ownership
-from mam_fsm.running import turn_records
-from mam_fsm.running.adapters import blocks, extras, is_async
+from mam_fsm.running.adapters import as_base_agent, blocks, is_async
 from mam_fsm.running.runtime import Flag, Runtime, exiting_if_forked
 from mam_fsm.running.turn_records import Past, TurnRecord
 from mam_fsm.text import MIB, fit, one_line, traced
@@ -121,11 +120,12 @@ class AgentTurn:
                 raise AgentError("injection_failed", "stopped while waiting for the agent")
             # A pane that is picked up in mid-turn is sent nothing, so that is no new turn.
             goes_on = (
-                turn.resumes in ("takeover", "dialog") and extras(self.request.agent).address()
+                turn.resumes in ("takeover", "dialog")
+                and as_base_agent(self.request.agent).address()
             )
             record.version = self._version
             is_counted = self.request.is_agent and not goes_on
-            await runtime.call(lambda: record.begin(extras(self.request.agent), is_counted))
+            await runtime.call(lambda: record.begin(as_base_agent(self.request.agent), is_counted))
             try:
                 report = await self._ask(runtime, turn, record)
             except AgentError as error:
@@ -139,7 +139,7 @@ class AgentTurn:
     def _prepare(self) -> tuple[Turn, TurnRecord]:
         request, row = self.request, self._ownership.row
         with _blame("injection_failed", request.name):
-            address = extras(request.agent).address()
+            address = as_base_agent(request.agent).address()
         resumes = self._past.left_by(request.key, address)
         facts = {
             "turn": os.urandom(4).hex(),
@@ -151,7 +151,7 @@ class AgentTurn:
         record = self._record = TurnRecord(self._ownership, request.name, facts)
         is_asked_again = resumes == "takeover" and address is None
         turn = Turn(
-            _INTERRUPTED * is_asked_again + request.prompt,
+            _INTERRUPTED + request.prompt if is_asked_again else request.prompt,
             request.role,
             request.round,
             row.id,
@@ -171,7 +171,7 @@ class AgentTurn:
 
     async def _reserve(self, runtime: Runtime, turn: Turn, until_it_ends: ExitStack) -> None:
         """Wait until no other job has the agent, and keep others away."""
-        agent, core = extras(self.request.agent), self._ownership.core
+        agent, core = as_base_agent(self.request.agent), self._ownership.core
         while True:
             with ExitStack() as for_job, ExitStack() as for_turn:
                 with _blame("injection_failed", self.request.name):
@@ -180,9 +180,7 @@ class AgentTurn:
                 # A dead owner holds no lock, but its pane is still at work for its job.
                 busy_with = []
                 if address := agent.address():
-                    busy_with = await runtime.call(
-                        lambda: core.read(lambda tx: turn_records.jobs_in(tx, address))
-                    )
+                    busy_with = await runtime.call(lambda: core.read(turns.jobs_at, address))
                 if not (others := set(busy_with) - {turn.job_id}) or self.stop.is_set():
                     if turn.role == "worker":
                         self._ownership.hold(for_job.pop_all())
@@ -245,7 +243,7 @@ async def stop_all(runtime: Runtime, turns: Sequence[AgentTurn]) -> None:
     start = time.monotonic()
     for turn in running:
         agent = turn.request.agent
-        limit = _TIDY_UP if is_async(agent) else extras(agent).stop_limit
+        limit = _TIDY_UP if is_async(agent) else as_base_agent(agent).stop_limit
         await runtime.wait([turn.task.finished], max(start + limit - time.monotonic(), 0))
         turn.task.cancel()
 

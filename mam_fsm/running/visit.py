@@ -13,11 +13,10 @@ import orjson
 from mam_fsm.agents.turn import AgentLike, AnyAgent, Report, Role
 from mam_fsm.errors import StaleVersion
 from mam_fsm.machine import Spec
-from mam_fsm.registry import Entry, Job, Transition, log, rules
+from mam_fsm.registry import Entry, Job, Transition, changes, log, rules
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import Row, as_job
-from mam_fsm.running import turn_records
-from mam_fsm.running.adapters import as_agent, extras
+from mam_fsm.running.adapters import as_agent, as_base_agent
 from mam_fsm.running.runtime import Flag, Runtime, drive
 from mam_fsm.running.turns import (
     AgentTurn,
@@ -43,7 +42,11 @@ WAIT: Final = Waiting.WAIT
 
 @attrs.frozen
 class Step:
-    """A handler's answer, with all that `Registry.send` takes beside the event."""
+    """A handler's answer, where the event alone is not enough.
+
+    `reason` is why, in a word, and `detail` the rest. `data` is merged into the job's data. With
+    `within`, the state that is entered times out after that many seconds at the latest.
+    """
 
     event: str
     reason: str | None = None
@@ -53,7 +56,7 @@ class Step:
 
 
 @attrs.define(slots=False, eq=False)
-class Stay:
+class VisitState:
     """The runner's side of a visit. Users' handlers see it through a `Visit`."""
 
     ownership: Ownership
@@ -80,7 +83,13 @@ class Stay:
 
     async def entries(self, runtime: Runtime) -> list[Entry]:
         core = self.ownership.core
-        return await runtime.call(lambda: core.read(lambda tx: log.entries(tx, self.row)))
+        return await runtime.call(lambda: core.read(log.entries, self.row))
+
+    def add_data(self, **data: str) -> None:
+        """Merge into the job's data with no step. It is refused once the visit is over."""
+        core, owner = self.ownership.core, self.ownership.token
+        self.row = core.change(self.row.id, changes.add_data, owner, self.row.version, data)
+        self.job.data.update(data)
 
     async def ask(
         self, runtime: Runtime, given: object, prompt: str, role: Role, *, allow_async: bool
@@ -96,7 +105,7 @@ class Stay:
             role,
             self.number,
             # So one agent keeps its conversation from one visit of a state to the next.
-            seat=f"{self.row.state} {role} {extras(agent).label()}",
+            seat=f"{self.row.state} {role} {as_base_agent(agent).label()}",
             name=role,
             key=hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16],
             can_block="agent_blocked" in self.events,
@@ -119,55 +128,57 @@ class Stay:
 
 
 class BaseVisit:
-    def __init__(self, stay: Stay, runtime: Runtime, allow_async: bool) -> None:
-        self._stay, self._runtime, self._allow_async = stay, runtime, allow_async
+    def __init__(self, visit: VisitState, runtime: Runtime, allow_async: bool) -> None:
+        self._state, self._runtime, self._allow_async = visit, runtime, allow_async
 
     @property
     def job(self) -> Job:
         """The job, as it entered the state."""
-        return self._stay.job
+        return self._state.job
 
     @property
     def state(self) -> str:
-        return self._stay.row.state
+        """The state that is being visited."""
+        return self._state.row.state
 
     @property
     def number(self) -> int:
         """The visits to this state so far, from 1, whoever ran them."""
-        return self._stay.number
+        return self._state.number
 
     @property
     def entered_by(self) -> Transition | None:
         """The step that began this visit. None at the job's start."""
-        return self._stay.entered_by
+        return self._state.entered_by
 
     @property
     def stop(self) -> threading.Event:
         """Set once the visit is over, as when a clock or someone else has moved the job."""
-        return self._stay.stop
+        return self._state.stop
 
     def __repr__(self) -> str:
-        return f"<Visit {self.number} of job {self._stay.row.id} to {self.state}>"
+        return f"<Visit {self.number} of job {self._state.row.id} to {self.state}>"
 
     async def _ask(self, agent: object, prompt: str, role: Role) -> Report:
-        return await self._stay.ask(
+        return await self._state.ask(
             self._runtime, agent, prompt, role, allow_async=self._allow_async
         )
 
     def _beat(self) -> None:
         if not self.stop.is_set():
-            turn_records.beat(self._stay.ownership, self._stay.row.version)
+            self._state.ownership.beat(self._state.row.version)
 
     def _spend(self, usage: Usage) -> None:
-        self._stay.ownership.core.spend(self._stay.row.id, usage)
+        self._state.ownership.core.spend(self._state.row.id, usage)
 
 
 class Visit(BaseVisit):
     """What a handler is given. It can act on the job only until the job has moved on."""
 
     def ask(self, agent: AgentLike, prompt: str, role: Role = "worker") -> Report:
-        """Give an agent one turn, and return its report. It sends no event.
+        """Give `agent` one turn with `prompt`, and return its report. It sends no event.
 
+        The `role` is "worker", who says done or failed, or "reviewer", who says approve or revise.
         A fault, a worker's `failed` included, raises `AgentError`. Once the visit is over, the
         agent is interrupted and `InvalidTransition` is raised.
         """
@@ -186,10 +197,13 @@ class AsyncVisit(BaseVisit):
     """`mam_fsm.Visit`, awaited: what an `async def` handler is given."""
 
     async def ask(self, agent: AnyAgent, prompt: str, role: Role = "worker") -> Report:
+        """`mam_fsm.Visit.ask`, awaited. The agent may be a coroutine function."""
         return await self._ask(agent, prompt, role)
 
     async def beat(self) -> None:
+        """`mam_fsm.Visit.beat`, awaited."""
         await self._runtime.call(self._beat)
 
     async def spend(self, usage: Usage) -> None:
+        """`mam_fsm.Visit.spend`, awaited."""
         await self._runtime.call(lambda: self._spend(usage))

@@ -18,7 +18,7 @@ from mam_fsm.running import handlers as handling
 from mam_fsm.running.handlers import Action
 from mam_fsm.running.runner import Runner
 from mam_fsm.running.runtime import Runtime, Threads, drive, is_coroutine_function
-from mam_fsm.running.visit import Stay
+from mam_fsm.running.visit import VisitState
 from mam_fsm.testing.agent import FAULTS, ScriptedAgent, pass_deadline
 from mam_fsm.testing.clock import FakeClock
 from mam_fsm.testing.faults import allowed
@@ -61,7 +61,7 @@ def check_handlers(
     check_seconds("timeout", timeout, above_zero=True, most=86400)
     kinds = allowed({**_AT_A_VISIT, **_AT_A_TURN}, without)
     make = handlers if callable(handlers) else lambda: handlers
-    handling.program(spec, handling.checked(make(), spec, allow_async=True), whole=True)
+    handling.Program.whole(spec, handling.as_actions(make(), spec, allow_async=True))
     healthy = _Trial(spec, make, data).play(timeout)
     plans = [
         (number, kind, is_lasting)
@@ -123,8 +123,7 @@ class _Trial:
             return
         import asyncio
 
-        from mam_fsm.aio.runtime import Tasks
-        from mam_fsm.aio.threads import Pool
+        from mam_fsm.aio.runtime import Pool, Tasks
 
         async def on_a_loop() -> None:
             await self._see_through(Tasks(Pool()))
@@ -135,14 +134,14 @@ class _Trial:
         actions = None
         while (job := self.reg.get(_ID)).outcome is None and self.problem is None:
             if actions is None or job.reason == "owner_lost":
-                given = handling.checked(self.make(), self.spec, allow_async=True)
+                given = handling.as_actions(self.make(), self.spec, allow_async=True)
                 actions = {state: a and self._with_faults(a) for state, a in given.items()}
             if actions[job.state] is None:
                 self._leave_wait(job)
                 continue
             ownership = Ownership(self.reg.core)
             ownership.take(lambda tx, owner: changes.own(tx, changes.settled(tx, _ID), owner))
-            program = handling.program(self.spec, actions, whole=True)
+            program = handling.Program.whole(self.spec, actions)
             await Runner(ownership, program).run_and_leave(runtime)
 
     def _leave_wait(self, job: Job) -> None:
@@ -158,7 +157,7 @@ class _Trial:
             self.reg.send(_ID, route[0])
 
     def _with_faults(self, action: Action) -> Action:
-        return attrs.evolve(action, attend=partial(self._attend, action))
+        return attrs.evolve(action, call=partial(self._call_handler, action))
 
     def _reach(self, where: str, is_turn: bool) -> str | None:
         self.points.append((where, is_turn))
@@ -170,29 +169,29 @@ class _Trial:
         is_like = 0 <= self.strikes_at <= number and self.points[self.strikes_at][0] == where
         return self.kind if number == self.strikes_at or (self.is_lasting and is_like) else None
 
-    async def _attend(self, action: Action, runtime: Runtime, stay: Stay) -> object:
-        fault = self._reach(f"the handler of {stay.row.state}", is_turn=False)
+    async def _call_handler(self, action: Action, runtime: Runtime, visit: VisitState) -> object:
+        fault = self._reach(f"the handler of {visit.row.state}", is_turn=False)
         if fault == "exception":
             raise _Planted("a scripted failure")
         if fault == "timeout":
-            pass_deadline(self.clock, stay.job)
+            pass_deadline(self.clock, visit.job)
         if fault == "cancel":
             self.reg.cancel(_ID)
-        stay.ask = partial(self._ask, stay, stay.ask)  # type: ignore[method-assign]
+        visit.ask = partial(self._ask, visit, visit.ask)  # type: ignore[method-assign]
         try:
-            answer = await action.attend(runtime, stay)
+            answer = await action.call(runtime, visit)
         except (AgentError, InvalidTransition):
             raise
         except Exception as error:
-            self._blame("mistake", f"the handler of {stay.row.state} raised {error!r}")
+            self._blame("mistake", f"the handler of {visit.row.state} raised {error!r}")
             raise
-        if fault == "owner_lost" and stay.ownership.sign_of_life:
-            stay.ownership.sign_of_life.drop()
+        if fault == "owner_lost" and visit.ownership.sign_of_life:
+            visit.ownership.sign_of_life.drop()
         return answer
 
     async def _ask(
         self,
-        stay: Stay,
+        visit: VisitState,
         ask: Callable[..., Awaitable[Report]],
         runtime: Runtime,
         _agent: object,
@@ -201,13 +200,13 @@ class _Trial:
         *,
         allow_async: bool,
     ) -> Report:
-        where = f"the {role}'s turn in {stay.row.state}"
+        where = f"the {role}'s turn in {visit.row.state}"
         fault = self._reach(where, is_turn=True)
         self.unanswered.pop(where, None)
         if fault:
             self.unanswered[where] = _AT_A_TURN[fault]
         if fault == "hang":
-            pass_deadline(self.clock, stay.job)
+            pass_deadline(self.clock, visit.job)
         step = AgentError(fault, _AT_A_TURN[fault], 60) if fault == "usage_limit" else fault
         agent = ScriptedAgent("yes" if fault == "hang" else step or "yes")
         return await ask(runtime, agent, prompt, role, allow_async=allow_async)

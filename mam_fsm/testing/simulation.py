@@ -137,18 +137,18 @@ class _FaultyCore(Core):
             raise RegistryError("cannot use the registry: a scripted failure")
         return super().step(id, message)
 
-    def change(self, id: str, change: Callable[[Tx, Row], T]) -> T:
+    def change(self, id: str, change: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         def noting_release(tx: Tx, row: Row) -> T:
-            new = change(tx, row)
+            new = change(tx, row, *args, **kwargs)
             if isinstance(new, Row) and row.owner and not new.owner and not new.outcome:
                 self._world.run.released.add(id)
             return new
 
         return super().change(id, noting_release)
 
-    def write(self, work: Callable[[Tx], T]) -> T:
+    def write(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         self._world.count_call()
-        return super().write(work)
+        return super().write(work, *args, **kwargs)
 
 
 class _InstantWatcher(Watcher):

@@ -13,7 +13,6 @@ from mam_fsm import (
     BadInput,
     BaseAgent,
     CommandAgent,
-    JobExists,
     JobFailed,
     Report,
     SpecError,
@@ -225,12 +224,11 @@ def test_waiting_job_is_run_by_its_id_or_its_scope(reg):
     reg.create(id="waits", data={"mine": 1})
     job = delegate(reg, "x", worker=Says(("done", "r")), id="waits")
     assert job.check().data == {"mine": 1, "task": "x", "result": "r"}
-    with pytest.raises(JobExists, match="completed"):
-        delegate(reg, "x", worker=Says(("done",)), id="waits")
+    assert delegate(reg, "x", worker=Says(("failed",)), id="waits") == job
     reg.create()
     with pytest.raises(JobFailed), reg.claim() as scope:
         job = delegate(scope, "x", worker=Says(("failed", "why")))
-    assert (job.reason, job.data) == ("agent_failed", {"result": "why"})
+    assert (job.reason, job.data) == ("agent_failed", {"task": "x", "result": "why"})
 
 
 def test_huge_reports_are_cut_to_fit(reg):

@@ -11,7 +11,6 @@ from mam_fsm import (
     AgentError,
     CommandAgent,
     Edge,
-    JobExists,
     Limits,
     Report,
     State,
@@ -78,17 +77,19 @@ def test_a_timeout_edge_back_is_another_try_in_the_same_round(timed, clock):
     assert (events(timed), rounds) == ("inject delivered timeout delivered complete", [1, 1])
 
 
-def test_a_job_that_is_handed_on_goes_on_from_its_round(reg):
+@pytest.mark.parametrize("by", ["id", "scope"])
+def test_a_job_that_is_handed_on_goes_on_from_its_round(reg, by):
     with reg.job(id="j") as job:
         ask(job, ScriptedAgent(), "Go")
         job.send("review"), job.send("revise", detail="Add a test.")
         job.send("delivered"), job.send("review", data={"result": "Added it."})
         job.release()
-    with pytest.raises(JobExists):
-        delegate(reg, "Go", worker=ScriptedAgent(), id="j")
     worker, reviewer = ScriptedAgent(), ScriptedAgent("no", "yes")
-    with reg.own("j") as job:
-        delegate(job, "Go", worker=worker, reviewers=[reviewer])
+    if by == "id":
+        delegate(reg, "Go", worker=worker, reviewers=[reviewer], id="j")
+    else:
+        with reg.own("j") as job:
+            delegate(job, "Go", worker=worker, reviewers=[reviewer])
     assert [turn.round for turn in (*reviewer.turns, *worker.turns)] == [2, 3, 3]
     assert "Added it." in reviewer.turns[0].prompt
 

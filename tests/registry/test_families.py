@@ -16,11 +16,13 @@ from mam_fsm import (
     Policy,
     Registry,
     WaitTimeout,
+    delegate,
     job_lifecycle,
     unattended_lifecycle,
 )
 from mam_fsm.registry import claiming, creating, queries, steps
 from mam_fsm.registry.rules import Message
+from mam_fsm.testing import ScriptedAgent
 from tests.properties.families import assert_family_rules
 from tests.registry.support import SPENT, said, stored
 from tests.support import python, until
@@ -224,7 +226,7 @@ def test_children_that_are_made_while_their_parent_ends_do_not_survive_it(reg):
     assert reg.jobs(live=True) == []
 
 
-def test_a_retry_has_the_task_and_objections_and_needs_the_retries(timed):
+def test_a_retry_has_the_task_and_objections_and_needs_the_retries(timed, clock):
     timed.create(job_lifecycle(max_rounds=1), "a", {"task": "Do it"})
     timed.create(id="b", needs=["a"])
     with pytest.raises(InvalidTransition, match="still live"):
@@ -236,12 +238,17 @@ def test_a_retry_has_the_task_and_objections_and_needs_the_retries(timed):
         timed.retry("b")
     again = timed.retry("a")
     assert (again.id, timed.spec(again.id)) == ("a-r1", timed.spec("a"))
-    assert "Add a test." in again.data.pop("objections")[0]
-    assert again.data == {"task": "Do it", "result": "old", "retry_of": "a"}
+    assert (again.data, again.retry_of) == ({"task": "Do it", "result": "old"}, "a")
     assert timed.retry("b").needs == ("a-r1",)
     with pytest.raises(JobExists, match="its retry is a-r1"):
         timed.retry("a")
     assert timed.retry(timed.cancel("a-r1").id).id == "a-r2"
+    worker = ScriptedAgent("no")
+    delegate(timed, "Do it", worker=worker, id="a-r2")
+    timed.retry("a-r2"), timed.cancel("a-r3"), clock.advance(100)
+    timed.retry("a-r3"), timed.cancel("a-r4"), timed.prune(50)
+    delegate(timed, "Do it", worker=worker, id=timed.retry("a-r4").id)
+    assert ["Add a test." in turn.prompt for turn in worker.turns] == [True, True]
 
 
 def test_claim_can_choose_a_spec(timed):

@@ -29,7 +29,7 @@ from tests.agents.panes import private_tmux
 from tests.cli.shell import path_with_command, started
 from tests.machine.samples import PIPELINE
 from tests.running.test_run import handlers
-from tests.support import python, until
+from tests.support import cli, python, until
 
 
 def done(turn):
@@ -305,3 +305,20 @@ def test_a_handlers_agent_that_cannot_report_is_refused_by_name(reg):
     with pytest.raises(JobFailed, match="reports no tokens") as failure, reg.job() as job:
         ask(job, CommandAgent(["echo", "done"]), "T")
     assert failure.value.job.reason == "over_budget"
+
+
+@pytest.mark.parametrize(
+    ("reviewers", "is_lower_bound"),
+    [(Usage(1, usd=1), False), (Usage(1), True), (None, True)],
+    ids=["whole", "no cost", "no usage"],
+)
+def test_a_total_that_lacks_some_turns_says_so(reg, location, reviewers, is_lower_bound):
+    def agent(turn):
+        assert reg.get(turn.job_id).usage.is_lower_bound
+        if turn.role == "worker":
+            return Report("done", usage=Usage(5, usd=2))
+        return Report("approve", usage=reviewers)
+
+    job = delegate(reg, "T", worker=agent, reviewers=[agent], validate=["true"]).check()
+    assert job.usage.is_lower_bound == is_lower_bound
+    assert ("at least" in cli("--registry-dir", location, "report").stdout) == is_lower_bound

@@ -1,4 +1,4 @@
-"""What people ask of a registry: what a job waits for, and how a night's work went."""
+"""What `show` and `report` tell people: what a job waits for, and how a night's work went."""
 
 import logging
 import math
@@ -9,11 +9,11 @@ from typing import NamedTuple
 import attrs
 
 from mam_fsm.machine.wording import abridged
-from mam_fsm.registry import clocks, families, limits, listing, queries, stored_specs
+from mam_fsm.registry import clocks, families, limits, listing, queries, turns
+from mam_fsm.registry import log as job_log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import Job
 from mam_fsm.registry.rows import DamagedJob, Row, as_job
-from mam_fsm.registry.store import Tx
 from mam_fsm.specs import PAUSES
 from mam_fsm.usage import Usage
 
@@ -32,24 +32,25 @@ class Waiting(NamedTuple):
     limit: str | None = None
 
 
-def waiting(tx: Tx, row: Row) -> Waiting | None:
+def waiting(core: Core, row: Row) -> Waiting | None:
     """Say what a live job waits for, or None if it is being worked on."""
     if row.outcome is not None:
         return None
     if row.unmet:
-        return Waiting(f"{abridged([job.id for job in families.unmet_needs(tx, row)])} to succeed")
-    panes = [
-        found for (found,) in tx.query("SELECT address FROM open_turns WHERE job = ?", (row.seq,))
-    ]
-    if _was_blocked(tx, row):
-        return Waiting(f"a person to answer a dialog{''.join(f' in {p}' for p in panes[:1])}", True)
+        needed = core.read(families.unmet_needs, row)
+        return Waiting(f"{abridged([job.id for job in needed])} to succeed")
+    panes = list(core.read(turns.open_addresses, row).values())
+    # A takeover in the blocked state is a step too, so the job's own `reason` does not tell.
+    if row.reason and core.read(job_log.reason_for_state, row) == "agent_blocked":
+        where = f" in {panes[0]}" if panes else ""
+        return Waiting(f"a person to answer a dialog{where}", True)
     if row.owner is not None:
         return None
-    spec = stored_specs.load(tx, row)
+    spec = core.spec(row)
     edges, clock = spec.table.edges[row.state], clocks.first_due(clocks.of(row))
     events = tuple(event for event in edges if event not in _NOT_A_WAY_ON)
     needs_a_turn = bool({"continue", "inject"} & {*events})
-    if (needs_a_turn or row.reason == "daily_limit") and (held := _held_by_a_limit(tx, row)):
+    if (needs_a_turn or row.reason == "daily_limit") and (held := _held_by_a_limit(core, row)):
         return held
     if row.reason in PAUSES:
         return Waiting(f"the {row.reason.replace('_', ' ')} to reset")
@@ -60,9 +61,11 @@ def waiting(tx: Tx, row: Row) -> Waiting | None:
     return Waiting(f"someone to send {abridged(list(events), ' or ')}", True, events)
 
 
-def _held_by_a_limit(tx: Tx, row: Row) -> Waiting | None:
+def _held_by_a_limit(core: Core, row: Row) -> Waiting | None:
     """A daily limit that frees only after the job's own clock has run out needs a person."""
-    spent = [budget for budget in limits.daily_budgets(tx) if budget.spent and budget.frees_at]
+    spent = [
+        budget for budget in core.read(limits.daily_budgets) if budget.spent and budget.frees_at
+    ]
     if not spent:
         return None
     frees_at, budget = max((b.frees_at.timestamp(), n) for n, b in enumerate(spent) if b.frees_at)
@@ -70,20 +73,16 @@ def _held_by_a_limit(tx: Tx, row: Row) -> Waiting | None:
     # A pause ends by its own clock, which does not end the job.
     ends_at = [c.due for c in clocks.of(row) if c.kind == "job" or row.reason not in PAUSES]
     is_too_late = frees_at >= min(ends_at, default=math.inf)
-    words = f"room under {name}={limit:g}{', which comes after its deadline' * is_too_late}"
+    words = f"room under {name}={limit:g}"
+    if is_too_late:
+        words += ", which comes after its deadline"
     return Waiting(words, is_too_late, limit=name)
-
-
-def _was_blocked(tx: Tx, row: Row) -> bool:
-    """Say whether a dialog brought the job here. A takeover since then has changed nothing."""
-    sql = "SELECT reason FROM history WHERE job = ? AND src <> dst ORDER BY version DESC LIMIT 1"
-    return bool(row.reason) and [*map(tuple, tx.query(sql, (row.seq,)))] == [("agent_blocked",)]
 
 
 def waiting_of(core: Core, id: str) -> Waiting | None:
     """The same, by id. It is None too for a job that cannot be read."""
     try:
-        return core.read(lambda tx: waiting(tx, queries.load(tx, id)))
+        return waiting(core, core.read(queries.load, id))
     except (DamagedJob, LookupError):
         return None
 
@@ -116,12 +115,13 @@ class Line:
 def report(core: Core, since: float) -> list[Line]:
     """Return every live job, and each that ended in the last so many seconds, oldest first."""
     live = listing.select(core, live=True)
-    ended = live._replace(live=False, entered_after=core.read(lambda tx: tx.now) - since)
+    now = core.now()
+    ended = live._replace(live=False, entered_after=now - since)
     lines = {}
     # Ended jobs are read last, so one that ends meanwhile is still there.
     for row in chain(listing.rows(core, live), listing.rows(core, ended)):
         try:
-            lines[row.seq] = core.read(lambda tx: _line(tx, row))  # noqa: B023
+            lines[row.seq] = _line(core, row, now)
         except DamagedJob as error:
             log.warning("%s", error)
     return [lines[seq] for seq in sorted(lines)]
@@ -131,13 +131,8 @@ def total_usage(lines: list[Line]) -> Usage:
     return sum((line.job.usage for line in lines), Usage())
 
 
-def _line(tx: Tx, row: Row) -> Line:
-    [(started, has_worked, revisions)] = tx.query(
-        "SELECT min(at), count(CASE WHEN event IN ('inject', 'delivered') THEN 1 END), "
-        "count(CASE WHEN event = 'revise' AND outcome IS NULL THEN 1 END) "
-        "FROM history WHERE job = ?",
-        (row.seq,),
-    )
-    end = row.entered_at if row.outcome else tx.now
-    seconds = 0 if started is None else end - started
-    return Line(as_job(row), bool(has_worked) + revisions, seconds, waiting(tx, row))
+def _line(core: Core, row: Row, now: float) -> Line:
+    started, events = core.read(job_log.count_steps, row)
+    has_worked = "inject" in events or "delivered" in events
+    seconds = 0 if started is None else (row.entered_at if row.outcome else now) - started
+    return Line(as_job(row), has_worked + events.get("revise", 0), seconds, waiting(core, row))

@@ -1,0 +1,137 @@
+"""What agents are told: a job's stored task, its round and objections, and the prompts' wording."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from mam_fsm.errors import BadInput
+from mam_fsm.registry import Entry
+from mam_fsm.registry.rows import Row, read_data
+from mam_fsm.running.turns import PROMPT_LIMIT, check_request
+from mam_fsm.text import fit
+
+#: What a worktree adds to its job's data.
+WORKTREE_KEYS = ("worktree", "branch", "base", "commit", "changed")
+#: The worktrees go beside the checkout: inside it, its tools would find every file twice.
+WORKTREES_SUFFIX = ".mam-worktrees"
+#: Stored jobs exist whose task was cut to 16 KiB. This mark stands in the middle of such a task.
+_CUT = re.compile(r"(?s).{2000,8200}\n\[… cut from [\d,]+ bytes …\]\n.{2000,8200}")
+
+
+def task_in(data: Mapping[str, object]) -> str | None:
+    task = data.get("task")
+    return task if isinstance(task, str) and task.strip() else None
+
+
+def with_task(data: Mapping[str, Any] | None, task: str, worktree: bool = False) -> dict[str, Any]:
+    """Return a new job's data with its whole task, which is all that a later owner has to go by."""
+    check_request(task, what="the task")
+    if not isinstance(data, Mapping | None):
+        raise BadInput(f"data must be a JSON object (a dict), not {type(data).__name__}")
+    merged = {"task": task, **(data or {})}
+    if merged["task"] != task:
+        raise BadInput('the key "task" in the data is needed for the task; rename it')
+    if problem := key_clash(merged, worktree):
+        raise BadInput(problem)
+    return merged
+
+
+def key_clash(data: Mapping[str, object], worktree: bool) -> str | None:
+    """Say which key of a user's data the standard handlers would overwrite."""
+    for key in ("result", *(WORKTREE_KEYS if worktree else ())):
+        if key in data:
+            return f'the key "{key}" in the data would be overwritten; rename it'
+    return None
+
+
+def has_worktree(data: Mapping[str, object]) -> bool:
+    """Say whether a job's data names a worktree of ours. The same keys may be a user's own."""
+    path = Path(str(data.get("worktree")))
+    return path.parent.name.endswith(WORKTREES_SUFFIX) and data.get("branch") == f"mam/{path.name}"
+
+
+def why_not_to_start(row: Row, worktree: bool) -> str | None:
+    """Say why a stored job must not be delegated, if it has taken no step yet."""
+    if row.version:
+        return None
+    data = read_data(row)
+    worktree = worktree and not has_worktree(data)
+    if row.retry_of is None:
+        return key_clash(data, worktree)
+    if _CUT.fullmatch(task_in(data) or ""):
+        return "its task was stored without its middle; create the job again with the whole task"
+    # A retry's `result` is the earlier try's, and no key of the user's.
+    return key_clash({key: None for key in data if key != "result"}, worktree)
+
+
+@attrs.frozen
+class Brief:
+    """What a prompt is written from: the `task`, the `round` from 1, and the fields below."""
+
+    task: str
+    round: int = 1
+    #: The text of the worker's last report.
+    result: str = ""
+    #: What validation or the reviewers objected to in the round before.
+    objections: tuple[str, ...] = ()
+    #: Where the work is, if that is known.
+    folder: Path | None = None
+    #: In a worktree, the commit that the job started from.
+    base: str | None = None
+
+
+def for_worker(brief: Brief) -> str:
+    if brief.round == 1 and not brief.objections:
+        return brief.task
+    objections = "\n\n".join(text or "(No reason was given.)" for text in brief.objections)
+    whose = "An earlier try at" if brief.round == 1 else "Your work on"
+    return _filled(
+        f"{whose} this task was reviewed, and needs changes (round {brief.round}).\n\n"
+        f"The task:\n{brief.task}\n\nWhat to change:\n",
+        objections,
+    )
+
+
+def for_reviewer(brief: Brief) -> str:
+    where = f"The work is in the folder {brief.folder}\n" if brief.folder else ""
+    if brief.base:
+        where += f"The whole change is `git diff {brief.base}`, and any untracked files.\n"
+    return _filled(
+        f"Review another agent's work on this task (round {brief.round}). "
+        "Check the work itself, and do not change it.\n"
+        f"{where}\nThe task:\n{brief.task}\n\nIts report:\n",
+        brief.result or "(It gave no details.)",
+    )
+
+
+def _filled(start: str, rest: str) -> str:
+    """Cut the rest to the room that a prompt has left. The start, with the task, stays whole."""
+    return start + fit(rest, PROMPT_LIMIT - len(start.encode(errors="replace")))
+
+
+def _revisions(entries: Sequence[Entry]) -> list[Entry]:
+    return [e for e in entries if e.kind == "step" and e.facts["event"] == "revise"]
+
+
+def round_of(entries: Sequence[Entry]) -> int:
+    """The round that the job is in, or ended in. Each `revise` that left it live began one."""
+    return 1 + sum(step.facts["outcome"] is None for step in _revisions(entries))
+
+
+def last_objections(entries: Sequence[Entry]) -> tuple[str, ...]:
+    """Return why the work was last sent back: the reviewers' words, or else the step's detail."""
+    for step in _revisions(entries)[-1:]:
+        reports = [
+            entry
+            for entry in entries
+            if entry.kind == "report"
+            and entry.version == step.version - 1
+            and entry.facts["verdict"] == "revise"
+        ]
+        # Reviewers answer in any order, and the same review should give the same prompt.
+        reports.sort(key=lambda entry: (len(entry.facts["seat"]), entry.facts["seat"]))
+        return tuple(entry.text for entry in reports) or (step.text,)
+    return ()
