@@ -4,10 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mam_fsm.errors import MamError
-from mam_fsm.testing.agent import ScriptedAgent
-from mam_fsm.testing.clock import FakeClock
-from mam_fsm.testing.handlers import check_handlers
-from mam_fsm.testing.verdict import LoopFailed
+from mam_fsm.testing.fakes import FakeClock, ScriptedAgent
+from mam_fsm.testing.handler_check import check_handlers
+from mam_fsm.testing.harness import LoopFailed
 
 __all__ = [
     "FakeClock",
@@ -19,7 +18,7 @@ __all__ = [
     "scripts",
 ]
 
-_NEED_HYPOTHESIS = {"check_loop": "search", "safe_specs": "strategies", "scripts": "strategies"}
+_NEED_HYPOTHESIS = {"check_loop": "loop_check", "safe_specs": "strategies", "scripts": "strategies"}
 
 
 class _MissingExtra(MamError, ImportError):
@@ -27,7 +26,7 @@ class _MissingExtra(MamError, ImportError):
 
 
 if TYPE_CHECKING:
-    from mam_fsm.testing.search import check_loop
+    from mam_fsm.testing.loop_check import check_loop
     from mam_fsm.testing.strategies import safe_specs, scripts
 else:
 

@@ -8,17 +8,19 @@ from hypothesis import strategies as st
 from mam_fsm.machine import Edge, Group, Spec, State
 from mam_fsm.machine.verifier import is_safe
 from mam_fsm.numbers import check_count
-from mam_fsm.testing.agent import FAULTS
-from mam_fsm.testing.faults import allowed
+from mam_fsm.testing.fakes import FAULTS, faults_except
 
 _DEADLINES = st.sampled_from([1, 2, 10, 60, 3600, 0.5])
 _LIMITS = st.integers(0, 3)
 
 
 def scripts(max_turns: int = 6, *, without: Collection[str] = ()) -> st.SearchStrategy[list[str]]:
-    """Scripts for `ScriptedAgent(*script, registry=, clock=)`. They shrink towards `["yes"]`."""
+    """Scripts for `ScriptedAgent(*script, registry=, clock=)`. They shrink towards `["yes"]`.
+
+    Each has up to `max_turns` steps, and none of the faults named in `without`.
+    """
     _check_size("max_turns", max_turns)
-    faults = allowed(FAULTS, without)
+    faults = faults_except(FAULTS, without)
     # Most faults end the job, so later turns are reached only if most steps are answers.
     answers = st.sampled_from(["yes", "no"] if "no" in faults else ["yes"])
     steps = answers | st.sampled_from(["yes", *faults])
@@ -26,7 +28,7 @@ def scripts(max_turns: int = 6, *, without: Collection[str] = ()) -> st.SearchSt
 
 
 def safe_specs(max_states: int = 5, *, clocks: bool = False) -> st.SearchStrategy[Spec]:
-    """Specs that `verify` passes and a registry runs, with up to this many live states.
+    """Specs that `verify` passes and a registry runs, with up to `max_states` live states.
 
     They have limited loops, timeouts that lead on to live states, and states with no `cancel`.
     With `clocks` they also have groups, a job's clock, heartbeats, shared budgets and takeovers.
@@ -62,7 +64,7 @@ def _safe_spec(draw: st.DrawFn, max_states: int) -> Spec:
 @st.composite
 def _with_clocks(draw: st.DrawFn, spec: Spec) -> Spec:
     live, maybe = spec.table.live, st.none() | _DEADLINES
-    # Groups are runs of states, each inside the last, and each is left for what comes after it.
+    # A group holds consecutive states, and its event leads to a later state. "inner" is in "outer".
     groups: list[Group] = []
     edges, members = list(spec.edges), live
     for name in ("outer", "inner")[: draw(st.integers(0, 2))]:

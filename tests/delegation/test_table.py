@@ -21,7 +21,7 @@ from mam_fsm import (
     unattended_lifecycle,
 )
 from mam_fsm.testing import ScriptedAgent
-from mam_fsm.testing.agent import pass_deadline
+from mam_fsm.testing.fakes import pass_deadline
 from tests.agents.panes import private_tmux
 from tests.running.test_run import events, reaches
 

@@ -96,3 +96,9 @@ def test_a_clock_needs_the_registry_that_reads_it(clock, reg):
     for registry in (None, reg):
         with pytest.raises(BadInput, match="registry="):
             ScriptedAgent("hang", registry=registry, clock=clock)
+
+
+def test_a_usage_limit_says_when_to_try_again():
+    with pytest.raises(AgentError) as raised:
+        ScriptedAgent("usage_limit")(Turn("Fix it"))
+    assert (raised.value.reason, raised.value.retry_in) == ("usage_limit", 60)

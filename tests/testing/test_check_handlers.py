@@ -1,3 +1,4 @@
+import threading
 from contextlib import suppress
 
 import pytest
@@ -35,7 +36,10 @@ GOOD = {"planning": plan, "approval": WAIT, "coding": code, "checking": check, "
 
 @pytest.mark.parametrize("checking", [check, check_awaited])
 def test_correct_handlers_pass(checking):
-    assert check_handlers(PIPELINE, GOOD | {"checking": checking}, data={"task": "x"}) > 40
+    runs = check_handlers(PIPELINE, GOOD | {"checking": checking}, data={"task": "x"})
+    # A turn is asked again only after a reviewer's "no", or a hang in coding or in checking.
+    healthy, at_visits, at_turns, lasting = 1, 3 * 4, 3 * 6, 3
+    assert runs == healthy + at_visits + at_turns + lasting
 
 
 def ignores_the_verdict(visit):
@@ -78,3 +82,33 @@ def test_a_mistake_is_found_with_the_fault_that_shows_it(table, rule, faults):
         check_handlers(PIPELINE, table, data={"task": "x"})
     assert (raised.value.rule, raised.value.faults) == (rule, faults)
     assert "planning -planned-> approval" in str(raised.value)
+
+
+def test_a_fault_that_lasts_finds_a_handler_that_gives_up_and_goes_on():
+    def tries_twice(visit):
+        for _ in range(2):
+            with suppress(AgentError):
+                return visit.ask(real_agent, "Code it") and "coded"
+        return "coded"
+
+    with pytest.raises(LoopFailed) as raised:
+        check_handlers(PIPELINE, GOOD | {"coding": tries_twice}, data={"task": "x"})
+    assert (raised.value.rule, raised.value.script) == ("false_success", ("yes", "no", "no", "yes"))
+    assert 'from worker turn 1 in coding on, the agent says "failed"' in str(raised.value)
+
+
+def test_handlers_that_a_new_owner_cannot_make_do_not_pass():
+    tables = [GOOD] * 3
+    with pytest.raises(LoopFailed) as raised:
+        check_handlers(PIPELINE, tables.pop, data={"task": "x"})
+    assert raised.value.rule == "mistake"
+    assert isinstance(raised.value.__cause__, IndexError)
+
+
+def test_a_handler_that_blocks_is_reported_and_stopped():
+    stopped = threading.Event()
+    blocks = GOOD | {"planning": lambda visit: visit.stop.wait() and stopped.set()}
+    with pytest.raises(LoopFailed, match="had not returned after 1s") as raised:
+        check_handlers(PIPELINE, blocks, timeout=1)
+    assert raised.value.rule == "never_stops"
+    assert stopped.wait(30)

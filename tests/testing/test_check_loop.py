@@ -2,6 +2,7 @@ import pickle
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -18,8 +19,10 @@ from mam_fsm import (
     ask,
     delegate,
 )
-from mam_fsm.testing import LoopFailed, ScriptedAgent, check_loop, search
-from mam_fsm.testing.faults import KINDS
+from mam_fsm.testing import LoopFailed, ScriptedAgent, check_loop, loop_check
+from mam_fsm.testing.harness import Harness
+
+KINDS = [kind for faults in loop_check.LOOP_FAULTS.values() for kind in faults]
 
 
 def all_but(*kinds):
@@ -148,12 +151,11 @@ def test_a_mistake_beyond_the_ordered_search_is_generated_and_shrunk():
             assert verdicts.count("revise") < 9
             job.send("cancel")
 
-    def play(plan):
-        return search.simulate(loop, plan, 1000, 60)
-
-    points = [visit.point for visit in play(()).reached]
-    plan = search._generate(play, points, ["no"], runs=200)
-    assert [str(fault) for fault in plan] == ['from reviewer turn 1 on, the agent says "revise"']
+    subject = partial(loop_check._LoopRun, loop)
+    harness = Harness(subject, loop_check.LOOP_FAULTS, all_but("no"), timeout=60)
+    harness.check(())
+    failure = harness.play(loop_check._generated_failure(harness, runs=200)).failure
+    assert 'Smallest fault: from reviewer turn 1 on, the agent says "revise".' in str(failure)
 
 
 def test_success_after_a_worker_failed_is_caught():

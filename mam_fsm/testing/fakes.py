@@ -1,15 +1,16 @@
-"""An agent that does as its script says, one step for each turn."""
+"""What a test uses in place of time and of agents: a fake clock and a scripted agent."""
 
+import math
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NoReturn, cast
 
 from mam_fsm.agents.turn import VERDICTS, BaseAgent, Report, Turn, Verdict
 from mam_fsm.errors import AgentError, BadInput, JobFinished
 from mam_fsm.registry import Job, Registry
-from mam_fsm.testing.clock import FakeClock
 
-Step = str | Report | BaseException
+ScriptStep = str | Report | BaseException
 
 #: What can go wrong in a turn, the plainest first, and how a story tells it.
 FAULTS = {
@@ -27,13 +28,55 @@ FAULTS = {
     "ctrl_c": "Ctrl-C is pressed",
 }
 #: The steps that act on the job, and so need its registry.
-NEED_REGISTRY = ("late", "cancel")
+_NEED_REGISTRY = ("late", "cancel")
 
-_WORDS = ("yes", *VERDICTS["worker"], *VERDICTS["reviewer"], *FAULTS)
+_WORDS = ("yes", "usage_limit", *VERDICTS["worker"], *VERDICTS["reviewer"], *FAULTS)
+
+
+def faults_except(faults: Collection[str], without: Collection[str]) -> list[str]:
+    """Return the faults that are not left out, and refuse a name that is none of them."""
+    left_out = [without] if isinstance(without, str) else list(without)
+    for name in left_out:
+        if name not in faults:
+            raise BadInput(f"{name!r} is not a fault; the faults are: {', '.join(faults)}")
+    return [name for name in faults if name not in left_out]
+
+
+class FakeClock:
+    """Give it to `Registry(..., clock=)`. `now` is epoch seconds; set it to make the clock jump."""
+
+    def __init__(self, now: float = 1_800_000_000.0) -> None:
+        self.now = _finite("now", now)
+        self._lock = threading.Lock()
+
+    def __call__(self) -> float:
+        return self.now
+
+    def advance(self, seconds: float) -> None:
+        """Let `seconds` pass, at once. It can stand in for `time.sleep`."""
+        seconds = _finite("seconds", seconds)
+        with self._lock:
+            self.now += seconds
+
+    def __repr__(self) -> str:
+        return f"FakeClock({self.now!r})"
+
+
+def _finite(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise BadInput(f"{name} must be a finite number of seconds, not {value!r}")
+    return float(value)
+
+
+def pass_deadline(clock: FakeClock, job: Job) -> None:
+    """Move the clock to just after a live job's next deadline."""
+    assert job.deadline_at is not None
+    # A datetime is rounded to the microsecond, perhaps to just before the deadline.
+    clock.now = max(clock.now, job.deadline_at.timestamp()) + 0.001
 
 
 class ScriptedAgent(BaseAgent):
-    """A worker or reviewer for tests. Each turn takes the next step, and the last one repeats.
+    """A worker or reviewer for tests. Each turn takes the next step of `script`; the last repeats.
 
     A step is a verdict, `"yes"` or `"no"` for whichever role it is asked in, a `Report`, an
     exception to raise, or a fault by name, such as `"injection_failed"` or `"hang"`. Given the
@@ -41,7 +84,7 @@ class ScriptedAgent(BaseAgent):
     """
 
     def __init__(
-        self, *script: Step, registry: Registry | None = None, clock: FakeClock | None = None
+        self, *script: ScriptStep, registry: Registry | None = None, clock: FakeClock | None = None
     ) -> None:
         for step in script:
             if not isinstance(step, Report | BaseException) and step not in _WORDS:
@@ -49,9 +92,9 @@ class ScriptedAgent(BaseAgent):
                     f"{step!r} is not a step; give a Report, an exception or one of: "
                     + ", ".join(_WORDS)
                 )
-            if step in NEED_REGISTRY and registry is None:
+            if step in _NEED_REGISTRY and registry is None:
                 raise BadInput(f'the step "{step}" acts on the job, so give registry= too')
-        if clock is not None and not _keeps_time_for(clock, registry):
+        if clock is not None and not _is_clock_of(clock, registry):
             raise BadInput(
                 "the agent moves the clock to a job's deadline, so give a FakeClock, and as "
                 "registry= the one that was made with it"
@@ -61,21 +104,23 @@ class ScriptedAgent(BaseAgent):
         self.clock = clock
         self._registry = registry
         self._script = script or ("yes",)
-        self._delivered: dict[Turn, Step] = {}
+        self._delivered: dict[Turn, ScriptStep] = {}
         self._lock = threading.Lock()
 
     def deliver(self, turn: Turn) -> None:
+        """Take the next step for `turn`, and raise if it is a fault of delivery."""
         with self._lock:
             self.turns.append(turn)
             self._delivered.pop(turn, None)
             step = self._step_for(turn)
         if step == "freeze":
-            self._outlast(turn)
+            self._wait_until_unwanted(turn)
         if step in ("injection_failed", "freeze"):
             raise AgentError("injection_failed", FAULTS[step])
         self._delivered[turn] = step
 
     def collect(self, turn: Turn) -> Report:
+        """Return the report that the step of `turn` makes, or raise its fault."""
         yes, no = VERDICTS[turn.role]
         match step := self._delivered.get(turn):
             case None:
@@ -86,15 +131,17 @@ class ScriptedAgent(BaseAgent):
                 raise step
             case "agent_exited" | "agent_idle" | "agent_blocked" | "bad_report":
                 raise AgentError(step, FAULTS[step])
+            case "usage_limit":
+                raise AgentError(step, "the agent is at a usage limit", retry_in=60)
             case "crash":
                 raise RuntimeError("a scripted crash")
             case "ctrl_c":
                 raise KeyboardInterrupt("a scripted Ctrl-C")
             case "hang":
-                self._outlast(turn)
+                self._wait_until_unwanted(turn)
                 raise AgentError("agent_failed", "the agent was stopped while it worked")
             case "late":
-                self._outlast(turn)
+                self._wait_until_unwanted(turn)
             case "cancel":
                 self._cancel(turn)
         return Report(
@@ -102,26 +149,25 @@ class ScriptedAgent(BaseAgent):
         )
 
     def __call__(self, turn: Turn) -> Report:
-        """Take a whole turn, as a function agent does."""
+        """Take the whole `turn`, as a function agent does."""
         self.deliver(turn)
         return self.collect(turn)
 
-    def _step_for(self, turn: Turn) -> Step:
+    def _step_for(self, turn: Turn) -> ScriptStep:
         return self._script[min(len(self.turns), len(self._script)) - 1]
 
     def _never_asked(self, turn: Turn) -> NoReturn:
         raise AgentError("agent_idle", "the agent has no report, because it never got the prompt")
 
     def _live_job(self, turn: Turn) -> Job | None:
-        """The turn's job while it is live. A turn that names none is for the furthest along."""
+        """Return the turn's job if it is live. By default, that is the job with most steps."""
         assert self._registry is not None
         if turn.job_id:
             job = self._registry.get(turn.job_id)
             return None if job.outcome else job
         return max(self._registry.jobs(live=True), key=lambda job: job.version, default=None)
 
-    def _outlast(self, turn: Turn) -> None:
-        """Return when the turn is no longer wanted."""
+    def _wait_until_unwanted(self, turn: Turn) -> None:
         if self._registry is None or self.clock is None:
             turn.stop.wait()
             return
@@ -137,13 +183,7 @@ class ScriptedAgent(BaseAgent):
                 self._registry.cancel(job.id, detail="cancelled by the agent's script")
 
 
-def _keeps_time_for(clock: object, registry: Registry | None) -> bool:
+def _is_clock_of(clock: object, registry: Registry | None) -> bool:
     if registry is None or not isinstance(clock, FakeClock):
         return False
     return clock.now <= registry.now() <= clock.now  # another thread may be moving it
-
-
-def pass_deadline(clock: FakeClock, job: Job) -> None:
-    assert job.deadline_at is not None
-    # A datetime is rounded to the microsecond, perhaps to just before the deadline.
-    clock.now = max(clock.now, job.deadline_at.timestamp()) + 0.001
