@@ -107,16 +107,6 @@ class Table:
             for state, edges in self.edges.items()
         }
 
-    @cached_property
-    def is_simple(self) -> bool:
-        """Whether it has only what release 0.2 knew: no group, budget, heartbeat or job's clock."""
-        return (
-            self.deadline is None
-            and not self.groups
-            and all(state.heartbeat is None for state in self.states.values())
-            and all(edge.budget is None for edge in self.written_edges)
-        )
-
     def timed_groups(self, state: str) -> tuple[Group, ...]:
         """Return the groups with a clock that hold a state, outermost first."""
         return tuple(group for group in self.enclosing[state] if group.deadline is not None)
