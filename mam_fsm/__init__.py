@@ -17,8 +17,7 @@ _HOMES = {
     "specs": "JobEvent JobState job_lifecycle unattended_lifecycle",
     "registry": "Clock Entry Job JobAbandoned JobFailed Limits Note Registry Scope Transition",
     "agents.turn": "Agent AgentLike BaseAgent Report Turn",
-    "agents.command": "CommandAgent",
-    "agents.headless": "HeadlessAgent",
+    "agents.subprocess_agents": "CommandAgent HeadlessAgent",
     "agents.profile": "Profile",
     "agents.screen": "Reading",
     "agents.tmux": "TmuxAgent",
@@ -34,10 +33,10 @@ _HOMES = {
 
 if TYPE_CHECKING:
     # For type checkers and editors, which take `X as X` to mean that X is public.
-    from mam_fsm.agents.command import CommandAgent as CommandAgent
-    from mam_fsm.agents.headless import HeadlessAgent as HeadlessAgent
     from mam_fsm.agents.profile import Profile as Profile
     from mam_fsm.agents.screen import Reading as Reading
+    from mam_fsm.agents.subprocess_agents import CommandAgent as CommandAgent
+    from mam_fsm.agents.subprocess_agents import HeadlessAgent as HeadlessAgent
     from mam_fsm.agents.tmux import TmuxAgent as TmuxAgent
     from mam_fsm.agents.turn import Agent as Agent
     from mam_fsm.agents.turn import AgentLike as AgentLike

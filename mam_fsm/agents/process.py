@@ -87,9 +87,8 @@ def run_for(
 ) -> Finished:
     """Run a command until it exits, or is cut short after so many seconds."""
     end = time.monotonic() + seconds
-    return Process(argv, stdin=stdin, env=env).wait(
-        threading.Event(), lambda: time.monotonic() > end
-    )
+    started = Process(argv, stdin=stdin, env=env)
+    return started.wait(threading.Event(), lambda: time.monotonic() > end)
 
 
 def as_argv(argv: Sequence[StrPath]) -> tuple[str, ...]:
@@ -212,9 +211,8 @@ class Process:
     ) -> None:
         self._lifeline, guard_end = _lifeline()
         # In the guard, `$$` is the pid of the group's leader.
-        tidy_up = shlex.join(strays.command("$$", self._tag, "SIGTERM", _GRACE)).replace(
-            "'$$'", "$$"
-        )
+        tidy_up = shlex.join(strays.command("$$", self._tag, "SIGTERM", _GRACE))
+        tidy_up = tidy_up.replace("'$$'", "$$")
         try:
             # A file, unlike a pipe, takes any prompt from us whether or not it is ever read.
             with tempfile.TemporaryFile() as prompt:

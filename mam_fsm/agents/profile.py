@@ -19,11 +19,17 @@ BUILT_IN = ("claude", "codex", "gemini", "opencode")
 
 @attrs.frozen(kw_only=True)
 class Profile(ProfileFields):
-    """How to read one program's screen, and which keys it takes. See docs/profiles.md."""
+    """How to read one program's screen, and which keys it takes.
+
+    Only `prompt` is needed: a regex for the mark that starts the input box. `busy` and `dialog`
+    are regexes for the signs of work and of a question. `paste` says that the program takes a
+    bracketed paste. `interrupt` and `clear` are the tmux keys that stop work and empty the box.
+    `headless` says how to run the program with no terminal. docs/profiles.md has every field.
+    """
 
     @classmethod
     def named(cls, name: str) -> "Profile":
-        """Return a built-in profile: `claude`, `codex`, `gemini` or `opencode`."""
+        """Return a built-in profile by `name`: `claude`, `codex`, `gemini` or `opencode`."""
         known = str(name).strip().lower()
         if known not in BUILT_IN:
             raise BadInput(f'no built-in profile is named "{name}"; {suggest(name, BUILT_IN)}')
@@ -31,7 +37,10 @@ class Profile(ProfileFields):
 
     @classmethod
     def load(cls, path: StrPath) -> "Profile":
-        """Read a TOML or JSON file keyed as the arguments. `extends` names a built-in profile."""
+        """Read the TOML or JSON file at `path`, whose keys are the arguments of `Profile`.
+
+        Its key `extends` names a built-in profile to start from.
+        """
         fields = read_document(path, MIB)
         version = fields.pop("format", FORMAT)
         if type(version) is not int or version != FORMAT:
@@ -53,7 +62,7 @@ class Profile(ProfileFields):
 
     @classmethod
     def of(cls, given: "Profile | StrPath") -> "Profile":
-        """Return a profile that is given as itself, by a built-in name, or as a file."""
+        """Return the profile that is `given` as itself, by a built-in name, or as a file."""
         if isinstance(given, Profile):
             return given
         if isinstance(given, str) and not set(given) & set("./"):
@@ -88,7 +97,8 @@ class Profile(ProfileFields):
     ) -> "Profile | None":
         """Return the one built-in profile that fits a pane, or `None`: it may still be starting.
 
-        `command` is the name of the pane's foreground program.
+        `screen` is the pane's text, `title` its title, and `command` the name of its foreground
+        program.
         """
         readings = {name: _built_in(name).read(screen, title=title) for name in BUILT_IN}
         by_box = [name for name, seen in readings.items() if seen.draft is not None]
@@ -107,15 +117,19 @@ class Profile(ProfileFields):
         cursor: Cursor | None = None,
         width: int | None = None,
     ) -> Reading:
-        """Return the verdict on a screen, the draft in its box, and the rows that decided it."""
+        """Return the verdict on a screen, the draft in its box, and the rows that decided it.
+
+        `screen`, `title` and `cursor` are as for `classify`. `width` is the pane's, in columns.
+        """
         return read_screen(self, screen, title, cursor, width)
 
     def classify(
         self, screen: str, *, title: str | None = None, cursor: Cursor | None = None
     ) -> str:
-        """Return `ready`, `busy`, `draft`, `dialog` or `unknown`, from plain or coloured text.
+        """Return `ready`, `busy`, `draft`, `dialog` or `unknown`.
 
-        `cursor` is `(x, y)` from 0 at the top left, or `(x, y, visible)`.
+        `screen` is a pane's plain or coloured text, and `title` the pane's title. `cursor` is
+        `(x, y)` from 0 at the top left, or `(x, y, visible)`.
         """
         return self.read(screen, title=title, cursor=cursor).verdict
 

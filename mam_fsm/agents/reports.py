@@ -22,7 +22,6 @@ _MEANINGS = {
     "worker": '"done" if you did the task, or "failed" if you could not',
     "reviewer": '"approve" if the work is good as it is, or "revise" if it must change',
 }
-_OR_PRINT = "\nIf you cannot write that file, give the same report as your final message instead."
 
 
 def new_path(workdir: Path, turn: Turn) -> Path:
@@ -41,19 +40,19 @@ def new_path(workdir: Path, turn: Turn) -> Path:
     return folder / f"{label}-{turn.round}-{secrets.token_hex(4)}.md"
 
 
-def new_witness(report: Path) -> Path:
-    """Make an empty file beside a report's place, which shows that the folder can be written."""
-    witness = report.with_suffix(".started")
+def new_marker_file(report: Path) -> Path:
+    """Make an empty file beside a report's place. If it goes, a report may have gone with it."""
+    marker_file = report.with_suffix(".started")
     try:
-        witness.touch(exist_ok=False)
+        marker_file.touch(exist_ok=False)
     except OSError as error:
         message = f"cannot write in {report.parent}, where the agent reports: {error.strerror}"
         raise AgentError("injection_failed", message) from error
-    return witness
+    return marker_file
 
 
 def keep_private(report: Path) -> None:
-    """Close a report and its folder to strangers. The agent may have made the folder anew."""
+    """Close a report and its folder to other users. The agent may have made the folder anew."""
     if os.path.lexists(report):
         with suppress(OSError):
             private_folder(report.parent)
@@ -68,19 +67,15 @@ def remove(path: Path) -> bool:
     return False
 
 
-def instructions(role: str, path: Path, *, may_print: bool = False) -> str:
-    """Return the words that end a prompt. `may_print` is for an agent whose output we read."""
+def instructions(role: str, path: Path | None) -> str:
+    """Return the words that end a prompt. With no `path`, the report is the final message."""
+    if path is None:
+        where = "give your report as your final message. "
+    else:
+        where = f"write your report to this file.\nReport file: {as_text(path)}\n"
     # They end in plain words, since a path under the cursor opens some agents' completion menus.
     return (
-        "When you have finished, write your report to this file.\n"
-        f"Report file: {as_text(path)}\n"
-        f"Its first line must be one word: {_MEANINGS[role]}. Put the details below that line."
-    ) + (_OR_PRINT if may_print else "")
-
-
-def final_message_instructions(role: str) -> str:
-    return (
-        "When you have finished, give your report as your final message. "
+        f"When you have finished, {where}"
         f"Its first line must be one word: {_MEANINGS[role]}. Put the details below that line."
     )
 

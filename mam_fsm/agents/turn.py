@@ -29,26 +29,31 @@ class JobLink:
     """What an agent may tell its job during a turn. This default, for no job, keeps nothing."""
 
     def save(self, facts: Mapping[str, Any]) -> None:
-        """Store JSON, such as a session's id, that this agent's later turns on the job get as
-        `saved`. It is on disk when this returns, and is merged into what was saved before.
+        """Store `facts`, such as a session's id, as JSON. This agent's later turns get
+        them as `saved`, merged into what was saved before. They are on disk when this returns.
 
         The key "report" is the path of the turn's report file, which `show` reads. It is kept only
         until the next turn that is a new one.
         """
 
     def note(self, text: str) -> None:
-        """Keep a remark in the job's history, such as a tool call that was denied."""
+        """Keep `text` in the job's history, such as a tool call that was denied."""
 
     def beat(self) -> None:
         """Show that work goes on. It is cheap enough to call for every sign of life."""
 
     def spend(self, usage: Usage) -> None:
-        """Count what a turn used that will give no `Report`, because it fails or is stopped."""
+        """Count the `usage` of a turn that gives no `Report`, because it fails or is stopped."""
 
 
 @attrs.frozen(eq=False)
 class Turn:
-    """One request to one agent. `stop` is set when the answer is no longer wanted."""
+    """One request to one agent.
+
+    `prompt` is the request, and `role` is `worker` or `reviewer`. `round` counts from 1, and
+    `job_id` names the job. `stop` is set when the answer is no longer wanted. The other arguments
+    are for transports, which tell the job about the turn through `job`.
+    """
 
     prompt: str
     role: Role = "worker"
@@ -76,11 +81,14 @@ class Turn:
 
 @attrs.frozen
 class Report:
-    """An answer: `done` or `failed` from a worker, `approve` or `revise` from a reviewer."""
+    """An agent's answer to a turn.
+
+    `verdict` is `done` or `failed` from a worker, and `approve` or `revise` from a reviewer. `text`
+    is the details, and `usage` is what the turn used, if the agent knows.
+    """
 
     verdict: Verdict
     text: str = ""
-    #: What the turn used, if the agent knows.
     usage: Usage | None = None
 
 
@@ -94,18 +102,20 @@ class Agent(Protocol):
     """
 
     def deliver(self, turn: Turn) -> Path | None:
-        """Return once the agent has the prompt, with the file it will report in, if any."""
+        """Return once the agent has the prompt of `turn`, with its report file, if any."""
 
     def collect(self, turn: Turn) -> Report:
-        """Wait for the agent's report. On a stop, interrupt the agent and raise."""
+        """Wait for the agent's report on `turn`. On a stop, interrupt the agent and raise."""
 
 
 class AsyncAgent(Protocol):
     """An `Agent` whose methods are coroutines, for `mam_fsm.aio`. It is cancelled at a stop."""
 
-    async def deliver(self, turn: Turn) -> Path | None: ...
+    async def deliver(self, turn: Turn) -> Path | None:
+        """As `Agent.deliver`."""
 
-    async def collect(self, turn: Turn) -> Report: ...
+    async def collect(self, turn: Turn) -> Report:
+        """As `Agent.collect`."""
 
 
 AgentLike = Agent | Callable[[Turn], Report]
@@ -163,5 +173,5 @@ class BaseAgent:
         return nullcontext()
 
     def reserve_turn(self, turn: Turn) -> AbstractContextManager[object]:
-        """The same, for this turn alone, in either role. It is entered after `reserve`."""
+        """The same, for `turn` alone, in either role. It is entered after `reserve`."""
         return nullcontext()

@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 import attrs
 import click
 
-from mam_fsm.agents.command import CommandAgent
-from mam_fsm.agents.headless import HeadlessAgent
+from mam_fsm.agents.subprocess_agents import CommandAgent, HeadlessAgent
 from mam_fsm.agents.turn import Agent
 from mam_fsm.cli import layout, options
 from mam_fsm.cli.job_lines import headline, progress, show_library_progress

@@ -46,9 +46,8 @@ def doctor_command(
     if pane is None:
         _say_programs(as_json)
         return
-    from mam_fsm.agents.tmux.agent import choose_profile
-    from mam_fsm.agents.tmux.pane import Pane
-    from mam_fsm.agents.tmux.server import Server
+    from mam_fsm.agents.tmux.pane import Pane, Server
+    from mam_fsm.agents.tmux.tmux_agent import choose_profile
     from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch
 
     chosen = choose_profile(profile)

@@ -89,6 +89,11 @@ class Misbehaving(CodexLike):
             self.draw()
             self.dialog()
 
+    def insert(self, text, shown):
+        super().insert(text, shown)
+        if self.has("shows-only-the-end"):
+            self.shown = "\n".join(self.shown.split("\n")[-3:])
+
     def answer(self, typed):
         if self.has("exit"):
             self.record(prompt=typed)
@@ -116,6 +121,9 @@ class Misbehaving(CodexLike):
         going = super().tick(elapsed)
         if not going:
             self.record(event="interrupted")
+            if self.once("restore-late"):
+                self.draw()
+                time.sleep(1.5)
             if self.has("restore-prompt"):
                 self.insert(self.last_prompt, self.last_prompt)
         return going

@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mam_fsm import Agent, AgentError, BadInput, CommandAgent, Report, Turn
-from mam_fsm.agents import command
+from mam_fsm.agents import subprocess_agents
 from mam_fsm.text import MIB
 from tests.support import until
 
@@ -190,6 +191,37 @@ def test_an_error_in_json_is_a_fault_whatever_the_exit_status(shell, role, event
     assert error.reason == "agent_failed" and "overloaded" in error.detail
 
 
+@pytest.mark.parametrize("name", ["codex", "claude", "opencode", "gemini"])
+def test_each_cli_is_read_by_its_profile_under_any_name(shell, name):
+    for case in ("tool", "throttle"):
+        script = f"sed 's/Mock reply finished./done/' '{OUTPUTS}/{name}-{case}.jsonl'"
+        assert answer(shell(script)) == Report("done")
+    error = fault(shell(f"cat '{OUTPUTS}/{name}-error.jsonl'; echo '{{}}'; echo done"))
+    assert error.reason == "agent_failed" and "mock failure" in error.detail
+
+
+@pytest.mark.parametrize(
+    "output",
+    ['{\n "response": "done",\n "stats": {}\n}', '[{"type": "result", "result": "done"}]'],
+)
+def test_output_that_is_one_json_document_is_read(shell, output):
+    assert answer(shell(f"echo '{output}'")) == Report("done")
+
+
+def test_an_ordinary_programs_json_is_no_error(trusted):
+    output = '{"type":"error","message":"retrying"}\n{"type":"result","status":"ok"}'
+    assert answer(trusted(f"echo '{output}'")) == Report("done", output)
+
+
+def test_a_denied_read_or_a_denied_report_does_not_fail_a_worker(shell):
+    denials = [
+        {"tool_name": "Read", "tool_input": {"file_path": "/a.py"}},
+        {"tool_name": "Write", "tool_input": {"file_path": "%s"}},
+    ]
+    result = json.dumps({"type": "result", "result": "done", "permission_denials": denials})
+    assert answer(shell(f"printf '{result}' \"$MAM_REPORT\"")) == Report("done")
+
+
 def test_a_verdict_is_read_from_the_final_message_in_json(shell):
     retried = '{"type":"error","message":"Reconnecting"}'
     final = '{"type":"item.completed","item":{"type":"agent_message","text":"revise: why"}}'
@@ -262,8 +294,8 @@ def test_a_report_that_may_have_been_cleaned_away_is_not_taken_for_done(trusted,
 
 
 def test_a_whole_report_is_taken_from_a_program_that_never_exits(shell, tmp_path, monkeypatch):
-    assert command.LINGER_LIMIT + CommandAgent.stop_limit <= 15
-    monkeypatch.setattr(command, "LINGER_LIMIT", 0.3)
+    assert subprocess_agents.LINGER_LIMIT + CommandAgent.stop_limit <= 15
+    monkeypatch.setattr(subprocess_agents, "LINGER_LIMIT", 0.3)
     agent = shell('echo $$ >pid; printf "done\\nall of it" >"$MAM_REPORT"; exec sleep 600')
     assert answer(agent) == Report("done", "all of it")
     with pytest.raises(ProcessLookupError):
@@ -274,7 +306,7 @@ def test_a_whole_report_is_taken_from_a_program_that_never_exits(shell, tmp_path
 def test_a_program_that_prints_on_after_its_report_is_judged_by_its_exit(
     shell, monkeypatch, stream
 ):
-    monkeypatch.setattr(command, "LINGER_LIMIT", 1.5)
+    monkeypatch.setattr(subprocess_agents, "LINGER_LIMIT", 1.5)
     work = f"for _ in $(seq 30); do echo working >&{stream}; sleep 0.1; done"
     error = fault(shell(f'echo done >"$MAM_REPORT"; {work}; exit 1'))
     assert error.reason == "agent_failed" and "exited with status 1" in error.detail

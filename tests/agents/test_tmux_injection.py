@@ -11,7 +11,6 @@ import attrs
 import pytest
 
 from mam_fsm import AgentError, Profile, Report, TmuxAgent, Turn, ask, delegate, verify
-from mam_fsm.agents.tmux import server
 from mam_fsm.specs import INJECTION
 from tests.agents.panes import SCRIPTED, failure_of, take_turn, turn_in_background
 from tests.support import until
@@ -285,7 +284,7 @@ def test_a_stopped_server_cannot_hold_a_delivery(tmux, monkeypatch):
     os.kill(pid, signal.SIGSTOP)
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(server, "CALL_LIMIT", 0.5)
+            patch.setattr("mam_fsm.agents.tmux.pane.CALL_LIMIT", 0.5)
             start = time.monotonic()
             assert "tmux did not answer" in failure_of(agent).detail
             assert time.monotonic() - start < 30

@@ -9,8 +9,7 @@ import libtmux
 import pytest
 
 from mam_fsm import BadInput, Profile, TmuxAgent, delegate, inside
-from mam_fsm.agents.tmux.pane import Pane
-from mam_fsm.agents.tmux.server import Server
+from mam_fsm.agents.tmux.pane import Pane, Server
 from tests.agents.panes import failure_of
 from tests.support import cli, until
 

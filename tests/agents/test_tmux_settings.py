@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from mam_fsm import BadInput, TmuxAgent
-from mam_fsm.agents.tmux.server import SEPARATOR, Server
+from mam_fsm.agents.tmux.pane import SEPARATOR, Server
 from tests.agents.panes import take_turn
 from tests.support import python, until
 

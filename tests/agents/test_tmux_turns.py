@@ -144,7 +144,11 @@ def test_losing_the_pane_ends_the_turn(tmux, command):
         agent.collect(turn)
 
 
-@pytest.mark.parametrize("faults", [[], ["restore-prompt"]], ids=["plain", "prompt-comes-back"])
+@pytest.mark.parametrize(
+    "faults",
+    [[], ["restore-prompt"], ["restore-prompt", "restore-late", "shows-only-the-end"]],
+    ids=["plain", "prompt-comes-back", "tall-prompt-comes-back-late"],
+)
 def test_a_cancelled_job_leaves_the_pane_ready_for_the_next(tmux, reg, faults):
     agent = tmux.misbehaving(*faults, flags=["--work", 600])
     with ThreadPoolExecutor(1) as pool:
@@ -154,7 +158,7 @@ def test_a_cancelled_job_leaves_the_pane_ready_for_the_next(tmux, reg, faults):
         assert running.result(60).state == "cancelled"
     until(lambda: tmux.logged(agent, "event") == ["interrupted"])
     tmux.wait_for(agent, "› Ask Codex")
-    assert tmux.logged(agent, "key")[2:] == ["\x1b", *["\x03" for _ in faults]]
+    assert tmux.logged(agent, "key")[2:] == (["\x1b", "\x03"] if faults else ["\x1b"])
 
 
 def test_a_stop_sends_nothing_to_a_dialog(tmux):

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from mam_fsm import Profile, Turn
 from mam_fsm.agents.tmux.injection import Injection
-from mam_fsm.agents.tmux.pane import Pane
-from mam_fsm.agents.tmux.server import Server
+from mam_fsm.agents.tmux.pane import Pane, Server
 from mam_fsm.agents.tmux.watching import Watch
 from tests.agents.panes import private_tmux
 from tests.lab.lab import Lab

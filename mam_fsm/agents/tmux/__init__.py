@@ -1,5 +1,11 @@
-"""Agents that live in tmux panes."""
+"""Agents that live in tmux panes.
 
-from mam_fsm.agents.tmux.agent import TmuxAgent
+`tmux_agent` is the agent. It gets a prompt in with `injection`, which sends what `pastes` composes,
+and waits for the report with `collecting`. Those look at the pane through `watching`, and `pane`
+makes every call to tmux that a turn needs. `reservations` keeps other jobs away, and `orphans`
+finds a turn whose owner has died.
+"""
+
+from mam_fsm.agents.tmux.tmux_agent import TmuxAgent
 
 __all__ = ["TmuxAgent"]

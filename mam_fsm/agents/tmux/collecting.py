@@ -1,4 +1,4 @@
-"""Waiting for the report of a turn that was delivered, and stopping a turn that is not wanted."""
+"""A turn after its delivery: waiting for the report, meeting a usage limit, and being stopped."""
 
 import logging
 import re
@@ -8,10 +8,10 @@ from pathlib import Path
 
 from mam_fsm.agents import reports
 from mam_fsm.agents.profile import Profile
-from mam_fsm.agents.tmux import usage_limits
-from mam_fsm.agents.tmux.injection import BLOCKED_AFTER, Injection, can_clear
+from mam_fsm.agents.resets import retry_after, seconds_until_reset
+from mam_fsm.agents.tmux.injection import Injection, can_clear
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Watch
-from mam_fsm.agents.turn import Report
+from mam_fsm.agents.turn import Report, Turn
 from mam_fsm.agents.verdicts import Unclear
 from mam_fsm.errors import AgentError, MamError
 from mam_fsm.text import duration
@@ -22,8 +22,11 @@ log = logging.getLogger("mam_fsm")
 QUIET = 1.0
 REMIND_AFTER = 10.0
 INTERRUPT_LIMIT = 4.0
+#: How long a pane is watched for signs of work after a usage limit, before it is told to go on.
+_LOOK_FOR = 3.0
 
 _REMINDER = "Reminder: I have not had your report on my last request. Do not start the work again."
+_GO_ON = "A usage limit stopped you, and it should be over now. Go on with my last request."
 
 
 def collect(sent: Injection, idle_timeout: float) -> Report:
@@ -64,13 +67,7 @@ def _wait_for_report(sent: Injection, idle_timeout: float) -> Report:
         quiet, idle = file.quiet_for(), _idle_for(watch)
         if sight and sight.verdict == "busy":
             turn.job.beat()
-        if quiet is None:
-            usage_limits.raise_if_limited(watch, turn)
-        if usage_limits.waits_by_itself(watch) and quiet is None:
-            pass
-        elif turn.can_block and watch.holds("dialog", BLOCKED_AFTER) and quiet is None:
-            raise watch.error("agent_blocked", f"pane {watch.pane.name} shows a dialog")
-        elif quiet is not None:
+        if quiet is not None:
             # A screen that the profile cannot read may be work, so it must last much longer.
             unsure = sight is None or sight.verdict != "busy"
             finished = _is_at_rest(watch) or (unsure and quiet > max(sent.settle, 3 * QUIET))
@@ -78,67 +75,17 @@ def _wait_for_report(sent: Injection, idle_timeout: float) -> Report:
                 if reminder is not None and reminder.progress == "pasted":
                     interrupt(reminder)  # The report came first, so the reminder is not needed.
                 return report
-        elif idle > idle_timeout:
-            raise _given_up(watch, idle_timeout, file.path)
-        elif not reminder and watch.is_ready() and idle > min(REMIND_AFTER, idle_timeout / 2):
-            reminder = _remind(sent, idle_timeout)
+        else:
+            _raise_if_limited(watch, turn)
+            # An agent that waits for a limit's reset by itself is neither blocked nor idle.
+            if not watch.shows("limit_waiting"):
+                sent.raise_if_blocked()
+                if idle > idle_timeout:
+                    raise _given_up(watch, idle_timeout, file.path)
+                if not reminder and watch.is_ready() and idle > min(REMIND_AFTER, idle_timeout / 2):
+                    reminder = _remind(sent, idle_timeout)
         turn.stop.wait(min(_pause(watch, quiet, time.monotonic() - start), idle_timeout / 8))
     raise watch.error("agent_failed", f"pane {watch.pane.name}: stopped before it reported")
-
-
-def interrupt(sent: Injection) -> None:
-    """Stop the turn's work, and take its prompt out of the box. A dialog is left as it is."""
-    watch = sent.watch
-    if sent.progress == "untouched":
-        return
-    with suppress(MamError):
-        if watch.profile is None:
-            watch.look()
-        if watch.profile and (watch.profile.interrupt or watch.profile.clear):
-            _press_until_it_stops(sent, watch.profile)
-        if watch.sight and watch.sight.verdict == "busy":
-            sent.turn.job.note(
-                f"Pane {watch.pane.name} could not be interrupted, and is still at work"
-            )
-
-
-def _press_until_it_stops(sent: Injection, profile: Profile) -> None:
-    watch = sent.watch
-    keys = list(profile.interrupt) if sent.progress == "entered" else []
-    # In Claude Code's vim mode the first Escape only leaves insert mode, so there is a second try.
-    second_try = list(keys)
-    working = "busy" if profile.shows_busy else "unknown"
-    watch.forget()
-    end = time.monotonic() + INTERRUPT_LIMIT
-    while time.monotonic() < end and (sight := watch.look()):
-        if sight.frame.turn not in ("", sent.turn_name) and sent.progress == "entered":
-            return  # another job's turn has begun
-        if not keys and profile.shows_busy and watch.holds("busy", 2 * STEADY):
-            keys, second_try = second_try, []
-        if keys and watch.holds(working, 2 * POLL) and watch.pane.press(sight.frame, keys[0]):
-            del keys[0]
-            watch.forget()
-        elif watch.holds("draft", STEADY) and profile.clear and _is_ours(sent):
-            # Only once: on an empty box, the same key ends most agents.
-            for key in profile.clear:
-                watch.pane.press(sight.frame, key)
-            return
-        elif watch.steady_for > (3 * STEADY if sight.verdict == "busy" else STEADY):
-            return
-        time.sleep(POLL)
-
-
-def _is_ours(sent: Injection) -> bool:
-    sight = sent.watch.sight
-    assert sight and sight.profile
-    if can_clear(sight) or sent.message is None:
-        return can_clear(sight)
-    # A chip that counts lines, or the end of a tall draft, proves nothing to a later turn. This
-    # one has watched the box since it was empty.
-    chip, draft = sight.profile.chip, sight.reading.draft or ""
-    if chip and re.fullmatch(chip, draft):
-        return sent.progress == "pasted"
-    return sent.message.has_ending(draft)
 
 
 def _pause(watch: Watch, quiet: float | None, age: float) -> float:
@@ -195,3 +142,109 @@ def _given_up(watch: Watch, idle_timeout: float, path: Path) -> AgentError:
     if watch.sight and watch.sight.verdict == "dialog":
         return watch.error("agent_blocked", f"pane {name} has shown a dialog for {long}")
     return watch.error("agent_idle", f"pane {name} has been idle for {long}, and {path} is missing")
+
+
+# Usage limits
+
+
+def _raise_if_limited(watch: Watch, turn: Turn) -> None:
+    """Raise `usage_limit` if that is what has stopped the agent."""
+    found = watch.shows("limit")
+    if found is None or watch.sight is None or watch.steady_for <= STEADY:
+        return
+    if watch.sight.verdict == "busy" and not watch.shows("limit_waiting"):
+        return
+    # "Resets at 3 am" means the first such time after we first saw it, even once that is past.
+    words, before = found.string[found.start() :], turn.saved.get("limit") or {}
+    first_line = words.partition("\n")[0]
+    since = before["since"] if before.get("line") == first_line and turn.resumes else time.time()
+    if watch.shows("limit_waiting") and seconds_until_reset(words, since=since) == 0:
+        return  # it is about to go on
+    turn.job.save({"limit": {"line": first_line, "since": since}})
+    error = watch.error("usage_limit", f"pane {watch.pane.name} is at a usage limit")
+    error.retry_in = retry_after(words, since)
+    raise error
+
+
+def go_on_after_limit(sent: Injection) -> None:
+    """After a pause, tell the agent to go on, unless it has done so or will by itself."""
+    watch, end, has_left_menu = sent.watch, time.monotonic() + _LOOK_FOR, False
+    assert sent.report
+    while time.monotonic() < end and not sent.turn.stop.is_set():
+        sight = watch.look()
+        goes_on = watch.shows("limit_waiting") or watch.holds("busy", STEADY)
+        if goes_on or reports.has_text(sent.report):
+            return
+        if sight and sight.profile and watch.shows("limit_menu") and not has_left_menu:
+            has_left_menu = all(watch.pane.press(sight.frame, k) for k in sight.profile.limit_keys)
+            watch.restart_counts()
+            end = time.monotonic() + _LOOK_FOR
+        elif watch.is_ready(2 * STEADY):
+            break
+        time.sleep(POLL)
+    # With no limit on the screen, it has been at work since. A missing report gets its reminder.
+    if has_left_menu or watch.shows("limit"):
+        Injection(watch, sent.turn, _GO_ON, sent.settle, report=sent.report).run()
+
+
+# Stopping a turn
+
+
+def interrupt(sent: Injection) -> None:
+    """Stop the turn's work, and take its prompt out of the box. A dialog is left as it is."""
+    watch = sent.watch
+    if sent.progress == "untouched":
+        return
+    with suppress(MamError):
+        if watch.profile is None:
+            watch.look()
+        if watch.profile and (watch.profile.interrupt or watch.profile.clear):
+            _press_until_it_stops(sent, watch.profile)
+        if watch.sight and watch.sight.verdict == "busy":
+            sent.turn.job.note(
+                f"Pane {watch.pane.name} could not be interrupted, and is still at work"
+            )
+
+
+def _press_until_it_stops(sent: Injection, profile: Profile) -> None:
+    watch = sent.watch
+    keys = list(profile.interrupt) if sent.progress == "entered" else []
+    # In Claude Code's vim mode the first Escape only leaves insert mode, so there is a second try.
+    second_try = list(keys)
+    working = "busy" if profile.shows_busy else "unknown"
+    # Some agents put an interrupted prompt back in the box, and under load they do so late. If a
+    # later turn could not tell that draft from a person's, this turn waits until its limit.
+    only_we_can_clear = bool(profile.clear and sent.echo and not can_clear(sent.echo))
+    awaits_prompt = False
+    watch.restart_counts()
+    end = time.monotonic() + INTERRUPT_LIMIT
+    while time.monotonic() < end and (sight := watch.look()):
+        if sight.frame.turn not in ("", sent.turn_name) and sent.progress == "entered":
+            return  # another job's turn has begun
+        if not keys and profile.shows_busy and watch.holds("busy", 2 * STEADY):
+            keys, second_try = second_try, []
+        settled_after = 3 * STEADY if sight.verdict == "busy" else STEADY
+        if keys and watch.holds(working, 2 * POLL) and watch.pane.press(sight.frame, keys[0]):
+            del keys[0]
+            awaits_prompt = only_we_can_clear
+            watch.restart_counts()
+        elif watch.holds("draft", STEADY) and profile.clear and _is_ours(sent):
+            were_sent = [watch.pane.press(sight.frame, key) for key in profile.clear]
+            if any(were_sent):
+                return  # Only once: on an empty box, the same key ends most agents.
+        elif not awaits_prompt and watch.holds(sight.verdict, settled_after):
+            return
+        time.sleep(POLL)
+
+
+def _is_ours(sent: Injection) -> bool:
+    sight = sent.watch.sight
+    assert sight and sight.profile
+    if can_clear(sight) or sent.message is None:
+        return can_clear(sight)
+    # A chip that counts lines, or the end of a tall draft, proves nothing to a later turn. This
+    # one has watched the box since it was empty.
+    chip, draft = sight.profile.chip, sight.reading.draft or ""
+    if chip and re.fullmatch(chip, draft):
+        return sent.progress == "pasted"
+    return sent.message.has_ending(draft)

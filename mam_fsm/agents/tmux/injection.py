@@ -1,22 +1,28 @@
-"""Getting a prompt into a pane exactly once. Its table decides what follows what, and by when."""
+"""Getting a prompt into a pane exactly once.
+
+The table `specs.injection` decides which state follows which, and how long each may take.
+"""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
+
+import attrs
 
 from mam_fsm.agents import reports
-from mam_fsm.agents.profile import Profile
-from mam_fsm.agents.tmux import saved_panes
-from mam_fsm.agents.tmux.messages import Message, compose, is_leftover
-from mam_fsm.agents.tmux.server import CALL_LIMIT
-from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch
+from mam_fsm.agents.profile import BUILT_IN, Profile
+from mam_fsm.agents.tmux.pane import CALL_LIMIT
+from mam_fsm.agents.tmux.pastes import Message, compose, is_leftover
+from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch, foreground_pid
 from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import AgentError
 from mam_fsm.registry import clocks
 from mam_fsm.specs import injection
-from mam_fsm.text import duration
+from mam_fsm.text import duration, one_line
 
 log = logging.getLogger("mam_fsm")
 
@@ -101,17 +107,17 @@ class Injection:
             line = f"gave up after {tried} {self._hindrance()}. {_LEFT_BEHIND[self.progress]}"
             raise self.watch.error("injection_failed", line)
 
+    def raise_if_blocked(self, seconds: float = BLOCKED_AFTER) -> None:
+        """Raise `agent_blocked` if a dialog has shown for so long, and the job can wait."""
+        if self.turn.can_block and self.watch.holds("dialog", seconds):
+            raise self.watch.error("agent_blocked", f"pane {self.watch.pane.name} shows a dialog")
+
     def wait(self) -> str:
         hold = min(AT_REST, self._steady)
         for sight in self._looks():
             if self._is_answered():
                 return "cancel"
-            if self.turn.can_block and self.watch.holds(
-                "dialog", min(BLOCKED_AFTER, self.settle / 2)
-            ):
-                raise self.watch.error(
-                    "agent_blocked", f"pane {self.watch.pane.name} shows a dialog"
-                )
+            self.raise_if_blocked(min(BLOCKED_AFTER, self.settle / 2))
             if sight.verdict != "ready" or sight.reading.needs_stillness:
                 hold = self._steady
             if self.watch.is_ready(hold):
@@ -137,8 +143,7 @@ class Injection:
             self.message = self._compose(sight, profile)
         # From here on the agent may have the prompt, so a later owner must not send it again.
         assert self.report
-        pane = saved_panes.as_facts(self.watch.pane, sight.frame, profile)
-        self.turn.job.save({"report": reports.as_text(self.report), "pane": pane})
+        self.turn.job.save({"report": reports.as_text(self.report), "pane": self._pane_facts()})
         event = "cancel" if self.turn.stop.is_set() else self._paste_a_piece(sight)
         if event == "changed" and not self._is_follow_up:
             self.turn.job.save({"report": None})
@@ -165,7 +170,7 @@ class Injection:
         if self.turn.stop.is_set():
             return "cancel"
         if not self.watch.pane.press(self._seen()[0].frame, "Enter"):
-            self.watch.forget()
+            self.watch.restart_counts()
             return "changed"
         return self._sent("entered")
 
@@ -196,20 +201,31 @@ class Injection:
             self.turn.stop.wait(POLL if self.watch.steady_for < 2 * PATIENCE else 4 * POLL)
 
     def _out_of_time(self) -> str:
-        return (
-            "cancel"
-            if self.turn.stop.is_set()
-            else clocks.event_of(clocks.first_due(self._clocks), self._spec)
-        )
+        if self.turn.stop.is_set():
+            return "cancel"
+        return clocks.event_of(clocks.first_due(self._clocks), self._spec)
 
     def _sent(self, progress: str | None = None) -> str:
         self.progress = progress or self.progress
-        self.watch.forget()
+        self.watch.restart_counts()
         return "sent"
 
     def _seen(self) -> tuple[Sight, Profile]:
         assert self.watch.sight and self.watch.profile, "only a seen input box leads here"
         return self.watch.sight, self.watch.profile
+
+    def _pane_facts(self) -> dict[str, Any]:
+        """What an `Orphan` needs to find and read this pane from any process."""
+        pane, (sight, profile) = self.watch.pane, self._seen()
+        is_built_in = profile.name in BUILT_IN and profile == Profile.named(profile.name)
+        fields = attrs.asdict(profile, filter=lambda field, _: field.name != "headless")
+        socket = reports.as_text(Path(pane.socket))
+        return {
+            "host": os.uname().nodename,
+            "address": [one_line(pane.name), socket, pane.id, pane.identity],
+            "program": foreground_pid(sight.frame.pid),
+            "profile": profile.name if is_built_in else fields,
+        }
 
     def _compose(self, sight: Sight, profile: Profile) -> Message:
         if self.report is None:
@@ -229,7 +245,7 @@ class Injection:
         assert self.message
         so_far = self.message.first(self._pieces_sent + 1)
         if not self.watch.pane.paste(sight.frame, so_far.pieces[-1], so_far.note, self.turn_name):
-            self.watch.forget()
+            self.watch.restart_counts()
             return "changed"
         self._pieces_sent += 1
         self._before_piece = sight.picture
@@ -254,7 +270,7 @@ class Injection:
         profile, draft = self._seen()[1], sight.reading.draft or ""
         # An Enter that became a newline can move the cursor out of what a profile calls a box.
         same_text = self.echo is not None and sight.text.split() == self.echo.text.split()
-        if same_text and self._needs_a_sign() and self._is_still("unknown", seconds):
+        if same_text and self._shows_its_work() and self._is_still("unknown", seconds):
             return True
         if not self.message.ends_in(draft, profile):
             seconds = max(seconds, self._patience)
@@ -271,10 +287,10 @@ class Injection:
             ours = self.message.shows_in(sight.reading, self._seen()[1])
             return not ours and self.watch.holds("busy", STEADY)
         if sight.verdict == "unknown":
-            return not self._needs_a_sign() and self.watch.holds("unknown", self._steady)
+            return not self._shows_its_work() and self.watch.holds("unknown", self._steady)
         return self.watch.holds(sight.verdict, STEADY if sight.verdict == "dialog" else 2 * POLL)
 
-    def _needs_a_sign(self) -> bool:
+    def _shows_its_work(self) -> bool:
         """A program that reads lines just leaves its prompt behind. Others show that they work."""
         profile = self._seen()[1]
         return profile.paste and profile.shows_busy

@@ -1,15 +1,17 @@
 """An orphan is a turn that its pane goes on with, although no owner waits for the report."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mam_fsm.agents import reports
-from mam_fsm.agents.tmux import collecting, saved_panes
+from mam_fsm.agents.profile import Profile
+from mam_fsm.agents.tmux import collecting
 from mam_fsm.agents.tmux.injection import Injection
+from mam_fsm.agents.tmux.pane import Pane, as_path
 from mam_fsm.agents.tmux.reservations import is_in_turn_of
-from mam_fsm.agents.tmux.server import as_path
-from mam_fsm.agents.tmux.watching import Watch
+from mam_fsm.agents.tmux.watching import Watch, foreground_pid
 from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import AgentError, BadInput
 
@@ -19,9 +21,11 @@ class Orphan:
 
     def __init__(self, job_id: str, saved: Mapping[str, Any]) -> None:
         self.job_id, self._facts = job_id, saved["pane"]
-        self.pane = saved_panes.pane_of(self._facts)
+        self.pane = Pane(*self._facts["address"])
         self._report = Path(as_path(saved["report"]))
-        self._watch = Watch(self.pane, saved_panes.profile_of(self._facts))
+        stored = self._facts["profile"]
+        profile = Profile.named(stored) if isinstance(stored, str) else Profile(**stored)
+        self._watch = Watch(self.pane, profile)
         self._sent = Injection(self._watch, Turn("", job_id=job_id), "", 1, report=self._report)
         self._sent.progress = "entered"
 
@@ -32,8 +36,9 @@ class Orphan:
             if not self._may_go_on():
                 return None
         except (AgentError, BadInput):
-            host = saved_panes.other_host(self._facts)
-            return host and f"{name} on host {host} may still be at work"
+            if (host := self._facts["host"]) == os.uname().nodename:
+                return None
+            return f"{name} on host {host} may still be at work"
         if self._watch.sight is None:
             return f"{name} may still be at work ({self._watch.why()})"
         return f"{name} is still at work" if self._is_busy() else None
@@ -58,8 +63,10 @@ class Orphan:
             return False
         if (sight := self._watch.look()) is None:
             return True
-        is_this_turn = sight.frame.turn == self._sent.turn_name
-        return is_this_turn and saved_panes.has_same_program(self._facts, sight.frame)
+        if sight.frame.turn != self._sent.turn_name:
+            return False
+        # The pane may run a new agent by now, which never had the prompt.
+        return bool(self._facts["program"] == foreground_pid(sight.frame.pid))
 
     def _is_busy(self) -> bool:
         sight, profile = self._watch.sight, self._watch.profile

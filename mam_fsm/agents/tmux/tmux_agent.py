@@ -1,7 +1,11 @@
-"""An agent that lives in a tmux pane."""
+"""`TmuxAgent`, and the sessions that it starts and ends for a program of its own."""
 
 import math
 import os
+import re
+import secrets
+import shlex
+import tempfile
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -10,31 +14,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from mam_fsm import inside
-from mam_fsm.agents import process
+from mam_fsm.agents import process, strays
 from mam_fsm.agents.profile import Profile
-from mam_fsm.agents.tmux import collecting, sessions, usage_limits
+from mam_fsm.agents.tmux import collecting
 from mam_fsm.agents.tmux.injection import AT_REST, Injection, can_clear, time_limit
-from mam_fsm.agents.tmux.pane import Pane
+from mam_fsm.agents.tmux.pane import ADDRESS, NoAnswer, Pane, Refused, Server, as_path
 from mam_fsm.agents.tmux.reservations import is_reserved, reserved
-from mam_fsm.agents.tmux.server import NoAnswer, Server, as_path
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Watch
 from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.numbers import check_seconds
+from mam_fsm.registry import passwords
 
 if TYPE_CHECKING:
     import libtmux
 
 _DAY = 86_400
+#: Seconds from the hang-up to the kill, when a session is closed.
+_EXIT_LIMIT = 2.0
 
 
 class TmuxAgent(BaseAgent):
-    """A terminal program in a pane: `"work:0.1"`, `"%3"`, `"work"`, or a `libtmux.Pane`.
+    """A terminal program in a tmux pane.
 
-    `profile` is a `Profile`, a built-in name or a file; by default it is detected. `socket` is a
-    path, or a name as in `tmux -L`. Each of the two attempts at a delivery has `settle` seconds.
-    Reports go in the program's working folder, or in `cwd`.
+    `target` is `"work:0.1"`, `"%3"`, `"work"` or a `libtmux.Pane`. `profile` is a `Profile`, a
+    built-in name or a file; by default it is detected. `socket` is the server's: a path, or a name
+    as in `tmux -L`. Each of the two attempts at a delivery has `settle` seconds. The agent may sit
+    idle or in a dialog, with no report, for `idle_timeout` seconds. Reports go in `cwd`, by default
+    the program's working folder.
     """
 
     stop_limit = collecting.INTERRUPT_LIMIT + 1
@@ -78,30 +86,21 @@ class TmuxAgent(BaseAgent):
         settle: float | None = None,
         idle_timeout: float = 120,
     ) -> Self:
-        """Run a program in a new detached session, with `env` added to the tmux server's own.
+        """Run `argv` in a new detached session, which `close()` or the end of a `with` block ends.
 
-        `close()`, or the end of a `with` block, ends it.
+        The program runs in `cwd`, with `env` added to the tmux server's own environment. `name` is
+        the session's, and `size` its columns and rows. The other arguments are `TmuxAgent`'s.
         """
         agent = cls("", profile, socket=socket, settle=settle, idle_timeout=idle_timeout)
-        return cls._start(agent, argv, cwd, env or {}, name, size)
-
-    def _start(
-        self,
-        argv: Sequence[StrPath],
-        cwd: StrPath | None,
-        env: Mapping[str, str | None],
-        name: str | None,
-        size: tuple[int, int],
-    ) -> Self:
         tag = process.new_tag()
-        self._pane = sessions.start(self._server, argv, cwd, env, name, size, tag)
-        self.target, self._tag = self._pane.name, tag
-        return self
+        agent._pane = _start_session(agent._server, argv, cwd, env or {}, name, size, tag)
+        agent.target, agent._tag = agent._pane.name, tag
+        return agent
 
     def close(self) -> None:
         """End the program and its session if `start` made them. Other panes are left alone."""
         if self._tag:
-            sessions.close(self._found(), self._tag)
+            _close_session(self._found(), self._tag)
             self._tag = None
 
     def __enter__(self) -> Self:
@@ -196,7 +195,7 @@ class TmuxAgent(BaseAgent):
             if turn.resumes and turn.saved.get("report"):
                 sent.report, sent.progress = Path(as_path(turn.saved["report"])), "entered"
                 if turn.saved.get("limit") and turn.resumes != "takeover":
-                    usage_limits.go_on(sent)
+                    collecting.go_on_after_limit(sent)
             else:
                 sent.run()
             self._turns[turn] = sent, ending.pop_all()
@@ -259,3 +258,69 @@ def _number(variable: str) -> float | None:
         if 0 < float(text) < math.inf:
             return float(text)
     raise BadInput(f"{variable} must be a number above 0, not {text!r:.80}")
+
+
+# Sessions of our own
+
+
+def _start_session(
+    server: Server,
+    argv: Sequence[StrPath],
+    cwd: StrPath | None,
+    env: Mapping[str, str | None],
+    name: str | None,
+    size: tuple[int, int],
+    tag: str,
+) -> Pane:
+    """Run `argv` in a new detached session, and return its pane."""
+    words, env = process.as_argv(argv), passwords.pane_variables() | process.as_env(env)
+    program = process.find_program(words, process.as_folder(cwd), env)
+    folder = Path(cwd or ".").absolute()
+    name = f"mam-{secrets.token_hex(3)}" if name is None else name
+    if not re.fullmatch(r"\w[\w+-]*", name):
+        raise BadInput(f'a session\'s name is letters, digits, "_", "+" and "-", not {name!r}')
+    server.check_version()
+    create = ["new-session", "-d", "-P", "-F", ADDRESS, "-s", name]
+    create += ["-x", str(size[0]), "-y", str(size[1]), "-c", str(folder).replace("#", "##")]
+    # tmux refuses a long command and replaces PATH, so a script carries the words and variables.
+    script = _launch_script([program, *words[1:]], {**env, strays.TAG: tag})
+    create += ["--", "/bin/sh", script]
+    # A crashed agent's last screen says why it crashed.
+    keep_pane = ["set-option", "-p", "-t", f"={name}:", "remain-on-exit", "on"]
+    keep_session = ["set-option", "-t", f"={name}:", "destroy-unattached", "off"]
+    # tmux 3.2 ignores a new session's size. Resizing would fix it for good, even for a viewer.
+    resize = ["resize-window", "-t", f"={name}:", "-x", str(size[0]), "-y", str(size[1])]
+    unfix = ["set-option", "-w", "-u", "-t", f"={name}:", "window-size"]
+    try:
+        return Pane.from_address(name, server.run(create, keep_session, keep_pane, resize, unfix))
+    except (Refused, NoAnswer, ValueError, BadInput) as error:
+        Path(script).unlink(missing_ok=True)
+        raise BadInput(f'cannot start the tmux session "{name}": {error}') from None
+
+
+def _launch_script(argv: Sequence[str], env: Mapping[str, str | None]) -> str:
+    """Write a private script that deletes itself and runs a program, and return its path."""
+    lines = [
+        'command -p rm -f -- "$0"',
+        # Someone else may have started the server from inside a job.
+        f'[ -z "${inside.JOB_ID}" ] || unset {" ".join(inside.ALL)}',
+        *(
+            f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+            for name, value in env.items()
+            if process.is_shell_name(name)
+        ),
+        f"exec {shlex.join([*process.env_command(env), *argv])}\n",
+    ]
+    with tempfile.NamedTemporaryFile(prefix="mam-fsm-", suffix=".sh", delete=False) as script:
+        script.write(os.fsencode("\n".join(lines)))
+    return script.name
+
+
+def _close_session(pane: Pane, tag: str) -> None:
+    """Hang up on all that the pane's program started, kill what stays, and remove the pane."""
+    # tmux runs this, because a pid may mean another process in our own pid namespace. A dead
+    # pane's pid may be another process's by now, so its family is known by the tag alone.
+    words = shlex.join(strays.command("LEADER", tag, "SIGHUP", _EXIT_LIMIT)).replace("#", "##")
+    script = words.replace(" LEADER ", " '#{?pane_dead,,#{pane_pid}}' ")
+    pane.if_still_there(["run-shell", "-t", pane.id, f"{script} >/dev/null 2>&1 || true"])
+    pane.if_still_there(["kill-pane", "-t", pane.id])

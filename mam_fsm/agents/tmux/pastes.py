@@ -7,12 +7,11 @@ from pathlib import Path
 
 import attrs
 
-from mam_fsm.agents.box import cells
 from mam_fsm.agents.profile import BUILT_IN, Profile
 from mam_fsm.agents.reports import as_text
-from mam_fsm.agents.screen import Reading
+from mam_fsm.agents.screen import Reading, cells
 from mam_fsm.agents.tmux.pane import Frame
-from mam_fsm.agents.tmux.processes import may_have_shell
+from mam_fsm.agents.tmux.watching import may_have_shell
 from mam_fsm.errors import AgentError
 from mam_fsm.files import open_private
 from mam_fsm.text import printable
@@ -25,8 +24,8 @@ _ANY_CHIP = r"\[[^\[\]]*(?:\d|[Pp]aste)[^\[\]]*\]"
 _COLLAPSED = 1000
 #: Claude Code folds the middle of a longer draft, and each piece takes a look or two.
 _PIECEWISE_CHARS, _PIECEWISE_PIECES = 9000, 30
-#: Fewer letters than this could be anyone's.
-_TELLING = 12
+#: Fewer letters than this do not tell our text from someone else's.
+_FEWEST_LETTERS = 12
 #: A path with no character that any shell acts on.
 _PLAIN_PATH = re.compile(r"[\w /.,:@%+=\x80-\U0010ffff-]+")
 
@@ -51,7 +50,7 @@ class Message:
 
     def is_whole_in(self, reading: Reading) -> bool:
         """Say whether the box holds all of this message, as far as it lets us see."""
-        whole, seen = _skeleton(self.text), _skeleton(reading.draft or "")
+        whole, seen = _letters(self.text), _letters(reading.draft or "")
         return whole.endswith(seen) if reading.is_cut else whole == seen
 
     def shows_in(self, reading: Reading, profile: Profile) -> bool:
@@ -59,23 +58,23 @@ class Message:
         draft = reading.draft or ""
         if len(self.pieces) > 1:
             return self.is_whole_in(reading)
-        whole, words = _skeleton(self.text), self._without_chips(draft, profile)
-        if words == draft and len(_skeleton(draft)) < _TELLING:
+        whole, words = _letters(self.text), self._without_chips(draft, profile)
+        if words == draft and len(_letters(draft)) < _FEWEST_LETTERS:
             return False
-        return all(_skeleton(row) in whole for row in words.split("\n"))
+        return all(_letters(row) in whole for row in words.split("\n"))
 
     def has_ending(self, draft: str) -> bool:
         """Say whether a draft is exactly the end of this message, with its report's name."""
-        return "Report file:" in draft and _squeezed(self.text).endswith(_squeezed(draft))
+        return "Report file:" in draft and _without_space(self.text).endswith(_without_space(draft))
 
     def ends_in(self, draft: str, profile: Profile) -> bool:
         """Say whether the end of the message has been drawn."""
-        tail = _skeleton(self.text)[-_TELLING:]
-        return _skeleton(draft).endswith(tail) or self._without_chips(draft, profile) != draft
+        tail = _letters(self.text)[-_FEWEST_LETTERS:]
+        return _letters(draft).endswith(tail) or self._without_chips(draft, profile) != draft
 
     def _without_chips(self, draft: str, profile: Profile) -> str:
         def unless_ours(found: re.Match[str]) -> str:
-            return found[0] if _squeezed(found[0]) in _squeezed(self.text) else "\n"
+            return found[0] if _without_space(found[0]) in _without_space(self.text) else "\n"
 
         for chip in filter(None, (profile.chip, _ANY_CHIP)):
             draft = re.sub(chip, unless_ours, draft)
@@ -159,14 +158,14 @@ def _can_be_seen(pieces: tuple[str, ...], profile: Profile, frame: Frame) -> boo
     return rows <= room or (profile.scrolled is not None and frame.full_screen)
 
 
-def _skeleton(text: str) -> str:
+def _letters(text: str) -> str:
     """Keep what survives wrapping, borders, and a terminal's idea of wide and joined letters."""
     return re.sub("[^A-Za-z0-9]", "", unicodedata.normalize("NFKD", text))
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(_squeezed(text).encode(errors="replace")).hexdigest()[:32]
+    return hashlib.sha256(_without_space(text).encode(errors="replace")).hexdigest()[:32]
 
 
-def _squeezed(text: str) -> str:
+def _without_space(text: str) -> str:
     return "".join(unicodedata.normalize("NFC", text).split())

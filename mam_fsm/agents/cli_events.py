@@ -1,0 +1,169 @@
+"""Reading what an agent CLI prints in its JSON mode, by the rules in its profile.
+
+No CLI is described here: the meaning of each event is in `profiles/*.toml`.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from mam_fsm.agents.profile_fields import EventRule, HeadlessProfile
+from mam_fsm.agents.verdicts import TEXT_LIMIT
+from mam_fsm.text import MIB, fit, one_line
+
+Event = dict[str, Any]
+
+USAGE_FIELDS = ("input_tokens", "cached_tokens", "output_tokens", "usd")
+#: A longer line is passed over, so that no output can fill the memory.
+LINE_LIMIT = 4 * MIB
+_MOST_DENIALS = 20
+_SESSION = re.compile(r"\w[\w.:-]{0,200}")
+
+
+def events_in(output: str) -> list[Event]:
+    """Return the JSON objects that a whole output is, or that stand on lines of their own in it."""
+    with suppress(orjson.JSONDecodeError):
+        whole = orjson.loads(output)
+        return [e for e in (whole if isinstance(whole, list) else [whole]) if isinstance(e, dict)]
+    lines = (line.encode() for line in output.split("\n") if line.startswith("{"))
+    return [event for event in map(_event_of, lines) if event is not None]
+
+
+def as_text(event: Event) -> str:
+    return fit(orjson.dumps(event).decode(), 4096)
+
+
+class EventStream:
+    """Splits output into events as it comes, one to a line, and adds each to an `Account`."""
+
+    def __init__(self, account: "Account", after_event: Callable[[], object]) -> None:
+        self._account, self._after_event = account, after_event
+        self._line = bytearray()
+        self._is_too_long = False
+
+    def feed(self, chunk: bytes) -> None:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            self._add(end)
+            self.end_line()
+        self._add(rest)
+
+    def _add(self, piece: bytes) -> None:
+        self._is_too_long |= len(self._line) + len(piece) > LINE_LIMIT
+        if self._is_too_long:
+            self._line.clear()
+        else:
+            self._line += piece
+
+    def end_line(self) -> None:
+        if self._is_too_long:
+            # The line may have been the last message, and an earlier message must not stand in.
+            self._account.text = ""
+        event = _event_of(self._line)
+        self._line, self._is_too_long = bytearray(), False
+        if event is not None:
+            self._account.add(event)
+            self._after_event()
+
+
+class Account:
+    """What one run's events have said so far. An event that matches no rule says nothing."""
+
+    def __init__(self, profile: HeadlessProfile, events: Iterable[Event] = ()) -> None:
+        self._profile = profile
+        self.session: str | None = None
+        #: The agent's latest message.
+        self.text = ""
+        self.has_ended = False
+        self.error: str | None = None
+        self.resets_at: float | None = None
+        #: The names of the first tools that the agent was not allowed to use.
+        self.denied: list[str] = []
+        #: The first edits that it was not allowed: each file, or "" if unknown, and the tool.
+        self.denied_edits: dict[str, str] = {}
+        self.used: Counter[str] = Counter()
+        for event in events:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
+        for rule in self._profile.events:
+            if all(_has(event, path, wanted) for path, wanted in rule.when.items()):
+                self._apply(rule, event)
+
+    def _apply(self, rule: EventRule, event: Event) -> None:
+        # An id goes back on a command line, so one that could be an option is not taken.
+        if (session := _text(event, rule.session)) and _SESSION.fullmatch(session):
+            self.session = session
+        if rule.clears_text:
+            self.text = ""
+        if rule.text:
+            self.text = fit(_text(event, rule.text), TEXT_LIMIT)
+        self.text += _text(event, rule.more_text)
+        if len(self.text) > 2 * TEXT_LIMIT:
+            self.text = fit(self.text, TEXT_LIMIT)
+        self.has_ended |= rule.ends
+        if rule.error:
+            self.error = fit(_text(event, rule.error), 4096) or as_text(event)
+        self.resets_at = _sum(event, rule.resets_at) or self.resets_at
+        if rule.denied:
+            self._add_denials(event, rule.denied, rule.denied_file)
+        for field in USAGE_FIELDS:
+            if (amount := _sum(event, getattr(rule, field))) is not None:
+                self.used[field] += amount
+
+    def _add_denials(self, event: Event, name_path: str, file_path: str | None) -> None:
+        holder_path, _, key = name_path.rpartition(".")
+        editing_tools = self._profile.editing_tools
+        for holder in _values(event, holder_path) if holder_path else [event]:
+            for name in _values(holder, key):
+                tool = one_line(str(name))
+                if len(self.denied) < _MOST_DENIALS:
+                    self.denied.append(tool)
+                is_edit = editing_tools and re.fullmatch(editing_tools, tool)
+                if is_edit and len(self.denied_edits) < _MOST_DENIALS:
+                    self.denied_edits[_text(holder, file_path)] = tool
+
+
+def _event_of(line: bytes | bytearray) -> Event | None:
+    try:
+        event = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError:
+        return None
+    return event if isinstance(event, dict) else None
+
+
+def _values(event: object, path: str | None) -> Iterator[Any]:
+    found = [event] if path else []
+    for key in (path or "").split("."):
+        if key == "*":
+            found = [item for value in found if isinstance(value, list) for item in value]
+        else:
+            found = [value[key] for value in found if isinstance(value, dict) and key in value]
+    return (value for value in found if value is not None)
+
+
+def _has(event: object, path: str, wanted: str | int) -> bool:
+    if isinstance(wanted, str):
+        return any(re.fullmatch(wanted, str(value), re.DOTALL) for value in _values(event, path))
+    return wanted in _values(event, path)
+
+
+def _text(event: object, paths: str | None) -> str:
+    """Several paths give their texts one after another."""
+    parts = (value for path in (paths or "").split(" + ") for value in _values(event, path))
+    return " ".join(str(part) for part in parts if isinstance(part, str | int))
+
+
+def _sum(event: object, paths: str | None) -> Any:
+    """Return the number that paths add up to, or None if none of them is there."""
+    words, total = f"+ {paths or ''}".split(), None
+    for sign, path in zip(words[::2], words[1::2], strict=False):
+        for value in _values(event, path):
+            if type(value) in (int, float) and math.isfinite(value):
+                total = (total or 0) + (value if sign == "+" else -value)
+    return total and min(max(total, 0), 10**12)

@@ -1,0 +1,448 @@
+"""The agents that are a program, run for each turn with the prompt on its standard input.
+
+`SubprocessAgent` starts the program, waits for it, and asks once more if its verdict is in doubt.
+`CommandAgent` and `HeadlessAgent` differ in what they tell the program and how they judge its run.
+Both read an agent CLI's JSON by the CLI's profile.
+"""
+
+import os
+import re
+import shlex
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from mam_fsm import inside
+from mam_fsm.agents import cli_events, process, reports, verdicts
+from mam_fsm.agents.cli_events import USAGE_FIELDS, Account, EventStream
+from mam_fsm.agents.process import Finished, Process
+from mam_fsm.agents.profile import BUILT_IN, Profile
+from mam_fsm.agents.profile_fields import HeadlessProfile
+from mam_fsm.agents.resets import retry_after
+from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
+from mam_fsm.errors import AgentError, BadInput, InvalidTransition
+from mam_fsm.files import StrPath
+from mam_fsm.text import MIB, fit, one_line
+from mam_fsm.usage import Usage
+
+#: Seconds for which a program that has given its answer may run on in silence.
+LINGER_LIMIT = 10.0
+
+#: A command's output is read for a verdict up to this size, which holds the longest prompt's echo.
+_READ_BYTES = 2 * MIB
+_SHOWN_BYTES = 4096
+_OR_PRINT = "If you cannot write that file, give the same report as your final message instead."
+_HOW_TO_ANSWER = (
+    'A worker command must print "done" or "failed" as its last line, or write that word to the '
+    "file $MAM_REPORT. If exit status 0 means done, pass --trust-exit-status, or "
+    "require_report=False to CommandAgent."
+)
+
+
+@attrs.define
+class _Exchange:
+    """One turn's runs of the program. There are more if it must start afresh, or be asked again."""
+
+    turn: Turn
+    #: The latest run, and its standard input.
+    process: Process = attrs.field(init=False)
+    prompt: str = ""
+    #: Where a command is told to report, and the empty file that is made beside that place.
+    report_file: Path | None = None
+    marker_file: Path | None = None
+    #: The conversation that a headless CLI can resume, and the CLI's running totals for it.
+    session: str | None = None
+    totals: dict[str, Any] = attrs.Factory(dict)
+    #: What the runs have used, and an editing tool that was denied in any of them.
+    usage: Usage | None = None
+    denied_tool: str | None = None
+
+
+class SubprocessAgent(BaseAgent, ABC):
+    """Runs `argv` in `cwd`, or else where the job's work is, with the variables `env` added."""
+
+    stop_limit = process.STOP_LIMIT
+    #: The roles that get a second run if their verdict is in doubt.
+    _asked_again: Collection[str] = ("worker", "reviewer")
+
+    def __init__(
+        self, argv: Sequence[StrPath], cwd: StrPath | None, env: Mapping[str, str | None] | None
+    ) -> None:
+        self.argv = process.as_argv(argv)
+        self.cwd = process.as_folder(cwd)
+        self.env = process.as_env(env)
+        self._exchanges: dict[Turn, _Exchange] = {}
+
+    def check(self) -> None:
+        process.find_program(self.argv, self.cwd, self.env)
+
+    def obstacle(self) -> str | None:
+        self.check()
+        return None
+
+    def folder(self) -> Path:
+        return Path(self.cwd or ".").absolute()
+
+    def deliver(self, turn: Turn) -> Path | None:
+        exchange = self._new_exchange(turn)
+        self._ask(exchange, turn.prompt)
+        self._exchanges[turn] = exchange
+        return exchange.report_file
+
+    def collect(self, turn: Turn) -> Report:
+        exchange = self._exchanges.pop(turn)
+        try:
+            report = self._clear_answer(exchange)
+        except AgentError:
+            if exchange.usage is not None:
+                turn.job.spend(exchange.usage)
+            raise
+        return attrs.evolve(report, usage=exchange.usage)
+
+    def _clear_answer(self, exchange: _Exchange) -> Report:
+        turn = exchange.turn
+        try:
+            return self._answer(exchange)
+        except verdicts.Unclear as doubt:
+            if turn.role not in self._asked_again:
+                raise
+            turn.job.note(f"Asked once more, because {doubt.detail}")
+            # A run with no conversation to resume remembers nothing, so it is shown the request.
+            request = None if exchange.session else turn.prompt
+            self._ask(exchange, reports.second_question(doubt.answer, request))
+        return self._answer(exchange)
+
+    def _ask(self, exchange: _Exchange, request: str) -> None:
+        """Start a run of the program."""
+        turn = exchange.turn
+        folder = turn.folder if turn.folder and not self.cwd else self.folder()
+        try:
+            # The program is named from its own folder or the caller's, wherever it is to run.
+            program = process.find_program(self.argv, self.cwd, self.env)
+            args, env = self._prepare(exchange, request, folder)
+            exchange.process = Process(
+                [program, *self.argv[1:], *args],
+                stdin=exchange.prompt,
+                cwd=folder,
+                # Some programs go by $PWD, and not by the folder that they are started in.
+                env={**env, "PWD": os.fspath(folder)},
+                turn=turn,
+            )
+        except BaseException as error:
+            if exchange.marker_file:
+                reports.remove(exchange.marker_file)
+            if isinstance(error, BadInput):
+                raise AgentError("injection_failed", str(error)) from error
+            raise
+
+    def _new_exchange(self, turn: Turn) -> _Exchange:
+        return _Exchange(turn)
+
+    @abstractmethod
+    def _prepare(
+        self, exchange: _Exchange, request: str, folder: Path
+    ) -> tuple[list[str], dict[str, str | None]]:
+        """Set the exchange's prompt. Return the run's further arguments, and its variables."""
+
+    @abstractmethod
+    def _answer(self, exchange: _Exchange) -> Report:
+        """Wait for the run to end, and return its report or raise its fault."""
+
+
+class CommandAgent(SubprocessAgent):
+    """A program, run once for each turn. It writes its answer to `$MAM_REPORT`, or prints it.
+
+    `argv` is the program and its arguments. It runs in `cwd`, or else where the job's work is.
+    `env` is added to its environment, and a value of None unsets. With `require_report=False`, a
+    worker that exits with status 0 is `done` unless it says `failed`.
+    """
+
+    _asked_again = ("reviewer",)  # a worker's second run could do the work a second time
+
+    def __init__(
+        self,
+        argv: Sequence[StrPath],
+        cwd: StrPath | None = None,
+        env: Mapping[str, str | None] | None = None,
+        *,
+        require_report: bool = True,
+    ) -> None:
+        if not isinstance(require_report, bool):
+            raise BadInput(f"require_report must be True or False, not {require_report!r:.80}")
+        super().__init__(argv, cwd, env)
+        self.require_report = require_report
+
+    def __repr__(self) -> str:
+        return f"CommandAgent({list(self.argv)!r})"
+
+    def label(self) -> str:
+        return one_line(shlex.join(self.argv))
+
+    def reported_usage(self) -> Collection[UsageFigure]:
+        return ()
+
+    def obstacle(self) -> str | None:
+        self.check()
+        if not os.access(self.folder(), os.W_OK):
+            return f"{one_line(self.argv[0])} cannot write in {self.folder()}"
+        return None
+
+    def _prepare(
+        self, exchange: _Exchange, request: str, folder: Path
+    ) -> tuple[list[str], dict[str, str | None]]:
+        turn = exchange.turn
+        path = exchange.report_file = reports.new_path(folder, turn)
+        exchange.marker_file = reports.new_marker_file(path)
+        exchange.prompt = f"{request}\n\n{reports.instructions(turn.role, path)}\n{_OR_PRINT}\n"
+        return [], {**self.env, **turn.variables(), inside.REPORT: str(path)}
+
+    def _answer(self, exchange: _Exchange) -> Report:
+        assert exchange.report_file and exchange.marker_file
+        turn, path, name = exchange.turn, exchange.report_file, one_line(self.argv[0])
+        file = reports.WatchedReport(path)
+
+        def lingers() -> bool:
+            file.quiet_for()  # a change to the file is timed from the look that finds it
+            is_silent = time.monotonic() > exchange.process.last_output + LINGER_LIMIT
+            return is_silent and file.is_whole(turn.role, LINGER_LIMIT)
+
+        try:
+            finished = exchange.process.wait(turn.stop, lingers, limit=_READ_BYTES)
+        finally:
+            reports.keep_private(path)
+            could_report = reports.remove(exchange.marker_file)
+        if turn.stop.is_set():
+            raise AgentError("agent_failed", f"{name} was stopped")
+        if finished.was_cut_short:
+            turn.job.note(f"{name} wrote its report and did not exit, so it was stopped")
+        elif finished.status != 0:
+            raise _failed_exit(name, finished, exchange.prompt, path)
+        answer = _final_message(name, finished.stdout, turn, path) or finished.stdout
+        if os.path.lexists(path):
+            return reports.take(path, turn.role)
+
+        source = "the output" if could_report else f"{path.parent} was lost, so the output"
+        if turn.role != "worker":
+            return verdicts.read(answer, turn.role, source, prompt=exchange.prompt)
+        # A lost report may have said "failed", so then the exit status is not enough.
+        trusts_status = not self.require_report and could_report
+        try:
+            report = verdicts.read(answer, turn.role, source, prompt=exchange.prompt)
+        except verdicts.Unclear as doubt:
+            if doubt.says_no or not could_report:
+                raise
+            if not trusts_status:
+                raise AgentError("bad_report", f"{doubt.detail}\n{_HOW_TO_ANSWER}") from doubt
+            report = Report("done")
+        # An ordinary program's output is its result, and keeps a line that happens to be "done".
+        if report.verdict == "done" and trusts_status:
+            return Report("done", fit(finished.stdout.strip(), verdicts.TEXT_LIMIT))
+        return report
+
+
+def _known_clis() -> list[HeadlessProfile]:
+    """A command may run any agent CLI under any name, so it is read by every built-in profile."""
+    return [cli for name in BUILT_IN if (cli := Profile.named(name).headless)]
+
+
+def _failed_exit(name: str, finished: Finished, prompt: str, report_file: Path) -> AgentError:
+    """The fault of a command that failed: `usage_limit` if its last words are a CLI's for that."""
+    # Some agents print their errors on standard output.
+    streams = {"stderr": finished.stderr.strip(), "stdout": finished.stdout.strip()}
+    lines = [f"{name} {process.ending(finished.status)}"]
+    lines += [f"{stream}: {fit(text, _SHOWN_BYTES)}" for stream, text in streams.items() if text]
+    if os.path.lexists(report_file):
+        lines.append(f"its report is in {report_file}")
+    # Some agents echo their prompt, and a task may quote a limit's words.
+    outputs = (text.replace(prompt.strip(), "") for text in (finished.stdout, finished.stderr))
+    last_words = "\n".join(text[-_SHOWN_BYTES:] for text in outputs)
+    for cli in _known_clis():
+        if cli.own_limit and (found := re.search(cli.own_limit, last_words)):
+            retry_in = retry_after(last_words[found.start() :])
+            return AgentError("usage_limit", "\n".join(lines), retry_in)
+    return AgentError("agent_failed", "\n".join(lines))
+
+
+def _final_message(name: str, output: str, turn: Turn, report_file: Path) -> str | None:
+    """Return the agent's last words, if a command's output is a CLI's JSON.
+
+    Raise if the JSON tells of an error or a denied edit, which can come with exit status 0.
+    """
+    if not (events := cli_events.events_in(output)):
+        return None
+    accounts = [Account(cli, events) for cli in _known_clis()]
+    errors = [account.error for account in accounts if account.error]
+    # An error that other events follow may have been retried. The last event was not.
+    if events[-1].get("type") == "error" or isinstance(events[-1].get("error"), dict):
+        errors.append(cli_events.as_text(events[-1]))
+    if errors:
+        raise AgentError("agent_failed", f"{name} printed an error: {errors[-1]}")
+    for account in accounts:
+        for file in account.denied_edits:
+            # A worker that may not write its report is told to print it.
+            if turn.role == "worker" and file not in ("", str(report_file)):
+                raise AgentError("agent_failed", f"{name} was not allowed to edit {one_line(file)}")
+    return next((account.text for account in accounts if account.text), None)
+
+
+class HeadlessAgent(SubprocessAgent):
+    """Codex, Claude Code, opencode or Gemini CLI in its JSON mode, run once for each turn.
+
+    `name` is a built-in profile's, a profile's file, or a `Profile`. `args` go to the program,
+    which is started by the words `program`, by default its name. It runs in `cwd`, or else where
+    the job's work is. `env` is added to its environment, and a value of None unsets.
+
+    A worker may edit its folder, and keeps its conversation for the whole job. A reviewer may only
+    read.
+    """
+
+    def __init__(
+        self,
+        name: Profile | StrPath,
+        args: Sequence[StrPath] = (),
+        *,
+        program: Sequence[StrPath] | None = None,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str | None] | None = None,
+    ) -> None:
+        profile = Profile.of(name)
+        if profile.headless is None:
+            raise BadInput(f'the profile "{profile.name}" has no [headless] table to run it by')
+        self.name, self._profile = profile.name, profile.headless
+        self.args = () if args in ((), []) else process.as_argv(args)
+        super().__init__([self.name] if program is None else program, cwd, env)
+
+    def __repr__(self) -> str:
+        return f"HeadlessAgent({self.name!r}, {list(self.args)!r})"
+
+    def label(self) -> str:
+        return one_line(" ".join([self.name, *self.args]))
+
+    def reported_usage(self) -> Collection[UsageFigure]:
+        rules = self._profile.events
+        fields = [field for field in USAGE_FIELDS if any(getattr(rule, field) for rule in rules)]
+        return {"usd" if field == "usd" else "tokens" for field in fields}
+
+    def _new_exchange(self, turn: Turn) -> _Exchange:
+        # A reviewer looks afresh each time, and another program's conversation cannot be resumed.
+        if turn.role != "worker" or turn.saved.get("agent") != self.name:
+            return _Exchange(turn)
+        session = turn.saved.get("session") if self._profile.resume else None
+        return _Exchange(turn, session=session, totals=dict(turn.saved.get("totals") or {}))
+
+    def _prepare(
+        self, exchange: _Exchange, request: str, folder: Path
+    ) -> tuple[list[str], dict[str, str | None]]:
+        turn, profile, session = exchange.turn, self._profile, exchange.session
+        # Plain words come first, so that a "/", "!" or "@" never starts the input.
+        exchange.prompt = f"Task:\n{request}\n\n{reports.instructions(turn.role, None)}\n"
+        pattern = profile.own_permissions
+        has_own_permissions = pattern and any(re.match(pattern, arg) for arg in self.args)
+        lists = {
+            "{role}": () if has_own_permissions else getattr(profile, turn.role),
+            "{args}": self.args,
+            "{resume}": [w.replace("{session}", session) for w in profile.resume if session],
+        }
+        args = [word for slot in profile.args for word in lists.get(slot, [slot])]
+        return args, {**getattr(profile, f"{turn.role}_env"), **self.env, **turn.variables()}
+
+    def _answer(self, exchange: _Exchange) -> Report:
+        turn, was_resumed = exchange.turn, bool(exchange.session)
+        account, finished = self._read(exchange)
+        if turn.stop.is_set():
+            raise AgentError("agent_failed", f"{self.name} was stopped")
+        problem = _problem(account, finished)
+        if problem and was_resumed and self._has_lost_session(account, problem):
+            turn.job.note(f"The conversation could not be resumed, so it starts afresh: {problem}")
+            exchange.session, exchange.totals = None, {}
+            self._ask(exchange, turn.prompt)
+            return self._answer(exchange)
+        if problem:
+            raise self._fault(problem, account, finished)
+        report = verdicts.read(account.text, turn.role, "the final message", prompt=exchange.prompt)
+        if report.verdict == "done" and (tool := exchange.denied_tool):
+            detail = f"{self.name} says that it is done, but was not allowed to use {tool}"
+            raise AgentError("agent_failed", f"{detail}\n{report.text}".rstrip())
+        return report
+
+    def _read(self, exchange: _Exchange) -> tuple[Account, Finished]:
+        """Wait for the run to end, and store what a later turn or a reader will need of it."""
+        turn, account, last_event = exchange.turn, Account(self._profile), time.monotonic()
+
+        def after_event() -> None:
+            nonlocal last_event
+            last_event = time.monotonic()
+            turn.job.beat()
+            is_new = account.session not in (None, exchange.session)
+            if is_new and self._profile.resume and not account.error:
+                exchange.session = account.session
+                self._save(exchange)
+
+        def lingers() -> bool:
+            return account.has_ended and time.monotonic() > last_event + LINGER_LIMIT
+
+        stream = EventStream(account, after_event)
+        finished = exchange.process.wait(turn.stop, lingers, stream.feed)
+        stream.end_line()
+        exchange.denied_tool = next(iter(account.denied_edits.values()), exchange.denied_tool)
+        if account.denied:
+            turn.job.note(f"The {turn.role} was denied: {', '.join(dict.fromkeys(account.denied))}")
+        if account.used:
+            self._count(exchange, account.used)
+        return account, finished
+
+    def _count(self, exchange: _Exchange, used: Mapping[str, Any]) -> None:
+        amounts = dict(used)
+        for field in amounts.keys() & set(self._profile.running_totals):
+            # A total that has fallen has been started again.
+            before = exchange.totals.get(field, 0)
+            amounts[field] -= before if used[field] >= before else 0
+            exchange.totals[field] = used[field] or before
+        tokens = [int(amounts.get(field, 0)) for field in USAGE_FIELDS[:3]]
+        # A program says 0 for a model that it has no price for.
+        usd = round(amounts.get("usd", 0), 10) or None
+        usage = Usage(tokens[0], tokens[1], tokens[2], usd)
+        exchange.usage = usage if exchange.usage is None else exchange.usage + usage
+        if self._profile.running_totals:
+            with suppress(InvalidTransition):  # no later turn of ours will need them
+                self._save(exchange)
+
+    def _save(self, exchange: _Exchange) -> None:
+        if exchange.turn.role == "worker":
+            facts = {"agent": self.name, "session": exchange.session, "totals": exchange.totals}
+            exchange.turn.job.save(facts)
+
+    def _has_lost_session(self, account: Account, problem: str) -> bool:
+        pattern = self._profile.lost_session
+        return bool(pattern and re.search(pattern, problem)) and not any(account.used.values())
+
+    def _fault(self, problem: str, account: Account, finished: Finished) -> AgentError:
+        detail, profile = f"{self.name}: {problem}", self._profile
+        if not (profile.limit and re.search(profile.limit, problem)):
+            return AgentError("agent_failed", detail)
+        found = profile.reset and re.search(profile.reset, f"{problem}\n{finished.stderr}")
+        told = {name: float(n) for name, n in found.groupdict().items() if n} if found else {}
+        at = account.resets_at or told.get("at")
+        seconds = at - time.time() if at else told.get("seconds", told.get("ms", 0) / 1000)
+        return AgentError(
+            "usage_limit", detail, seconds + 1 if seconds > 0 else retry_after(problem)
+        )
+
+
+def _problem(account: Account, finished: Finished) -> str | None:
+    """Say what went wrong with a headless run. An error counts whatever the exit status."""
+    if account.error:
+        return account.error
+    if finished.status != 0 and not finished.was_cut_short:
+        what = process.ending(finished.status)
+    elif not account.has_ended:
+        what = "exited before the end of its turn"
+    else:
+        return None
+    output = finished.stderr.strip() or finished.stdout.strip()
+    return f"it {what}\n{fit(output, _SHOWN_BYTES)}".rstrip()
