@@ -28,12 +28,18 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+@pytest.fixture(scope="session")
+def no_tmux_servers(tmp_path_factory):
+    return tmp_path_factory.mktemp("tmux")
+
+
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
+def clean_environment(monkeypatch, no_tmux_servers):
     """Keep the developer's own registry, tmux server and settings out of every test."""
     for name in list(os.environ):
         if name.startswith(("MAM_", "SKS_", "PG")) or name in ("TMUX", "TMUX_PANE"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("TMUX_TMPDIR", str(no_tmux_servers))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
-"""`doctor`: what the library sees in a pane, and why. It sends nothing."""
+"""`doctor`: what the library finds here, or sees in one pane and why. It sends nothing."""
 
 import shlex
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,13 @@ from mam_fsm.cli.opening import location, registry_name
 from mam_fsm.cli.options import json_option
 from mam_fsm.cli.output import say, say_json
 from mam_fsm.errors import MamError
-from mam_fsm.text import printable
+from mam_fsm.text import one_line, printable
 
 if TYPE_CHECKING:
     from mam_fsm.agents.tmux.watching import Watch
 
+#: Seconds that a program has to print its version.
+_VERSION_LIMIT = 20
 _ADVICE = {
     "ready": "A prompt would be sent now.",
     "busy": "A prompt would wait for the work to end.",
@@ -33,7 +36,7 @@ _ADVICE = {
 def doctor_command(
     pane: str | None, socket: str | None, profile: str | None, as_json: bool
 ) -> None:
-    """Show the registry and the agent CLIs here, or what a tmux pane shows.
+    """Show the registry, CLIs and agents' panes here, or what one pane shows.
 
     PANE is a target such as work:0.1 or %3. Nothing is typed into it.
 
@@ -44,7 +47,7 @@ def doctor_command(
       mam-fsm doctor %3 --profile my-agent.toml --json
     """
     if pane is None:
-        _say_programs(as_json)
+        _say_overview(socket, profile, as_json)
         return
     from mam_fsm.agents.tmux.pane import Pane, Server
     from mam_fsm.agents.tmux.tmux_agent import choose_profile
@@ -64,20 +67,62 @@ def doctor_command(
         _print(found)
 
 
-def _say_programs(as_json: bool) -> None:
-    from mam_fsm.agents.installed import installed
+def _say_overview(socket: str | None, profile: str | None, as_json: bool) -> None:
+    from concurrent.futures import ThreadPoolExecutor
 
-    found = installed()
+    from mam_fsm.agents.profile import BUILT_IN
+
+    names = (*BUILT_IN, "tmux", "git")
+    with ThreadPoolExecutor() as pool:
+        programs = dict(zip(names, pool.map(_program, names), strict=True))
+    panes, problem = _panes(socket, profile) if programs["tmux"] else ([], None)
     registry = _registry()
     if as_json:
-        programs = {name: program and program._asdict() for name, program in found.items()}
-        say_json(programs | {"registry": registry})
+        say_json(programs | {"panes": panes, "panes_problem": problem, "registry": registry})
         return
-    for name, program in found.items():
-        say(f"{name:9} {f'{program.version}  ({program.path})' if program else 'not found'}")
+    for name, found in programs.items():
+        say(f"{name:9} {found['version']}  ({found['path']})" if found else f"{name:9} not found")
+    for pane in panes:
+        say("pane      {pane}  {profile}, {verdict}, in {folder}".format_map(pane))
+    if problem:
+        say(f"panes     not listed: {problem}")
     say(f"registry  {registry['location'] or 'unknown'}")
     if registry["advice"]:
         say(f"\n{registry['advice']}")
+
+
+def _program(name: str) -> dict[str, str] | None:
+    from mam_fsm.agents import process
+
+    if (path := shutil.which(name)) is None:
+        return None
+    ran = process.run_for(_VERSION_LIMIT, [path, "-V" if name == "tmux" else "--version"])
+    version = one_line(ran.stdout.strip().partition("\n")[0], 80)
+    if ran.status != 0:
+        version = f"it {process.ending(ran.status)}"
+    return {"path": path, "version": version}
+
+
+def _panes(socket: str | None, profile: str | None) -> tuple[list[dict[str, Any]], str | None]:
+    """Return the panes that hold an agent, and why they could not be listed, if they could not."""
+    from mam_fsm.agents.tmux.pane import NoAnswer, Refused
+    from mam_fsm.agents.tmux.tmux_agent import agents_in_panes, choose_profile
+
+    try:
+        sights = agents_in_panes(socket, choose_profile(profile))
+    except (Refused, NoAnswer) as error:
+        # It is normal for no default server to be running.
+        return [], str(error) if socket or isinstance(error, NoAnswer) else None
+    panes = [
+        {
+            "pane": printable(target),
+            "profile": sight.profile and sight.profile.name,
+            "verdict": sight.verdict,
+            "folder": printable(sight.frame.cwd),
+        }
+        for target, sight in sights.items()
+    ]
+    return panes, None
 
 
 def _registry() -> dict[str, str | None]:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 
@@ -190,6 +192,50 @@ def test_doctor_shows_the_profile_the_verdict_and_the_deciding_lines(tmux):
     tmux.wait_for(agent, "Ask Codex")
     found = json.loads(cli("doctor", agent.target, "--socket", tmux.socket, "--json").stdout)
     assert (found["verdict"], found["would_send"]) == ("ready", True)
+
+
+def overview(tmux, *options, **env):
+    """Run `doctor` with no pane, where it finds tmux and no agent CLI."""
+    programs = tmux.folder / "bin"
+    if not programs.exists():
+        programs.mkdir()
+        (programs / "tmux").symlink_to(shutil.which("tmux"))
+    env = os.environ | {"PATH": str(programs)} | env
+    ran = cli("doctor", *options, env=env, cwd=tmux.folder)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    return ran.stdout
+
+
+@pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
+def test_doctor_lists_the_panes_that_hold_an_agent_and_types_nothing(tmux, layout, locale):
+    tmux("new-session", "-d", "-s", "shell", "sh")
+    agent = tmux.misbehaving(name="work")
+    said = overview(tmux, "--socket", tmux.socket, LC_ALL=locale).splitlines()
+    assert [line for line in said if line.startswith("pane")] == [
+        f"pane      work:0.0  codex, ready, in {tmux.folder.resolve()}"
+    ]
+    assert tmux.logged(agent, "key") == []
+    found = json.loads(overview(tmux, "--socket", tmux.socket, "--profile", "codex", "--json"))
+    assert [pane["pane"] for pane in found["panes"]] == ["work:0.0"]
+
+
+@pytest.mark.parametrize("name", ["two\nlines", "a␞b"])
+def test_doctor_lists_an_agent_beside_a_pane_in_an_oddly_named_folder(tmux, name):
+    (tmux.folder / name).mkdir()
+    tmux.start(["cat"], cwd=tmux.folder / name)
+    tmux.misbehaving(name="work")
+    assert "pane      work:0.0  codex" in overview(tmux, "--socket", tmux.socket)
+
+
+def test_doctor_goes_on_when_tmux_has_no_server_or_a_stalled_one(tmux):
+    assert "\npane" not in overview(tmux)
+    assert "\npanes     not listed: " in overview(tmux, "--socket", f"{tmux.socket}-none")
+    pid = int(tmux("display-message", "-p", "#{pid}"))
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert "not listed: tmux did not answer" in overview(tmux, "--socket", tmux.socket)
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def test_doctor_refuses_an_unknown_pane_in_one_line(tmux, layout):

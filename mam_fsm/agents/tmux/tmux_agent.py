@@ -1,4 +1,4 @@
-"""`TmuxAgent`, and the sessions that it starts and ends for a program of its own."""
+"""`TmuxAgent`, the sessions that it starts and ends, and all that libtmux is used for."""
 
 import math
 import os
@@ -20,7 +20,7 @@ from mam_fsm.agents.tmux import collecting
 from mam_fsm.agents.tmux.injection import AT_REST, Injection, can_clear, time_limit
 from mam_fsm.agents.tmux.pane import ADDRESS, NoAnswer, Pane, Refused, Server, as_path
 from mam_fsm.agents.tmux.reservations import is_reserved, reserved
-from mam_fsm.agents.tmux.watching import POLL, STEADY, Watch
+from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch
 from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
@@ -225,6 +225,30 @@ def choose_profile(profile: Profile | StrPath | None) -> Profile | None:
     chosen = None if profile is None else Profile.of(profile)
     is_built_in = isinstance(profile, str) and not set(profile) & set("./")
     return chosen if is_built_in else Profile.from_env(chosen)
+
+
+def agents_in_panes(socket: StrPath | None, profile: Profile | None) -> dict[str, Sight]:
+    """Return, by target, a look at each of a server's panes that holds an agent.
+
+    That is a pane that `profile` can read or, with no profile, that a built-in one fits. Raise
+    `Refused` if there is no such server, and `NoAnswer` if it is stalled.
+    """
+    import libtmux
+
+    # libtmux would wait for a stalled server for ever, so a call with a time limit goes first.
+    server = Server.at(socket)
+    path = as_path(server.run(["display-message", "-p", "#{socket_path}"]).removesuffix("\n"))
+    # libtmux's `Server.panes` fails in a locale that is not UTF-8, and on a newline in any pane's
+    # folder. So it is asked for the names alone, in UTF-8.
+    names = "#{pane_id} #{session_name}:#{window_index}.#{pane_index}"
+    found = {}
+    for row in libtmux.Server(socket_path=path).cmd("-u", "list-panes", "-a", "-F", names).stdout:
+        pane_id, _, target = row.partition(" ")
+        with suppress(AgentError, BadInput):  # the pane has closed since it was listed
+            sight = Sight.of(Pane.find(server, pane_id).frame(), profile)
+            if sight.profile and (profile is None or sight.verdict != "unknown"):
+                found[target] = sight
+    return found
 
 
 def _interrupt_if_stopped(sent: Injection) -> None:
