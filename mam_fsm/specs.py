@@ -276,6 +276,8 @@ ADMISSION = Spec(
     ],
 )
 
+#: The events that judge a job's work, which the job's own turn may therefore never send.
+APPROVALS = (JobEvent.APPROVE,)
 #: The built-in tables that a delegated job can have, by name.
 LIFECYCLES = {"lifecycle": job_lifecycle(), "unattended": unattended_lifecycle()}
 #: The machines that the command knows by name.

@@ -2,6 +2,7 @@ import graphlib
 import importlib
 import inspect
 import re
+from pathlib import Path
 
 import grimp
 import pytest
@@ -44,3 +45,13 @@ def test_no_modules_import_each_other_in_a_circle_even_for_types_or_in_a_functio
     graph = grimp.build_graph("mam_fsm", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert "mam_fsm.cli.root" in list(graphlib.TopologicalSorter(imports).static_order())
+
+
+def test_only_the_registry_has_sql_about_jobs_and_it_names_no_event_of_the_lifecycles():
+    sql = re.compile(r"\b(FROM|JOIN|INTO|UPDATE) (jobs|history|entries|links|open_turns|trees)\b")
+    own = {"fail", "cancel", "timeout"}
+    events = re.compile(f"[\"']({'|'.join(set(mam_fsm.JobEvent) - own)})[\"']")
+    package = Path(mam_fsm.__file__).parent
+    for path in package.rglob("*.py"):
+        banned = events if package / "registry" in path.parents else sql
+        assert not banned.search(path.read_text()), path

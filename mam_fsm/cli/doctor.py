@@ -134,13 +134,13 @@ def _registry() -> dict[str, str | None]:
 
 
 def _how_to_move(where: Path | str) -> str | None:
-    from mam_fsm.registry import default
+    from mam_fsm.registry import location
 
-    if not isinstance(where, Path) or where.name != default.IN_PROJECT or not where.is_dir():
+    if not isinstance(where, Path) or where.name != location.IN_PROJECT or not where.is_dir():
         return None
     with suppress(MamError):
-        if repository := default.find_repository(where.parent):
-            safe = repository[1] / default.IN_GIT
+        if repository := location.find_repository(where.parent):
+            safe = repository[1] / location.IN_GIT
             old, new = (shlex.quote(printable(str(path))) for path in (where, safe))
             if safe.exists():
                 return (

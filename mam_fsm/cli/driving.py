@@ -4,6 +4,7 @@ Shell loops call these often, so whatever `status` does not need is imported whe
 """
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -19,10 +20,9 @@ from mam_fsm.cli.output import (
     say_result,
     say_state,
 )
-from mam_fsm.errors import InvalidTransition, JobExists, JobFinished
-from mam_fsm.registry import Registry, families
+from mam_fsm.errors import InvalidTransition, JobExists, JobFinished, StaleVersion
+from mam_fsm.registry import Job, Registry, families
 from mam_fsm.registry.limits import DAY
-from mam_fsm.registry.moving import move_to
 from mam_fsm.text import duration
 
 
@@ -197,7 +197,7 @@ def cancel_command(
         cancelled = reg.get(id)
     say_state(cancelled, as_json)
     row = reg.core.current(id)
-    below = reg.core.read(lambda tx: families.descendants(tx, row))
+    below = reg.core.read(families.descendants, row)
     if live := sum(job.outcome is None for job in below):
         count = "1 descendant lives" if live == 1 else f"{live:,} descendants live"
         say(f"{count} on; to end them too: mam-fsm cancel --tree {id}", err=True)
@@ -267,3 +267,32 @@ def retry_command(ids: tuple[str, ...], failed: bool, since: float | None, as_js
     if not chosen:
         say(f"no failure of the last {duration(since or 0)} awaits a retry; see --since", err=True)
     sys.exit(REFUSED if len(made) < len(chosen) else 0)
+
+
+def move_to(reg: Registry, id: str, goal: str, reason: str | None, detail: str | None) -> Job:
+    """Send the events that lead to `goal`. Only the last one gets `reason` and `detail`."""
+    while (job := reg.get(id)).state != goal:
+        *first, last = _route(reg, job, goal)
+        # If someone else moves the job meanwhile, the way is worked out again.
+        with suppress(StaleVersion, JobFinished):
+            for event in first:
+                job = reg.send(id, event, version=job.version)
+            return reg.send(id, last, reason, detail, version=job.version)
+    return job
+
+
+def _route(reg: Registry, job: Job, goal: str) -> tuple[str, ...]:
+    spec = reg.spec(job.id)
+    spec.state(goal)
+    if job.outcome:
+        why = f" ({job.reason})" if job.reason else ""
+        raise JobFinished(f"job {job.id}: cannot become {goal}; it has ended as {job.state}{why}")
+    at = spec.start()
+    for row in reg.history(job.id)[: job.version]:
+        at = spec.step(at, row.event)
+    # An edge whose limit is used up can be as short, and would record "limit" as the reason.
+    if spec.step(at, "fail").state == goal:
+        return ("fail",)
+    if route := spec.route(at, goal):
+        return route
+    raise InvalidTransition(f"job {job.id}: no events lead from {job.state} to {goal}")

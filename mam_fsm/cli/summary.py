@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import attrs
 
+from mam_fsm.machine import clocks
 from mam_fsm.machine.wording import abridged
-from mam_fsm.registry import clocks, families, limits, listing, queries, turns
+from mam_fsm.registry import families, limits, listing, rows, turns
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import Job
-from mam_fsm.registry.rows import DamagedJob, Row, as_job
+from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_clocks
 from mam_fsm.specs import PAUSES
 from mam_fsm.usage import Usage
 
@@ -47,7 +48,7 @@ def waiting(core: Core, row: Row) -> Waiting | None:
     if row.owner is not None:
         return None
     spec = core.spec(row)
-    edges, clock = spec.table.edges[row.state], clocks.first_due(clocks.of(row))
+    edges, clock = spec.table.edges[row.state], clocks.first_due(read_clocks(row))
     events = tuple(event for event in edges if event not in _NOT_A_WAY_ON)
     needs_a_turn = bool({"continue", "inject"} & {*events})
     if (needs_a_turn or row.reason == "daily_limit") and (held := _held_by_a_limit(core, row)):
@@ -71,7 +72,7 @@ def _held_by_a_limit(core: Core, row: Row) -> Waiting | None:
     frees_at, budget = max((b.frees_at.timestamp(), n) for n, b in enumerate(spent) if b.frees_at)
     name, limit = spent[budget].name, spent[budget].limit
     # A pause ends by its own clock, which does not end the job.
-    ends_at = [c.due for c in clocks.of(row) if c.kind == "job" or row.reason not in PAUSES]
+    ends_at = [c.due for c in read_clocks(row) if c.kind == "job" or row.reason not in PAUSES]
     is_too_late = frees_at >= min(ends_at, default=math.inf)
     words = f"room under {name}={limit:g}"
     if is_too_late:
@@ -82,7 +83,7 @@ def _held_by_a_limit(core: Core, row: Row) -> Waiting | None:
 def waiting_of(core: Core, id: str) -> Waiting | None:
     """The same, by id. It is None too for a job that cannot be read."""
     try:
-        return waiting(core, core.read(queries.load, id))
+        return waiting(core, core.read(rows.load, id))
     except (DamagedJob, LookupError):
         return None
 
@@ -119,7 +120,7 @@ def report(core: Core, since: float) -> list[Line]:
     ended = live._replace(live=False, entered_after=now - since)
     lines = {}
     # Ended jobs are read last, so one that ends meanwhile is still there.
-    for row in chain(listing.rows(core, live), listing.rows(core, ended)):
+    for row in chain(listing.stored(core, live), listing.stored(core, ended)):
         try:
             lines[row.seq] = _line(core, row, now)
         except DamagedJob as error:

@@ -70,7 +70,7 @@ def limits_command(as_json: bool, **given: str | None) -> None:
     Limits(**changes)  # refuses a bad limit before a registry is created for it
     reg = open_registry() if changes else registry_or_empty()
     if changes:
-        reg.core.write(lambda tx: limits.change(tx, changes))
+        reg.core.write(limits.change, changes)
     stored = attrs.asdict(reg.limits())
     if as_json:
         say_json(stored)

@@ -17,7 +17,7 @@ from mam_fsm.delegation.briefs import Brief
 from mam_fsm.delegation.team import Team, Validator
 from mam_fsm.errors import AgentError, BadInput, SpecError
 from mam_fsm.machine import Spec
-from mam_fsm.registry import Entry, Transition, changes, creating, log, retrying, turns
+from mam_fsm.registry import Entry, Transition, changes, creating, log, turns
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.running.adapters import as_base_agent
@@ -216,7 +216,7 @@ class Delegation(Program):
         core, row = visit.ownership.core, visit.row
         if "task" not in visit.job.data:
             visit.add_data(task=self._task)
-        logs = (core.read(log.entries, old) for old in core.read(retrying.earlier_tries, row))
+        logs = (core.read(log.entries, old) for old in core.read(creating.earlier_tries, row))
         if objections := next(filter(None, map(briefs.last_objections, logs)), None):
             memo = {"objections": [fit(t, _OBJECTIONS_KEPT // len(objections)) for t in objections]}
             held = (visit.ownership.token, row.version)

@@ -28,7 +28,7 @@ from mam_fsm.governor.tables import Scratch, Tables
 from mam_fsm.machine import Spec
 from mam_fsm.machine.gates import Budget, not_before
 from mam_fsm.numbers import check_count, check_seconds
-from mam_fsm.registry import Registry, changes, creating, limits, queries, receipts, stored_specs
+from mam_fsm.registry import Registry, changes, creating, limits, receipts, rows, stored_specs
 from mam_fsm.registry.store import Tx, install, is_installed
 
 T = TypeVar("T")
@@ -131,7 +131,7 @@ class Governor:
         after = 0
         if limit is not None and self._is_installed():
             count = check_count("limit", limit)
-            after = self.registry.core.read(lambda tx: tables.place_before_last(tx, count))
+            after = self.registry.core.read(tables.place_before_last, count)
         made = (
             Decision.from_dict(record) for _, record in self._log(after) if "event" not in record
         )
@@ -321,7 +321,7 @@ def _is_up_to_date(tx: Tx, history: Tables) -> bool:
     return (
         history.has_every_spawn()
         and not history.has_times_after(tx.now)
-        and not (history.live and any(job.due_in <= 0 for job in queries.watch_all(tx)))
+        and not (history.live and any(job.due_in <= 0 for job in rows.watch_all(tx)))
         and not receipts.any_to_collect(tx)
     )
 

@@ -1,47 +1,91 @@
-"""Settling, moving and owning a stored job, inside a transaction. Written once, for every store."""
+"""How a stored job changes, inside a transaction: steps, settling, and owners.
 
+To *settle* a job is to record what has become due: its passed clocks, a lost owner, and the end of
+its parent or of a job that it needs. Every change locks the job's row and settles it first.
+
+A job is always younger than the jobs that it depends on. Rows are locked from older to younger, so
+that PostgreSQL's transactions queue and do not deadlock.
+"""
+
+import heapq
 import logging
+import math
 from typing import Any
 
 from mam_fsm.errors import JobOwned
-from mam_fsm.registry import clocks, families, inputs, queries, rules, steps, stored_specs
-from mam_fsm.registry.rows import DamagedJob, Row, read_data, read_memo
+from mam_fsm.machine import clocks
+from mam_fsm.registry import inputs, receipts, rows, rules, stored_specs
+from mam_fsm.registry import log as job_log
+from mam_fsm.registry.rows import DamagedJob, Row, clock_columns, read_clocks, read_data, read_memo
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
 
 log = logging.getLogger("mam_fsm")
 
 
+def take_step(tx: Tx, row: Row, message: Message, at: float) -> Row:
+    """Apply the rules to one message, and store the job and the step."""
+    event, new = rules.receive(row, stored_specs.load(tx, row), message, at)
+    rows.update(tx, row, new)
+    job_log.add_step(tx, event, row.state, new)
+    if new.outcome is not None:
+        receipts.fill_in(tx, new)
+    return new
+
+
+def lost_at(tx: Tx, row: Row) -> float | None:
+    return tx.lost_at(row.owner, row.lease_until) if row.owner else None
+
+
+def is_overdue(tx: Tx, row: Row) -> bool:
+    return rules.is_overdue(row, tx.now, lost_at(tx, row))
+
+
+def next_overdue(tx: Tx, row: Row) -> tuple[Message, float] | None:
+    """Return the step that a clock or a lost owner has made due, and its instant."""
+    lost = lost_at(tx, row)
+    if not rules.is_overdue(row, tx.now, lost):
+        return None
+    return rules.overdue_step(row, stored_specs.load(tx, row), lost)
+
+
+def catch_up(tx: Tx, row: Row, until: float = math.inf) -> Row:
+    """Record the job's own passed clocks and lost owner, each at its instant, up to `until`."""
+    while (due := next_overdue(tx, row)) and due[1] <= until:
+        row = take_step(tx, row, *due)
+    return row
+
+
 def needs_settling(tx: Tx, row: Row) -> bool:
     return (
-        steps.is_overdue(tx, row)
+        is_overdue(tx, row)
         or bool(row.outcome and row.has_dependents)
-        or (families.is_dependent(row) and bool(families.overdue_sources(tx)))
+        or (is_dependent(row) and bool(overdue_sources(tx)))
     )
 
 
 def settle(tx: Tx, row: Row) -> Row:
-    """Record all that has befallen a job: its clocks, its owner's loss and its family's ends.
+    """Record all that has become due for a job: its clocks, its owner's loss and its family's ends.
 
     Its row must be locked.
     """
-    # We hold a younger job's row, so waiting for an older one's could deadlock. Without waiting,
-    # the store starts the transaction again.
-    if families.is_dependent(row) and families.settle_sources(tx, tx.no_wait):
-        row = queries.load(tx, row.id)
-    return _passed_on(tx, steps.catch_up(tx, row))
+    # This transaction has locked a younger job's row, so waiting for an older job's could deadlock.
+    # With `no_wait`, the store starts the transaction again instead.
+    if is_dependent(row) and settle_sources(tx, tx.no_wait):
+        row = rows.load(tx, row.id)
+    return _passed_on(tx, catch_up(tx, row))
 
 
 def settled(tx: Tx, id: str) -> Row:
     """Lock a job's row, and bring it up to date. Every change to a job starts here."""
-    return settle(tx, queries.load(tx, id, tx.for_update))
+    return settle(tx, rows.load(tx, id, tx.for_update))
 
 
 def settle_all(tx: Tx) -> None:
     """Settle every job that needs it, passing over those that someone else is changing."""
-    for job in queries.watch_all(tx):
+    for job in rows.watch_all(tx):
         if job.due_in <= 0:
-            for row in queries.rows(tx, f"id = ?{tx.skip_locked}", job.id):
+            for row in rows.select(tx, f"id = ?{tx.skip_locked}", job.id):
                 try:
                     settle(tx, row)
                 except DamagedJob as error:
@@ -50,7 +94,7 @@ def settle_all(tx: Tx) -> None:
 
 def send(tx: Tx, row: Row, message: Message) -> Row:
     """Take a step now."""
-    return _passed_on(tx, steps.take(tx, row, message, tx.now))
+    return _passed_on(tx, take_step(tx, row, message, tx.now))
 
 
 def send_if_unowned(tx: Tx, row: Row, message: Message) -> Row:
@@ -61,21 +105,100 @@ def _passed_on(tx: Tx, row: Row) -> Row:
     if row.outcome is None or not row.has_dependents:
         return row
     # A dependent may be past another job's deadline already, and that came first.
-    families.settle_sources(tx, tx.no_wait)
+    settle_sources(tx, tx.no_wait)
     return row._replace(has_dependents=0)
+
+
+def is_dependent(row: Row) -> bool:
+    """Whether another job's end could end this one."""
+    return row.outcome is None and bool(row.parent or row.unmet)
+
+
+def tell_dependents(tx: Tx, row: Row) -> list[Row]:
+    """If this job has ended, pass that on to any depth. Return the jobs that this ended."""
+    ended = [row]
+    for source in ended:
+        if source.outcome is None or not source.has_dependents:
+            continue
+        rows.update(tx, source, source._replace(has_dependents=0))
+        for kind in ("parent", "needs"):
+            where, *params = rows.linked_to(source.seq, kind)
+            where += f" AND outcome IS NULL ORDER BY seq{tx.for_update}"
+            for dependent in rows.select(tx, where, *params):
+                try:
+                    if (told := _tell(tx, dependent, kind, source)).outcome is not None:
+                        ended.append(told)
+                except DamagedJob as error:
+                    log.warning("%s", error)
+    return ended[1:]
+
+
+def _tell(tx: Tx, row: Row, kind: str, source: Row) -> Row:
+    row = catch_up(tx, row, until=source.entered_at)
+    if row.outcome is not None:
+        return row
+    if kind == "parent":
+        message = Message(
+            "cancel", "parent_ended", f"its parent {_end_of(source)}", own_reason=True
+        )
+    elif source.outcome != "success":
+        message = dependency_failed(source)
+    else:
+        return rows.update(tx, row, row._replace(unmet=row.unmet - 1))
+    return take_step(tx, row, message, max(source.entered_at, row.entered_at))
+
+
+def dependency_failed(source: Row) -> Message:
+    return Message(
+        "fail", "dependency_failed", f"its dependency {_end_of(source)}", own_reason=True
+    )
+
+
+def _end_of(row: Row) -> str:
+    return f"{row.id} ended as {row.state}" + (f" ({row.reason})" if row.reason else "")
+
+
+def overdue_sources(tx: Tx) -> list[str]:
+    """The jobs that need settling, and on which others depend."""
+    return [job.id for job in rows.watch_depended_on(tx) if job.due_in <= 0]
+
+
+def settle_sources(tx: Tx, lock: str) -> list[Row]:
+    """Settle those jobs, and tell their dependents. Return every job that this moved.
+
+    Their steps are taken in order of time, so the history is as if someone had watched throughout.
+    """
+    moved: dict[str, Row] = {}
+    due = [(-math.inf, id) for id in sorted(overdue_sources(tx))]
+    while due:
+        at, id = heapq.heappop(due)
+        try:
+            for row in rows.select(tx, f"id = ?{lock}", id):
+                # The first time round, each job only finds its place in the order.
+                if at > -math.inf and (step := next_overdue(tx, row)):
+                    row = moved[id] = take_step(tx, row, *step)
+                if later := next_overdue(tx, row):
+                    heapq.heappush(due, (later[1], id))
+                elif row.outcome and row.entered_at > at:
+                    heapq.heappush(due, (row.entered_at, id))
+                else:
+                    moved |= {job.id: job for job in tell_dependents(tx, row)}
+        except DamagedJob as error:
+            log.warning("%s", error)
+    return list(moved.values())
 
 
 def beat(tx: Tx, row: Row, owner: str | None = None, version: int | None = None) -> Row:
     """Restart the heartbeat, if the job still has this owner and version, where those are given."""
     rules.check_held(row, "beat", owner, version)
-    running = clocks.after_beat(clocks.of(row), stored_specs.load(tx, row), tx.now)
-    deadline_at, all_clocks = clocks.as_columns(running)
-    return steps.update(tx, row, row._replace(deadline_at=deadline_at, clocks=all_clocks))
+    running = clocks.after_beat(read_clocks(row), stored_specs.load(tx, row), tx.now)
+    deadline_at, all_clocks = clock_columns(running)
+    return rows.update(tx, row, row._replace(deadline_at=deadline_at, clocks=all_clocks))
 
 
 def set_owner(tx: Tx, row: Row, owner: str | None) -> Row:
     new = row._replace(owner=owner, lease_until=tx.lease_until() if owner else None, reserved=0)
-    return steps.update(tx, row, new)
+    return rows.update(tx, row, new)
 
 
 def own(tx: Tx, row: Row, owner: str) -> Row:
@@ -98,10 +221,10 @@ def check_unowned(row: Row) -> None:
 def add_memo(tx: Tx, row: Row, owner: str, version: int, memo: dict[str, Any]) -> Row:
     """Merge into a job's memo, if the job still has this owner and version."""
     rules.check_held(row, "add to its memo", owner, version)
-    return steps.update(tx, row, row._replace(memo=inputs.merge_data(read_memo(row), memo)))
+    return rows.update(tx, row, row._replace(memo=inputs.merge_data(read_memo(row), memo)))
 
 
 def add_data(tx: Tx, row: Row, owner: str, version: int, data: dict[str, Any]) -> Row:
     """Merge into a job's data with no step, if the job still has this owner and version."""
     rules.check_held(row, "add to its data", owner, version)
-    return steps.update(tx, row, row._replace(data=inputs.merge_data(read_data(row), data)))
+    return rows.update(tx, row, row._replace(data=inputs.merge_data(read_data(row), data)))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from mam_fsm.machine import Spec
-from mam_fsm.registry import changes, queries, stored_specs
+from mam_fsm.registry import changes, rows, stored_specs
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry.rows import DamagedJob, Row, read_data
 from mam_fsm.registry.schema import WAITING
@@ -52,7 +52,7 @@ def page(tx: Tx, wanted: Wanted, after: Row | None) -> list[Row]:
 
 def held_by_needs(tx: Tx) -> list[Row]:
     """Return the unowned jobs that wait for other jobs to succeed."""
-    return queries.rows(tx, "owner IS NULL AND deadline_at IS NOT NULL AND unmet > 0")
+    return rows.select(tx, "owner IS NULL AND deadline_at IS NOT NULL AND unmet > 0")
 
 
 def _queue(tx: Tx, key: str, head: Row, after: Row | None) -> Iterator[Row]:
@@ -68,12 +68,12 @@ def _queue(tx: Tx, key: str, head: Row, after: Row | None) -> Iterator[Row]:
 
 def _first(tx: Tx, where: str, *params: object) -> list[Row]:
     in_index_order = "ORDER BY spec || state, priority DESC, seq LIMIT 1"
-    return queries.rows(tx, f"{WAITING} AND {where} {in_index_order}", *params)
+    return rows.select(tx, f"{WAITING} AND {where} {in_index_order}", *params)
 
 
 def take(tx: Tx, owner: str, seen: Row, note: str | None = None) -> Row | None:
     """Own a job that was seen waiting, unless it has since been moved or taken."""
-    for row in queries.rows(tx, f"seq = ? AND {WAITING}{tx.skip_locked}", seen.seq):
+    for row in rows.select(tx, f"seq = ? AND {WAITING}{tx.skip_locked}", seen.seq):
         try:
             row = changes.settle(tx, row)
             read_data(row)

@@ -1,6 +1,7 @@
-"""The core under every public face: it holds the transactions, and settles what they touch.
+"""The boundary of a registry: every transaction starts here.
 
-`Registry`, `Scope`, the runner, `aio`, the governor and the command all come through here.
+The layers above hold no SQL about jobs. They pass a *named operation*, a function of one of this
+package's modules, to `read`, `write` or `change`: `core.change(id, log.add, "note", text)`.
 """
 
 import logging
@@ -21,12 +22,10 @@ from mam_fsm.errors import (
 from mam_fsm.machine import Spec
 from mam_fsm.registry import (
     changes,
-    families,
     inputs,
     limits,
     passwords,
-    queries,
-    steps,
+    rows,
     stored_specs,
 )
 from mam_fsm.registry.location import open_store
@@ -47,6 +46,8 @@ _REFUSALS = (InvalidTransition, JobOwned, JobExists, BadInput, AgentError)
 
 
 class Core:
+    """An open store, with its watcher and its mirror. `Registry` is the public face of one."""
+
     def __init__(
         self, where: Path | str, clock: Callable[[], float] | None, lease: float, mirror: bool
     ) -> None:
@@ -137,8 +138,8 @@ class Core:
         inputs.check_id(id)
 
         def read(tx: Tx) -> Row | None:
-            row = queries.load(tx, id)
-            if steps.is_overdue(tx, row):
+            row = rows.load(tx, id)
+            if changes.is_overdue(tx, row):
                 stored_specs.load(tx, row)  # slow the first time, so not under the lock
             return None if changes.needs_settling(tx, row) else row
 
@@ -154,9 +155,9 @@ class Core:
     def settle_all(self) -> list[Row]:
         """Settle every job, and return those that this moved."""
         moved: dict[str, Row] = {}
-        due = [job.id for job in self.read(queries.watch_all) if job.due_in <= 0]
-        if due and self.read(families.overdue_sources):
-            related = self.write(lambda tx: families.settle_sources(tx, tx.for_update))
+        due = [job.id for job in self.read(rows.watch_all) if job.due_in <= 0]
+        if due and self.read(changes.overdue_sources):
+            related = self.write(lambda tx: changes.settle_sources(tx, tx.for_update))
             moved = {row.id: row for row in related}
         # One commit for each job, so that others get their turn and a crash loses nothing.
         for id in due:

@@ -1,5 +1,6 @@
-"""Creating a job, and tying it to its parent, its dependencies and its origin."""
+"""Creating a job or a retry, and tying it to its parent, its dependencies and its origin."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
@@ -7,11 +8,11 @@ import attrs
 import orjson
 
 from mam_fsm import inside
-from mam_fsm.errors import BadInput, JobExists, JobFinished, JobNotFound
-from mam_fsm.machine import Spec
-from mam_fsm.registry import changes, clocks, families, inputs, queries, rules, steps, stored_specs
+from mam_fsm.errors import BadInput, InvalidTransition, JobExists, JobFinished, JobNotFound
+from mam_fsm.machine import Spec, clocks
+from mam_fsm.registry import changes, families, inputs, rows, rules, stored_specs
 from mam_fsm.registry.location import is_same
-from mam_fsm.registry.rows import Row
+from mam_fsm.registry.rows import Row, clock_columns, read_data
 from mam_fsm.registry.schema import placeholders
 from mam_fsm.registry.store import Tx
 
@@ -69,7 +70,7 @@ class NewJob:
 def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
     parent, needed, origin = _relatives(tx, new)
     start, now = new.spec.start(), tx.now
-    deadline_at, all_clocks = clocks.as_columns(clocks.on_entering(new.spec, start.state, now))
+    deadline_at, all_clocks = clock_columns(clocks.on_entering(new.spec, start.state, now))
     owner = None if start.outcome else owner
     is_spawned = origin is not None and (new.in_agents_turn or origin.depth > 0)
     row = Row(
@@ -118,7 +119,7 @@ def _relatives(tx: Tx, new: NewJob) -> tuple[Row | None, list[Row], Row | None]:
     seqs = {}
     for id in {*new.needs, *filter(None, [origin_id])}:
         try:
-            seqs[id] = queries.load(tx, id).seq
+            seqs[id] = rows.load(tx, id).seq
         except JobNotFound:
             if id == new.parent or id in new.needs:
                 role = "be its parent" if id == new.parent else "be needed"
@@ -150,10 +151,10 @@ def _link(
             sql = "INSERT INTO links (source, kind, job) VALUES (?, ?, ?)"
             tx.execute(sql, (source.seq, kind, row.seq))
             if kind != "origin" and source.outcome is None:
-                steps.update(tx, source, source._replace(has_dependents=1))
+                rows.update(tx, source, source._replace(has_dependents=1))
     failed = [job for job in needed if job.outcome not in (None, "success")]
     if failed and row.outcome is None:
-        return changes.send(tx, row, families.dependency_failed(failed[0]))
+        return changes.send(tx, row, changes.dependency_failed(failed[0]))
     return row
 
 
@@ -190,3 +191,62 @@ def existing(tx: Tx, new: NewJob) -> Row | None:
 
 def is_another(row: Row, difference: str) -> JobExists:
     return JobExists(f"job {row.id} exists already, and {difference}; choose another id")
+
+
+def retry(tx: Tx, row: Row) -> Row:
+    """Create the retry of a job whose row is locked."""
+    cannot = f"job {row.id}: cannot retry it"
+    if row.outcome in (None, "success"):
+        raise InvalidTransition(f"{cannot}; it {'succeeded' if row.outcome else 'is still live'}")
+    if row.retried_as:
+        raise JobExists(f"{cannot} twice; its retry is {row.retried_as}")
+    needed = _sources(tx, row, "needs")
+    if pruned := set(orjson.loads(row.needs or "[]")) - {job.id for job in needed}:
+        raise InvalidTransition(
+            f"{cannot}; it needs {min(pruned)}, which was pruned, so create both again"
+        )
+    needed = [_latest_try(tx, job) for job in needed]
+    if failed := [job.id for job in needed if job.outcome not in (None, "success")]:
+        raise InvalidTransition(f"{cannot} yet; it needs {failed[0]}, so retry that first")
+    parents = [_latest_try(tx, job) for job in _sources(tx, row, "parent")]
+
+    read_data(row)  # raises for a damaged job, whose retry could not be read either
+    new = NewJob(
+        stored_specs.load(tx, row),
+        _unused_id(tx, row.id),
+        row.data,
+        parent=next((job.id for job in parents if job.outcome is None), None),
+        needs=tuple(job.id for job in needed),
+        origin=next((job.id for job in _sources(tx, row, "origin")), None),
+        replaces=row,
+    )
+    made = create(tx, new)
+    rows.update(tx, row, row._replace(retried_as=made.id))
+    return made
+
+
+def earlier_tries(tx: Tx, row: Row) -> list[Row]:
+    """Return the job that this one retries, the job that that one retries, and so on."""
+    found = [row]
+    for later in found:
+        found += _sources(tx, later, "retry")
+    return found[1:]
+
+
+def _sources(tx: Tx, row: Row, kind: str) -> list[Row]:
+    where = "seq IN (SELECT source FROM links WHERE job = ? AND kind = ?) ORDER BY seq"
+    return rows.select(tx, where, row.seq, kind)
+
+
+def _latest_try(tx: Tx, row: Row) -> Row:
+    while later := rows.select(tx, *rows.linked_to(row.seq, "retry")):
+        row = later[0]
+    return row
+
+
+def _unused_id(tx: Tx, id: str) -> str:
+    """Return `parser-r1` for `parser`, and then `parser-r2`: the names that a governor knows."""
+    stem, number = re.sub(r"-r\d+\Z", "", id)[:120], 1
+    while tx.query("SELECT 1 FROM jobs WHERE id = ?", (f"{stem}-r{number}",)):
+        number += 1
+    return f"{stem}-r{number}"

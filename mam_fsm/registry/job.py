@@ -6,11 +6,11 @@ from typing import Any, Literal, Self
 import attrs
 
 from mam_fsm.errors import MamError
+from mam_fsm.machine.clocks import ClockKind
 from mam_fsm.machine.parts import Outcome
 from mam_fsm.text import one_line
 from mam_fsm.usage import Usage
 
-ClockKind = Literal["job", "group", "state", "heartbeat"]
 EntryKind = Literal[
     "step", "note", "turn", "delivery", "saved", "report", "fault", "usage", "refusal"
 ]

@@ -10,7 +10,7 @@ from mam_fsm import inside
 from mam_fsm.errors import AgentError, BadInput, RegistryError
 from mam_fsm.machine.gates import Budget, Use, not_before, sliding_window, stop_if_spent, walk
 from mam_fsm.numbers import check_count, check_number
-from mam_fsm.registry import log, queries, steps
+from mam_fsm.registry import log, rows
 from mam_fsm.registry.rows import Row, as_job
 from mam_fsm.registry.store import Tx
 from mam_fsm.specs import ADMISSION
@@ -71,7 +71,7 @@ def change(tx: Tx, changes: Mapping[str, Any]) -> None:
 def refuse_inside_turn(tx: Tx, action: str) -> None:
     """Raise if the calling code is inside a turn of one of this registry's jobs."""
     for id in inside.jobs_in_turn():
-        if queries.rows(tx, "id = ?", id):
+        if rows.select(tx, "id = ?", id):
             raise BadInput(f"cannot {action} from inside a turn of job {id}; a person must do that")
 
 
@@ -128,7 +128,7 @@ def _add_to_job(tx: Tx, row: Row, usage: Usage, unreported_turns: int) -> Row:
     stored = orjson.loads(row.usage or "{}")
     unreported_turns += stored.pop("unreported_turns", 0)
     total = attrs.asdict(Usage(**stored) + usage) | {"unreported_turns": unreported_turns}
-    return steps.update(tx, row, row._replace(usage=orjson.dumps(total).decode()))
+    return rows.update(tx, row, row._replace(usage=orjson.dumps(total).decode()))
 
 
 def limits_money(tx: Tx) -> bool:
@@ -224,15 +224,15 @@ def _last_day(tx: Tx, column: str, total: float, limit: float) -> Use:
         # Nothing frees a limit of 0, but it may be raised, so it is worth asking again tomorrow.
         return min(found[0][0], tx.now) if found else tx.now
 
-    # A sum of many costs is a hair off, and must not let a turn through at exactly the limit.
-    slack = _HAIR if column == "usd" else 0
+    # A sum of many costs has rounding errors, and must not let a turn through at exactly the limit.
+    slack = _EPSILON if column == "usd" else 0
     use = sliding_window(
         tx.now, DAY, limit - slack, total=total, total_at=total_at, time_past=time_past
     )
     return Use(_rounded(use.amount), use.frees_at)
 
 
-_HAIR = 4e-10
+_EPSILON = 4e-10
 
 
 def _rounded(amount: float) -> float:

@@ -4,13 +4,13 @@ import logging
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from mam_fsm.errors import JobNotFound
 from mam_fsm.numbers import check_count, check_seconds
-from mam_fsm.registry import inputs, queries
+from mam_fsm.registry import inputs, rows
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import Job
-from mam_fsm.registry.queries import Selection
 from mam_fsm.registry.rows import DamagedJob, Row, as_job
 from mam_fsm.registry.store import Tx
 from mam_fsm.text import MIB
@@ -19,6 +19,54 @@ log = logging.getLogger("mam_fsm")
 
 #: A page holds about this much text at the most.
 _PAGE_SIZE = 2 * MIB
+
+
+_LIVENESS = {
+    None: "1 = 1",
+    # Put this way, it reads the live jobs alone, however many have ended.
+    True: """seq IN (
+        SELECT seq FROM jobs WHERE owner IS NULL AND deadline_at IS NOT NULL
+        UNION ALL SELECT seq FROM jobs WHERE owner IS NOT NULL
+    )""",
+    False: "outcome IS NOT NULL",
+}
+
+
+class Selection(NamedTuple):
+    """Which jobs to list. Times are epoch seconds, and jobs are named by `seq`."""
+
+    state: str | None = None
+    live: bool | None = None
+    created_by: float | None = None
+    created_after: float | None = None
+    entered_after: float | None = None
+    parent: int | None = None
+    after: int | None = None
+    before: int | None = None
+    newest_first: bool = False
+
+    def past(self, seq: int | None) -> "Selection":
+        """The rest of the list, beyond one job."""
+        return self._replace(before=seq) if self.newest_first else self._replace(after=seq)
+
+    def sql(self, limit: int | None = None) -> tuple[str, list[object]]:
+        """Return what follows WHERE, and its parameters."""
+        conditions = {
+            "state = ?": self.state,
+            "created_at <= ?": self.created_by,
+            "created_at > ?": self.created_after,
+            "entered_at > ?": self.entered_after,
+            "seq IN (SELECT job FROM links WHERE source = ? AND kind = 'parent')": self.parent,
+            "seq > ?": self.after,
+            "seq < ?": self.before,
+        }
+        given = {sql: value for sql, value in conditions.items() if value is not None}
+        sql = f"{' AND '.join([_LIVENESS[self.live], *given])} ORDER BY seq"
+        if self.newest_first:
+            sql += " DESC"
+        if limit is not None:
+            sql += f" LIMIT {limit:d}"
+        return sql, list(given.values())
 
 
 def select(
@@ -38,7 +86,7 @@ def select(
             return None if seconds is None else tx.now - check_seconds(name, seconds)
 
         def seq_of(id: str | None) -> int | None:
-            return None if id is None else queries.load(tx, inputs.check_id(id)).seq
+            return None if id is None else rows.load(tx, inputs.check_id(id)).seq
 
         return Selection(
             state=inputs.as_text(state, inputs.DETAIL_LIMIT),
@@ -65,13 +113,13 @@ def oldest_first(core: Core, chosen: Selection, limit: int | None) -> Selection:
 
 def jobs(core: Core, chosen: Selection, limit: int | None = None) -> Iterator[Job]:
     """Yield the chosen jobs. A damaged one is logged by name and left out."""
-    return readable(rows(core, chosen, limit))
+    return readable(stored(core, chosen, limit))
 
 
-def rows(core: Core, chosen: Selection, limit: int | None = None) -> Iterator[Row]:
+def stored(core: Core, chosen: Selection, limit: int | None = None) -> Iterator[Row]:
     left = math.inf if limit is None else check_count("limit", limit)
     while left:
-        page, now = core.read(partial(_page, chosen, int(min(left, queries.BATCH))))
+        page, now = core.read(partial(_page, chosen, int(min(left, rows.BATCH))))
         if not page:
             return
         left, chosen = left - len(page), chosen.past(page[-1].seq)
@@ -97,7 +145,7 @@ def _page(chosen: Selection, most: int, tx: Tx) -> tuple[list[Row], float]:
         count, total = count + 1, total + size
         if total > _PAGE_SIZE:
             break
-    return queries.rows(tx, chosen.sql(count)[0], *params), tx.now
+    return rows.select(tx, chosen.sql(count)[0], *params), tx.now
 
 
 def readable(found: Iterable[Row]) -> Iterator[Job]:

@@ -7,8 +7,7 @@ import orjson
 
 from mam_fsm.registry import inputs
 from mam_fsm.registry.job import Entry, EntryKind, Transition
-from mam_fsm.registry.queries import BATCH
-from mam_fsm.registry.rows import Row, damaged, moment
+from mam_fsm.registry.rows import BATCH, Row, damaged, moment
 from mam_fsm.registry.store import Tx
 
 

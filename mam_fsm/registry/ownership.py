@@ -40,7 +40,7 @@ class Ownership:
         self.last_seen: Row | None = None
         #: What the job's row holds as its owner.
         self.token = ""
-        #: The lock or lease that shows others that we are alive.
+        #: The lock or lease that shows other processes that this owner is alive.
         self.sign_of_life: Owner | None = None
         #: How many turns workers have been given under this ownership.
         self.worker_turns = 0
@@ -88,6 +88,10 @@ class Ownership:
         elif self.phase is Phase.NEW:
             self.phase = Phase.OWNING
         return self.last_seen is not None
+
+    def share(self, row: Row) -> None:
+        """Act for the owner that a job has already, which is a process that started this one."""
+        self.take(lambda _tx, _owner: row)
 
     def refresh(self) -> Row:
         """Read the job again, unless it has been seen to end."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from mam_fsm.numbers import check_seconds
-from mam_fsm.registry import queries
+from mam_fsm.registry import rows
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.limits import DAY
 from mam_fsm.registry.rows import Row
@@ -54,7 +54,7 @@ def prune(core: Core, older_than: float) -> Iterator[Row]:
 
 def _delete_some(before: float, after: int, tx: Tx) -> list[Row]:
     where = f"seq > ? AND outcome IS NOT NULL AND entered_at <= ? AND {_IS_UNUSED} ORDER BY seq"
-    found = queries.rows(tx, f"{where} LIMIT ?{tx.skip_locked}", after, before, before, _AT_ONCE)
+    found = rows.select(tx, f"{where} LIMIT ?{tx.skip_locked}", after, before, before, _AT_ONCE)
     if seqs := [row.seq for row in found]:
         for table, column in (
             *((table, "job") for table in _TABLES_BY_JOB),

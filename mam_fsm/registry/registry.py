@@ -10,12 +10,11 @@ import attrs
 
 from mam_fsm.errors import BadInput, WaitTimeout
 from mam_fsm.files import StrPath
-from mam_fsm.machine import Spec
+from mam_fsm.machine import Spec, clocks
 from mam_fsm.numbers import check_seconds
 from mam_fsm.registry import (
     changes,
     claiming,
-    clocks,
     creating,
     families,
     inputs,
@@ -23,8 +22,7 @@ from mam_fsm.registry import (
     listing,
     log,
     pruning,
-    queries,
-    retrying,
+    rows,
     waits,
 )
 from mam_fsm.registry.core import Core
@@ -33,7 +31,7 @@ from mam_fsm.registry.job import Clock, Entry, Job, Note, Transition
 from mam_fsm.registry.limits import Limits
 from mam_fsm.registry.limits import change as _change_limits
 from mam_fsm.registry.location import resolve
-from mam_fsm.registry.rows import as_job, moment
+from mam_fsm.registry.rows import as_job, moment, read_clocks
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.scope import BaseScope
 from mam_fsm.usage import Usage
@@ -87,7 +85,11 @@ class Registry:
         parent: str | None = None,
         needs: Iterable[str] = (),
     ) -> Scope:
-        """Create a job and own it. With `adopt`, an unowned job that waits under `id` is taken."""
+        """Create a job and own it, in a `with`. Leaving the block ends the job.
+
+        The arguments are those of `create`. With `adopt`, an unowned job that has this `id` and is
+        still in its initial state is taken, in place of a new one.
+        """
         new = NewJob.of(spec, id, data, parent, needs).made_here(self.location)
         take = creating.adopt if adopt else creating.create
         return self._ours(Scope(self.core, lambda tx, owner: take(tx, new, owner)))
@@ -102,6 +104,7 @@ class Registry:
     def claim(self, timeout: float | None = None, *, spec: Spec | str | None = None) -> Scope:
         """Own the oldest unowned job in its initial state. Entering waits for one.
 
+        After `timeout` seconds with none, entering raises `WaitTimeout`.
         With `spec`, only a job whose spec has that name.
         """
         if not isinstance(spec, Spec | str | None):
@@ -131,14 +134,19 @@ class Registry:
     ) -> Job:
         """Create an unowned job. Only its clocks bound it.
 
-        It is cancelled when its `parent` ends, and starts once all that it `needs` have succeeded.
+        Args:
+            spec: The job's table; by default `job_lifecycle()`.
+            id: The job's name; by default a random one.
+            data: JSON to keep with the job, up to 1 MiB.
+            parent: The job whose end cancels this one.
+            needs: The jobs that must succeed before this one starts.
         """
         new = NewJob.of(spec, id, data, parent, needs).made_here(self.location)
-        return as_job(self.core.attempt(lambda tx: creating.create(tx, new)))
+        return as_job(self.core.attempt(creating.create, new))
 
     def retry(self, id: str) -> Job:
         """Create a job that does again what this one failed to do. No job is retried twice."""
-        return as_job(self.core.change(id, retrying.retry))
+        return as_job(self.core.change(id, creating.retry))
 
     def send(
         self,
@@ -151,9 +159,16 @@ class Registry:
         *,
         within: float | None = None,
     ) -> Job:
-        """Take a step, from any process. With `version`, only if the job is still there.
+        """Take a step, from any process, and return the job after it.
 
-        With `within`, the state that is entered times out after that many seconds at the latest.
+        Args:
+            id: The job to move.
+            event: The edge to take. One that the job's state lacks raises `InvalidTransition`.
+            reason: Why, in a word.
+            detail: The rest of the story.
+            data: Merged into the job's data, by key.
+            version: Raise `StaleVersion` unless the job is still at this version.
+            within: The state that is entered times out after this many seconds at the latest.
         """
         return as_job(self.core.step(id, Message.of(event, reason, detail, data, version, within)))
 
@@ -162,12 +177,13 @@ class Registry:
     ) -> Job:
         """End a job with `cancel`, or with `fail` if its state has no `cancel`.
 
+        `reason` and `detail` are as in `send`.
         With `tree`, also every job that was made from it, even if it has ended itself.
         """
         if not tree:
             return self.send(id, "cancel", reason, detail)
         message = Message.of("cancel", reason, detail)
-        self.core.change(id, lambda tx, row: families.close_tree(tx, row, message))
+        self.core.change(id, families.close_tree, message)
         return self.get(id)
 
     def beat(self, id: str) -> Job:
@@ -176,7 +192,7 @@ class Registry:
 
     def note(self, id: str, text: str) -> None:
         """Keep a remark in a job's log. The job does not change."""
-        self.core.change(id, lambda tx, row: log.add(tx, row, "note", text))
+        self.core.change(id, log.add, "note", text)
 
     def spend(self, id: str, usage: Usage) -> Job:
         """Count tokens and money against a job, live or ended, and the limits. It is not a step."""
@@ -190,9 +206,10 @@ class Registry:
         """Store limits for every process that uses this registry. A turn can only lower them."""
         if not isinstance(limits, Limits):
             raise BadInput(f"limits must be a Limits, not {limits!r:.80}")
-        self.core.write(partial(_change_limits, changes=attrs.asdict(limits)))
+        self.core.write(_change_limits, attrs.asdict(limits))
 
     def get(self, id: str) -> Job:
+        """Return the job as it is now, or raise `JobNotFound`."""
         row = self.core.current(id)
         if self.core.mirror:
             self.core.mirror.repair(row)
@@ -201,25 +218,25 @@ class Registry:
     def spec(self, id: str) -> Spec:
         """The spec that was stored with a job."""
         inputs.check_id(id)
-        return self.core.spec(self.core.read(lambda tx: queries.load(tx, id)))
+        return self.core.spec(self.core.read(rows.load, id))
 
     def clocks(self, id: str) -> list[Clock]:
         """The clocks that run for a job, outermost first. An ended job has none."""
         row = self.core.current(id)
         return [
             Clock(c.kind, c.name, clocks.event_of(c, self.core.spec(row)), moment(c.due))
-            for c in ([] if row.outcome else clocks.of(row))
+            for c in ([] if row.outcome else read_clocks(row))
         ]
 
     def log(self, id: str) -> list[Entry]:
         """All that happened to a job, in order: steps, notes, turns, reports and usage."""
         row = self.core.current(id)
-        return self.core.read(lambda tx: log.entries(tx, row))
+        return self.core.read(log.entries, row)
 
     def history(self, id: str) -> list[Transition]:
         """The steps in a job's log."""
         row = self.core.current(id)
-        return self.core.read(lambda tx: log.steps(tx, row))
+        return self.core.read(log.steps, row)
 
     def notes(self, id: str) -> list[Note]:
         """The remarks in a job's log, and the places where reports were expected."""
@@ -237,9 +254,17 @@ class Registry:
         newest_first: bool = False,
         parent: str | None = None,
     ) -> list[Job]:
-        """List jobs in order of creation. For the next page, give the last one's id as `after`.
+        """List jobs in order of creation. A damaged job is logged by name and left out.
 
-        Ages are seconds since creation. A damaged job is logged by name and left out.
+        Args:
+            state: Only jobs in this state.
+            live: Only jobs that have not ended, or with False only those that have.
+            older_than: Only jobs that were created at least this many seconds ago.
+            newer_than: Only jobs that were created less than this many seconds ago.
+            limit: The most jobs to return.
+            after: The id of the last job on the page before.
+            newest_first: Reverse the order.
+            parent: Only the children of this job.
         """
         chosen = listing.select(
             self.core, state, live, older_than, newer_than, after, newest_first, parent
@@ -263,15 +288,18 @@ class Registry:
         return listing.jobs(self.core, chosen)
 
     def wait(self, id: str, timeout: float | None = None) -> Job:
-        """Return the job once it has ended, well or badly. `WaitTimeout` leaves it untouched."""
+        """Return the job once it has ended, well or badly.
+
+        After `timeout` seconds it raises `WaitTimeout`, and leaves the job untouched.
+        """
         return self.wait_any([id], timeout)
 
     def wait_any(self, ids: Iterable[str], timeout: float | None = None) -> Job:
-        """Return the first of these jobs to end."""
+        """Return the first of these jobs to end, or raise `WaitTimeout` after `timeout` seconds."""
         return self.core.watcher.wait(waits.for_any(self.core, ids, timeout))
 
     def wait_all(self, ids: Iterable[str], timeout: float | None = None) -> list[Job]:
-        """Return these jobs, in this order, once all have ended."""
+        """Return these jobs, in this order, once all have ended. `timeout` is as in `wait`."""
         return self.core.watcher.wait(waits.for_all(self.core, ids, timeout))
 
     def follow(

@@ -1,13 +1,17 @@
-"""A job as it is stored, and as callers see it."""
+"""A job as it is stored: its `Row`, reading and updating rows, and turning one into a `Job`."""
 
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import orjson
 
-from mam_fsm.errors import RegistryError
+from mam_fsm.errors import JobNotFound, RegistryError
+from mam_fsm.machine.clocks import Running, first_due
 from mam_fsm.machine.parts import Outcome
 from mam_fsm.registry.job import Job
+from mam_fsm.registry.schema import placeholders
+from mam_fsm.registry.store import Tx
 from mam_fsm.usage import Usage
 
 
@@ -84,6 +88,24 @@ def read_data(row: Row) -> dict[str, Any]:
     return data
 
 
+def read_clocks(row: Row) -> list[Running]:
+    """Return a live job's clocks, outermost first."""
+    if not isinstance(row.deadline_at, float) or not isinstance(row.entered_at, float):
+        raise damaged(row.id, "it is live and has no deadline")
+    try:
+        stored = orjson.loads(row.clocks or "")
+        return [Running(kind, name, float(due)) for kind, name, due in stored]
+    except (TypeError, ValueError) as error:
+        raise damaged(row.id, f"its clocks cannot be read ({error})") from error
+
+
+def clock_columns(clocks: Sequence[Running]) -> tuple[float | None, str | None]:
+    """Return a row's `deadline_at` and `clocks`."""
+    if not clocks:
+        return None, None
+    return first_due(clocks).due, orjson.dumps([tuple(clock) for clock in clocks]).decode()
+
+
 def read_memo(row: Row) -> dict[str, Any]:
     return read_data(row._replace(data=row.memo or "{}"))
 
@@ -130,3 +152,95 @@ def as_job(row: Row) -> Job:
         row.retried_as,
         row.retry_of,
     )
+
+
+#: How many rows one statement takes on, so that no lock is held for long.
+BATCH = 500
+
+SELECT = f"SELECT {', '.join(Row._fields)} FROM jobs"
+
+
+def select(tx: Tx, where: str, *params: object) -> list[Row]:
+    return [Row._make(row) for row in tx.query(f"{SELECT} WHERE {where}", params)]
+
+
+def load(tx: Tx, id: str, lock: str = "") -> Row:
+    if found := select(tx, f"id = ?{lock}", id):
+        return found[0]
+    raise JobNotFound(f"no job has the id {id}")
+
+
+def update(tx: Tx, old: Row, new: Row) -> Row:
+    """Store the columns that differ."""
+    # Naming a column rewrites its indexes, whether or not its value has changed.
+    changed = {name: b for name, a, b in zip(Row._fields, old, new, strict=True) if a != b}
+    if changed:
+        sql = f"UPDATE jobs SET {' = ?, '.join(changed)} = ? WHERE seq = ?"
+        tx.execute(sql, (*changed.values(), old.seq))
+    return new
+
+
+def linked_to(source: int, kind: str) -> tuple[str, int, str]:
+    """The condition, and its parameters, for the jobs that have one kind of link to a job."""
+    return "seq IN (SELECT job FROM links WHERE source = ? AND kind = ?)", source, kind
+
+
+class Progress(NamedTuple):
+    """What changes when a job is moved, changes hands, or is let go by a dependency."""
+
+    version: int
+    owner: str | None
+    unmet: int
+
+    @classmethod
+    def of(cls, row: Row) -> "Progress":
+        return cls(row.version, row.owner, row.unmet)
+
+
+class Watched(NamedTuple):
+    """What a watcher needs to know of a job."""
+
+    id: str
+    progress: Progress
+    #: Seconds until it needs settling; 0 or less means now.
+    due_in: float
+    #: Whether another job's end could end it.
+    is_dependent: bool
+
+
+def watch_named(tx: Tx, ids: Collection[str]) -> list[Watched]:
+    """Look at those of these jobs that are live."""
+    listed, found = list(ids), []
+    for start in range(0, len(listed), BATCH):
+        batch = listed[start : start + BATCH]
+        found += _watch(tx, f"outcome IS NULL AND id IN {placeholders(batch)}", *batch)
+    return found
+
+
+def watch_all(tx: Tx, within: float = 0) -> list[Watched]:
+    """Look at every job that could need settling within some seconds."""
+    due = _watch(tx, "outcome IS NULL AND owner IS NULL AND deadline_at <= ?", tx.now + within)
+    return due + _watch(tx, "outcome IS NULL AND owner IS NOT NULL") + _watch(tx, _ENDED_UNTOLD)
+
+
+def watch_depended_on(tx: Tx, within: float = 0) -> list[Watched]:
+    """The same, for the jobs that have children, or that others need."""
+    due = _watch(tx, f"{_DEPENDED_ON} IS NULL AND deadline_at <= ?", tx.now + within)
+    return due + _watch(tx, f"{_DEPENDED_ON} IS NOT NULL") + _watch(tx, _ENDED_UNTOLD)
+
+
+_DEPENDED_ON = "has_dependents = 1 AND owner"
+# A job that has just ended has yet to tell its dependents.
+_ENDED_UNTOLD = f"{_DEPENDED_ON} IS NULL AND deadline_at IS NULL"
+
+
+def _watch(tx: Tx, where: str, *params: object) -> list[Watched]:
+    sql = "SELECT id, version, owner, unmet, lease_until, deadline_at, parent FROM jobs WHERE "
+    found = []
+    for id, version, owner, unmet, lease_until, deadline_at, parent in tx.query(
+        sql + where, params
+    ):
+        lost = owner is not None and tx.lost_at(owner, lease_until) is not None
+        due_in = deadline_at - tx.now if isinstance(deadline_at, float) and not lost else 0
+        found.append(Watched(id, Progress(version, owner, unmet), due_in, bool(parent or unmet)))
+    return found

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import orjson
 
 from mam_fsm.errors import BadInput, InvalidTransition, JobFinished, SpecError, StaleVersion
-from mam_fsm.machine import Spec, graph
+from mam_fsm.machine import Spec, clocks, graph
 from mam_fsm.machine.parts import Outcome, targets
 from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
-from mam_fsm.registry import clocks, inputs
-from mam_fsm.registry.rows import Row, damaged, read_data
+from mam_fsm.registry import inputs
+from mam_fsm.registry.rows import Row, clock_columns, damaged, read_clocks, read_data
+from mam_fsm.specs import APPROVALS
 from mam_fsm.text import duration
 
 #: A cycle that only a clock ends could otherwise fill the disk before that clock runs out.
@@ -19,7 +20,7 @@ MAX_STEPS = 100_000
 
 
 class Message(NamedTuple):
-    """An event on its way to a job, with all that comes with it made fit to store."""
+    """An event for a job, with its reason, detail and data already checked and cut to size."""
 
     event: str
     reason: str | None = None
@@ -112,8 +113,8 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
     elif not reason and move.outcome not in (None, "success"):
         reason = "cancelled" if message.event == "cancel" else move.event
 
-    running = clocks.on_entering(spec, move.state, now, clocks.of(row), message.within)
-    deadline_at, all_clocks = clocks.as_columns(running)
+    running = clocks.on_entering(spec, move.state, now, read_clocks(row), message.within)
+    deadline_at, all_clocks = clock_columns(running)
     stays_owned = move.outcome is None and move.state not in message.unowned_in
     return move.event, row._replace(
         state=move.state,
@@ -159,7 +160,7 @@ def _checked_move(row: Row, spec: Spec, message: Message) -> _Move:
     except (SpecError, ValueError, TypeError) as error:
         raise damaged(row.id, error) from error
     cannot = f'job {row.id}: cannot "{message.event}"'
-    if message.from_its_agent and (move.outcome == "success" or move.event == "approve"):
+    if message.from_its_agent and (move.outcome == "success" or move.event in APPROVALS):
         raise InvalidTransition(
             f'{cannot} from inside its own agent\'s turn; report "done" and let the turn end'
         )
@@ -185,7 +186,7 @@ def is_overdue(row: Row, now: float, lost_at: float | None) -> bool:
 
 def overdue_step(row: Row, spec: Spec, lost_at: float | None) -> tuple[Message, float]:
     """Return the next step of a job that is overdue, and the instant that it belongs to."""
-    clock = clocks.first_due(clocks.of(row))
+    clock = clocks.first_due(read_clocks(row))
     if row.state not in spec.table.edges:
         raise damaged(row.id, f"its spec has no state {row.state!r:.80}")
     if lost_at is not None:

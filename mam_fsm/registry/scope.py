@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Generic, Never, Self, TypeVar, cast
 
 import attrs
 
@@ -19,72 +19,45 @@ from mam_fsm.registry.store import Tx
 from mam_fsm.registry.watcher import Wait
 from mam_fsm.usage import Usage
 
+T = TypeVar("T")
+
+
+class _Field(Generic[T]):
+    """A read-only attribute that gives the `Job` field of the same name."""
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, scope: "JobFields", _owner: type) -> T:
+        return cast(T, self if scope is None else getattr(scope._job(), self._name))  # noqa: SLF001
+
+    def __set__(self, _scope: object, _value: Never) -> None:
+        raise AttributeError(f"a job's {self._name} cannot be set")
+
 
 class JobFields:
-    """A job's fields, for the scopes that stand for one."""
+    """A job's fields, for the scopes that stand for one. `Job` says what each is."""
+
+    id = _Field[str]()
+    state = _Field[str]()
+    outcome = _Field[Outcome | None]()
+    reason = _Field[str | None]()
+    detail = _Field[str | None]()
+    data = _Field[dict[str, Any]]()
+    version = _Field[int]()
+    created_at = _Field[datetime]()
+    entered_at = _Field[datetime]()
+    deadline_at = _Field[datetime | None]()
+    owned = _Field[bool]()
+    parent = _Field[str | None]()
+    needs = _Field[tuple[str, ...]]()
+    origin = _Field[str | None]()
+    usage = _Field[Usage]()
+    retried_as = _Field[str | None]()
+    retry_of = _Field[str | None]()
 
     def _job(self) -> Job:
         raise NotImplementedError
-
-    @property
-    def id(self) -> str:
-        return self._job().id
-
-    @property
-    def state(self) -> str:
-        return self._job().state
-
-    @property
-    def outcome(self) -> Outcome | None:
-        return self._job().outcome
-
-    @property
-    def reason(self) -> str | None:
-        return self._job().reason
-
-    @property
-    def detail(self) -> str | None:
-        return self._job().detail
-
-    @property
-    def data(self) -> dict[str, Any]:
-        return self._job().data
-
-    @property
-    def version(self) -> int:
-        return self._job().version
-
-    @property
-    def created_at(self) -> datetime:
-        return self._job().created_at
-
-    @property
-    def entered_at(self) -> datetime:
-        return self._job().entered_at
-
-    @property
-    def deadline_at(self) -> datetime | None:
-        return self._job().deadline_at
-
-    @property
-    def owned(self) -> bool:
-        return self._job().owned
-
-    @property
-    def parent(self) -> str | None:
-        return self._job().parent
-
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return self._job().needs
-
-    @property
-    def origin(self) -> str | None:
-        return self._job().origin
-
-    @property
-    def usage(self) -> Usage:
-        return self._job().usage
 
     def check(self) -> Job:
         """Return the job if it succeeded, and raise `JobFailed` otherwise."""
@@ -111,11 +84,13 @@ class BaseScope(JobFields):
         self._chose_its_end = False
 
     @property
-    def id(self) -> str:
+    def id(self) -> str:  # type: ignore[override]
+        """The job's id. Unlike the other fields, it costs no read of the registry."""
         return self.ownership.row.id
 
     @property
     def spec(self) -> Spec:
+        """The spec that is stored with the job."""
         return self.ownership.core.spec(self.ownership.row)
 
     def get(self) -> Job:
@@ -134,7 +109,7 @@ class BaseScope(JobFields):
         *,
         within: float | None = None,
     ) -> Job:
-        """Take a step. It is on disk when this returns."""
+        """Take a step, with the arguments of `Registry.send`. It is on disk when this returns."""
         row = self.ownership.send(Message.of(event, reason, detail, data, version, within))
         self._chose_its_end = bool(row.outcome) and (row.reason != "limit" or reason == "limit")
         return as_job(row)

@@ -7,7 +7,7 @@ on after its job's owner has died, as a pane does. Such a turn is *open* until i
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from mam_fsm.registry import changes, limits, log, queries, rules
+from mam_fsm.registry import changes, limits, log, rows, rules
 from mam_fsm.registry.rows import Row
 from mam_fsm.registry.schema import WAITING
 from mam_fsm.registry.store import Tx
@@ -97,7 +97,7 @@ def jobs_at(tx: Tx, address: str) -> list[str]:
 
 def waiting_with_open_turn(tx: Tx) -> list[Row]:
     """Return the jobs that wait for an owner in the middle of a turn, oldest first."""
-    return queries.rows(tx, f"seq IN (SELECT job FROM open_turns) AND {WAITING} ORDER BY seq")
+    return rows.select(tx, f"seq IN (SELECT job FROM open_turns) AND {WAITING} ORDER BY seq")
 
 
 def unowned_seats(tx: Tx) -> list[tuple[str, str]]:

@@ -15,9 +15,8 @@ import attrs
 from mam_fsm.errors import WaitTimeout
 from mam_fsm.locks import holding
 from mam_fsm.numbers import check_seconds
-from mam_fsm.registry import queries
-from mam_fsm.registry.queries import Progress
-from mam_fsm.registry.rows import Row
+from mam_fsm.registry import rows
+from mam_fsm.registry.rows import Progress, Row
 from mam_fsm.registry.store import Store
 from mam_fsm.text import duration
 
@@ -151,12 +150,12 @@ class Watcher:
         """Settle what is due and wake who should know. Return the next pause, and the owners."""
         started = time.thread_time()
         named = {id for subscriber in subscribers for id in subscriber.jobs or ()}
-        live = self._store.read(lambda tx: queries.watch_named(tx, named)) if named else []
+        live = self._store.read(lambda tx: rows.watch_named(tx, named)) if named else []
         progress = {job.id: job.progress for job in live}
         if any(subscriber.jobs is None for subscriber in subscribers):
-            live += self._store.read(lambda tx: queries.watch_all(tx, POLL))
+            live += self._store.read(lambda tx: rows.watch_all(tx, POLL))
         elif any(job.is_dependent for job in live):
-            live += self._store.read(lambda tx: queries.watch_depended_on(tx, POLL))
+            live += self._store.read(lambda tx: rows.watch_depended_on(tx, POLL))
 
         ended, stuck = named - progress.keys(), set()
         pause = min([POLL, *(job.due_in for job in live if job.due_in > 0)])

@@ -113,7 +113,7 @@ def _create_or_resume(
     if row.outcome is None and (obstacle := program.obstacle(core, row)):
         raise JobOwned(f"job {row.id} {obstacle}")
     if is_callers:
-        ownership.take(lambda _tx, _owner: row)
+        ownership.share(row)
     elif row.outcome is None and row.state not in program.waits:
         ownership.take(partial(changes.own_if_unmoved, seen=row))
     return program, row

@@ -11,8 +11,7 @@ from mam_fsm.numbers import MAX_DEADLINE
 from mam_fsm.registry import Transition, log, rules
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.ownership import Ownership, Phase, interrupted_by, is_interruption
-from mam_fsm.registry.queries import Progress
-from mam_fsm.registry.rows import Row
+from mam_fsm.registry.rows import Progress, Row
 from mam_fsm.registry.rules import Message
 from mam_fsm.running.handlers import Action, Program, event_of
 from mam_fsm.running.runtime import Flag, Runtime, exiting_if_forked

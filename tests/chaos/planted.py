@@ -6,7 +6,8 @@ Each is put in place before the clients are forked, so they run a library that r
 from unittest.mock import patch
 
 from mam_fsm.governor.tables import Tables
-from mam_fsm.registry import changes, clocks, families, limits, migrations, rules
+from mam_fsm.machine import clocks
+from mam_fsm.registry import changes, limits, migrations, rules
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.sqlite import processes
 from mam_fsm.running.turn_records import Past
@@ -14,7 +15,7 @@ from tests.chaos import nights, scenarios
 
 _send, _is_overdue = changes.send, rules.is_overdue
 _owners_send = Ownership.send
-_on_entering, _tell = clocks.on_entering, families._tell
+_on_entering, _tell = clocks.on_entering, changes._tell
 
 
 def _late_overdue(row, now, lost_at):
@@ -113,7 +114,7 @@ BUGS = {
     ),
     "a parent's end does not reach its children": (
         "family_broken",
-        patch.object(families, "_tell", _tell_no_child),
+        patch.object(changes, "_tell", _tell_no_child),
         nights.runner_kills,
     ),
     "a turn is not counted": (

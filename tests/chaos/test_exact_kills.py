@@ -34,16 +34,16 @@ def test_owner_killed_right_after_taking_a_job_loses_it(reg, location, way):
 def test_reader_killed_halfway_through_50_orphans_leaves_the_rest_to_the_next(reg, location):
     reader = """
         import itertools, os, sys, mam_fsm
-        from mam_fsm.registry import steps
+        from mam_fsm.registry import changes
 
-        def die_in_the_26th_transaction(tx, *step, send=steps.take, count=itertools.count(1)):
+        def die_in_the_26th_step(tx, *step, send=changes.take_step, count=itertools.count(1)):
             row = send(tx, *step)
             if next(count) == 26:
                 tx.query("SELECT 1")
                 os.kill(os.getpid(), 9)
             return row
 
-        steps.take = die_in_the_26th_transaction
+        changes.take_step = die_in_the_26th_step
         mam_fsm.Registry(sys.argv[1]).jobs()
     """
     die_owning(location, "job", 50)

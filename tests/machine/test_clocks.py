@@ -9,8 +9,7 @@ from contextlib import suppress
 import pytest
 
 from mam_fsm import InvalidTransition, Registry, Spec, verify
-from mam_fsm.machine import bound
-from mam_fsm.registry import clocks
+from mam_fsm.machine import bound, clocks
 from tests.machine.explorer import Explorer
 from tests.machine.generated import timed_spec
 from tests.machine.samples import replay

@@ -30,7 +30,7 @@ TARGETS = {
         tests=["tests/machine", "-k", f"not ({SLOW_PROOFS})"],
     ),
     "registry": Target(
-        sources=[f"mam_fsm/registry/{name}.py" for name in ("rules", "steps", "changes")],
+        sources=[f"mam_fsm/registry/{name}.py" for name in ("rules", "changes")],
         tests=REGISTRY_TESTS,
     ),
     "scopes": Target(
@@ -38,7 +38,7 @@ TARGETS = {
         tests=REGISTRY_TESTS,
     ),
     "clocks": Target(
-        sources=["mam_fsm/registry/clocks.py"],
+        sources=["mam_fsm/machine/clocks.py"],
         tests=["tests/registry/test_clocks.py", "-k", f"not ({SLOW})"],
     ),
     "runner": Target(

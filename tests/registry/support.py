@@ -3,7 +3,7 @@
 import pytest
 
 from mam_fsm import Edge, Spec, State
-from mam_fsm.registry import claiming, queries
+from mam_fsm.registry import claiming, rows
 
 #: Its `timeout` and `fail` have used up their limits from the start, and it has no `cancel`.
 SPENT = Spec(
@@ -36,4 +36,4 @@ def is_queued(reg):
 
 def stored(reg, id):
     """The row as it is, unsettled."""
-    return reg.core.read(lambda tx: queries.load(tx, id))
+    return reg.core.read(lambda tx: rows.load(tx, id))

@@ -20,7 +20,7 @@ from mam_fsm import (
     job_lifecycle,
     unattended_lifecycle,
 )
-from mam_fsm.registry import claiming, creating, queries, steps
+from mam_fsm.registry import changes, claiming, creating, rows
 from mam_fsm.registry.rules import Message
 from mam_fsm.testing import ScriptedAgent
 from tests.properties.families import assert_family_rules
@@ -303,7 +303,9 @@ def test_reading_a_family_writes_only_to_pass_on_an_end(timed, monkeypatch):
     assert writes == []
 
     # Release 0.2 stores an end without passing it on.
-    timed.core.write(lambda tx: steps.take(tx, queries.load(tx, "j"), Message("cancel"), tx.now))
+    timed.core.write(
+        lambda tx: changes.take_step(tx, rows.load(tx, "j"), Message("cancel"), tx.now)
+    )
     timed.get("j")
     assert stored(timed, "child").reason == "parent_ended"
 

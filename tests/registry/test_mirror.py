@@ -84,7 +84,7 @@ def test_log_torn_at_any_byte_is_made_whole(tmp_path):
 
 
 def test_removed_file_and_damaged_mark_are_repaired(tmp_path, monkeypatch):
-    monkeypatch.setattr("mam_fsm.registry.queries.BATCH", 2)
+    monkeypatch.setattr("mam_fsm.registry.rows.BATCH", 2)
     reg = Registry(tmp_path, mirror=True)
     ids = [reg.cancel(reg.create().id).id for _ in range(5)]
     for id in ids:

@@ -20,7 +20,7 @@ from mam_fsm import (
     StaleVersion,
     State,
 )
-from mam_fsm.registry import queries, receipts
+from mam_fsm.registry import receipts, rows
 from tests.properties.owners import die
 from tests.registry.support import is_queued
 from tests.support import interrupted
@@ -49,7 +49,7 @@ def stored(reg, id):
     """Every column of a job, its history and its receipt, but for what names the job."""
 
     def read(tx):
-        seq = queries.load(tx, id).seq
+        seq = rows.load(tx, id).seq
         [job] = tx.query("SELECT * FROM jobs WHERE seq = ?", (seq,))
         history = tx.query("SELECT * FROM history WHERE job = ? ORDER BY seq", (seq,))
         [receipt] = tx.query("SELECT * FROM receipts WHERE job_id = ?", (id,))
@@ -74,7 +74,7 @@ def test_an_owners_steps_store_what_anothers_would(timed, location, clock, last)
 
 def test_a_new_owned_job_is_stored_as_a_waiting_one_that_is_then_owned(reg):
     def timeless(id):
-        row = reg.core.read(lambda tx: queries.load(tx, id))
+        row = reg.core.read(lambda tx: rows.load(tx, id))
         assert row.created_at == row.entered_at == row.deadline_at - 60
         assert row.lease_until is None or 15 <= row.lease_until - row.entered_at < 60
         return row[2:7], row[12:]

@@ -4,7 +4,7 @@ import threading
 from contextlib import ExitStack, suppress
 
 from mam_fsm import BadInput, InvalidTransition, JobFailed, RegistryError, StaleVersion
-from mam_fsm.registry import changes, creating, queries
+from mam_fsm.registry import changes, creating, rows
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rules import Message
 from tests.machine.samples import PIPELINE
@@ -90,7 +90,7 @@ def test_a_job_is_released_only_by_its_owner_and_at_the_version_given(timed):
 def test_a_script_acts_with_the_token_of_the_owner_that_runs_it(timed):
     with timed.job(id="j") as job:
         script = Ownership(timed.core)
-        script.take(lambda tx, token: queries.load(tx, "j"))
+        script.take(lambda tx, token: rows.load(tx, "j"))
         assert (script.token, script.is_shared) == (job.ownership.token, True)
         script.walk_away()
         job.send("cancel")

@@ -3,7 +3,7 @@
 import pytest
 
 from mam_fsm import Registry
-from mam_fsm.registry import queries
+from mam_fsm.registry import rows
 from tests.support import until
 
 ENDED = 10_000
@@ -13,8 +13,8 @@ def use(reg):
     cursor, job = reg.cursor(), reg.create()
     with reg.claim(timeout=0) as owned:
         reg.core.store._pool.use(reg.core.store._leases._renew)
-        reg.core.read(lambda tx: queries.watch_named(tx, [job.id, "another"]))
-        reg.core.read(queries.watch_depended_on)
+        reg.core.read(lambda tx: rows.watch_named(tx, [job.id, "another"]))
+        reg.core.read(rows.watch_depended_on)
         reg.note(job.id, "a note")
         owned.send("inject"), owned.send("fail")
     reg.notes(job.id), reg.history(job.id), reg.sweep()

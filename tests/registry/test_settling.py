@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from mam_fsm import Edge, JobFinished, Registry, RegistryError, Spec, State, job_lifecycle, verify
-from mam_fsm.registry import changes, queries
+from mam_fsm.registry import changes, rows
 from tests.properties.owners import die
 from tests.registry.support import SPENT, stored
 from tests.support import python, until
@@ -171,9 +171,7 @@ def test_lease_that_ran_out_before_the_deadline_comes_first_however_late_anyone_
 
     def settle(tx):
         tx.lost_at = lambda owner, lease_until: lease_until
-        return changes.settle(
-            tx, queries.load(tx, "j")._replace(owner="me", lease_until=start + 15)
-        )
+        return changes.settle(tx, rows.load(tx, "j")._replace(owner="me", lease_until=start + 15))
 
     row = timed.core.write(settle)
     assert (row.reason, row.entered_at) == ("owner_lost", start + 15)

@@ -115,7 +115,7 @@ def test_stream_of_one_job_ends_with_it(reg, pool):
 
 
 def test_stream_reads_past_one_batch(reg, monkeypatch):
-    monkeypatch.setattr("mam_fsm.registry.queries.BATCH", 2)
+    monkeypatch.setattr("mam_fsm.registry.rows.BATCH", 2)
     ids = [reg.cancel(reg.create().id).id for _ in range(5)]
     assert [step.job_id for step in reg.follow(timeout=0)] == ids
     assert reg.prune(0) == 5

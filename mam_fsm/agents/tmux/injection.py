@@ -20,7 +20,7 @@ from mam_fsm.agents.tmux.pastes import Message, compose, is_leftover
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch, foreground_pid
 from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import AgentError
-from mam_fsm.registry import clocks
+from mam_fsm.machine import clocks
 from mam_fsm.specs import injection
 from mam_fsm.text import duration, one_line
 

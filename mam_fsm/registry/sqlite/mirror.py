@@ -15,7 +15,7 @@ from mam_fsm import locks
 from mam_fsm.errors import JobNotFound, RegistryError
 from mam_fsm.files import open_private, replace_file, restrict, sync
 from mam_fsm.registry import log as job_log
-from mam_fsm.registry import queries
+from mam_fsm.registry import rows
 from mam_fsm.registry.job import Transition
 from mam_fsm.registry.rows import DamagedJob, Row, as_job
 from mam_fsm.registry.schema import check_format
@@ -119,8 +119,8 @@ class Mirror:
             created, moved = self._news(job, last_job, cursor, last_cursor)
             self._copy({id for _, id in created} | {step.job_id for step in moved})
             self._append(moved)
-            job = created[-1][0] if len(created) == queries.BATCH else last_job
-            cursor = moved[-1].cursor if len(moved) == queries.BATCH else last_cursor
+            job = created[-1][0] if len(created) == rows.BATCH else last_job
+            cursor = moved[-1].cursor if len(moved) == rows.BATCH else last_cursor
             mark = {"format": FORMAT, "job": job, "cursor": cursor}
             replace_file(self._mark, orjson.dumps(mark), durable=False)
 
@@ -128,7 +128,7 @@ class Mirror:
         self, job: int, last_job: int, cursor: int, last_cursor: int
     ) -> tuple[list[tuple[int, str]], list[Transition]]:
         sql = "SELECT seq, id FROM jobs WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT ?"
-        created = self._store.read(lambda tx: tx.query(sql, (job, last_job, queries.BATCH)))
+        created = self._store.read(lambda tx: tx.query(sql, (job, last_job, rows.BATCH)))
         return created, self._store.read(lambda tx: job_log.steps_between(tx, cursor, last_cursor))
 
     def _copy(self, ids: Iterable[str]) -> None:
@@ -141,7 +141,7 @@ class Mirror:
                 log.warning("%s", error)
 
     def _load(self, id: str) -> Row:
-        return self._store.read(lambda tx: queries.load(tx, id))
+        return self._store.read(lambda tx: rows.load(tx, id))
 
     def _append(self, steps: list[Transition]) -> None:
         with open(self._folder / "events.log", "a+b", opener=open_private) as file:

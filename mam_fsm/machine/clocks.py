@@ -1,31 +1,20 @@
-"""The clocks that run for a live job. Pure: the caller brings the time."""
+"""The clocks that run during a spec's live states. The caller brings the time."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import orjson
+from mam_fsm.machine.spec import Spec
 
-from mam_fsm.machine import Spec
-from mam_fsm.registry.job import ClockKind
-from mam_fsm.registry.rows import Row, damaged
+ClockKind = Literal["job", "group", "state", "heartbeat"]
 
 
 class Running(NamedTuple):
+    """A clock that has been started."""
+
     kind: ClockKind
-    #: The spec's, group's or state's.
+    #: The name of the spec, group or state that the clock belongs to.
     name: str
     due: float
-
-
-def of(row: Row) -> list[Running]:
-    """Return a live job's clocks, outermost first."""
-    if not isinstance(row.deadline_at, float) or not isinstance(row.entered_at, float):
-        raise damaged(row.id, "it is live and has no deadline")
-    try:
-        stored = orjson.loads(row.clocks or "")
-        return [Running(kind, name, float(due)) for kind, name, due in stored]
-    except (TypeError, ValueError) as error:
-        raise damaged(row.id, f"its clocks cannot be read ({error})") from error
 
 
 def on_entering(
@@ -68,10 +57,3 @@ def event_of(clock: Running, spec: Spec) -> str:
     if clock.kind == "group":
         return spec.table.groups[clock.name].event
     return "fail" if clock.kind == "job" else "timeout"
-
-
-def as_columns(clocks: Sequence[Running]) -> tuple[float | None, str | None]:
-    """Return a row's `deadline_at` and `clocks`."""
-    if not clocks:
-        return None, None
-    return first_due(clocks).due, orjson.dumps([tuple(clock) for clock in clocks]).decode()
