@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from mam_fsm import BadInput, MamError, Registry, RegistryError
-from mam_fsm.registry.postgres import address
+from mam_fsm.registry.postgres.connection import parse_url
 from tests.postgres import PASSWORD, Cluster
 from tests.support import python
 
@@ -228,5 +228,5 @@ def test_a_malformed_url_is_refused_and_not_quoted(url, tmp_path, monkeypatch):
     ],
 )
 def test_a_url_is_read_as_libpq_reads_it(url, password, name):
-    parsed = address.parse(url)
+    parsed = parse_url(url)
     assert (parsed.params["password"], parsed.name) == (password, name)

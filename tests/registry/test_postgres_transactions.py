@@ -8,7 +8,7 @@ import pytest
 
 from mam_fsm import JobFailed, JobFinished, Registry, RegistryBusy, RegistryError, job_lifecycle
 from mam_fsm.registry import changes, watcher
-from mam_fsm.registry.postgres import faults, pool
+from mam_fsm.registry.postgres import pool
 from mam_fsm.registry.postgres.connection import Connection
 from tests.support import python, until
 
@@ -125,7 +125,7 @@ def test_a_deadlock_is_tried_again(location):
 
 
 def test_a_row_that_a_stranger_holds_is_reported_as_busy(location, db, monkeypatch):
-    monkeypatch.setattr(faults, "BUSY_TIMEOUT", 0.2)
+    monkeypatch.setattr(pool, "BUSY_TIMEOUT", 0.2)
     reg = Registry(location, lease=3)
     job = reg.create()
     with db.transaction():

@@ -1,7 +1,8 @@
-"""One connection, which runs a batch of statements in one round trip and under a time limit.
+"""Connecting to PostgreSQL: the URL, and a connection that runs batches under a time limit.
 
-It drives psycopg's `pq` layer itself. A cursor has no time limit, so it would wait for ever on a
-server that is frozen while its kernel still answers.
+psycopg connects and decodes rows, but statements are sent through its `pq` layer. Its cursors have
+no time limit, so they would wait for ever on a frozen server whose kernel still answers. Its
+cursors and pipeline also double the client's CPU time for each step.
 """
 
 import math
@@ -9,36 +10,112 @@ import os
 import re
 import select
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
+import attrs
 import psycopg
+from psycopg.adapt import Transformer
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
+from psycopg.types.numeric import FloatLoader
 
-from mam_fsm.errors import RegistryError
-from mam_fsm.registry.postgres.address import Address
-from mam_fsm.registry.postgres.faults import Disconnected, Fault, Refused, Unreachable
+from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.registry.store import Statement
-from mam_fsm.text import duration, one_line
+from mam_fsm.text import duration, one_line, printable
+
+# As in libpq, the user and the password end at the first @, unless a / comes before it.
+_URL = re.compile(r"postgresql://(?P<login>[^@/]*@)?(?P<place>[^?]*)\??(?P<query>.*)", re.DOTALL)
+_SCHEMA = re.compile(r"(?!pg_)[a-z_][a-z0-9_]{0,62}")
 
 _MOST_PREPARED = 200
-_BACKEND = "SELECT pg_backend_pid()"
+_BACKEND_PID = "SELECT pg_backend_pid()"
 _SYNC, _FATAL = ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR
 _IDLE, _UNKNOWN = TransactionStatus.IDLE, TransactionStatus.UNKNOWN
-
-#: By type oid: bool; int8, int2, int4 and oid; float4, float8 and numeric. The rest is text.
-_LOADERS: dict[int, Callable[[bytes], object]] = {
-    16: b"t".__eq__,
-    **dict.fromkeys((20, 21, 23, 26), int),
-    **dict.fromkeys((700, 701, 1700), float),
-}
 
 _COMMIT_DURABLY = """
     SELECT set_config('synchronous_commit', 'on', false)
     WHERE current_setting('synchronous_commit') = 'off'"""
+
+
+class Fault(Exception):
+    """A failure that `Retries` either tries again or turns into a `RegistryError`."""
+
+
+class Unreachable(Fault):
+    """No connection could be made."""
+
+
+class Disconnected(Fault):
+    """The connection broke or fell silent. What was sent may have run, or may yet."""
+
+
+class Refused(Fault):
+    """The server answered a statement with an error, after it had run `done` of the batch."""
+
+    def __init__(self, cause: str, sqlstate: str, done: int = 0) -> None:
+        super().__init__(cause)
+        self.sqlstate = sqlstate
+        self.done = done
+
+
+@attrs.frozen
+class Address:
+    """Where a registry is."""
+
+    #: The URL without its password, fit to print.
+    name: str
+    schema: str
+    #: For libpq, with the password.
+    params: dict[str, str] = attrs.field(repr=False)
+
+
+def parse_url(url: str) -> Address:
+    """Read a URL. An error never quotes it, since any part of a bad URL may be a password."""
+    parts = _URL.fullmatch(url)
+    if parts is None or "@" in parts["place"] + parts["query"]:
+        raise _malformed("it has an @ or a / out of place")
+    login = parts["login"] or ""
+    if "?" in login.partition(":")[0] or re.search(r"[?&]\w*password=", login):
+        raise _malformed("it has an @ among its parameters")
+
+    schema, others = None, []
+    for pair in filter(None, parts["query"].split("&")):
+        if pair.startswith("schema="):
+            schema = unquote(pair.removeprefix("schema="))
+        else:
+            others.append(pair)
+    if schema is not None and not _SCHEMA.fullmatch(schema):
+        raise BadInput(
+            "the schema in a PostgreSQL URL must be 1 to 63 lower-case letters, digits and _, "
+            "and not start with a digit or pg_"
+        )
+
+    params = _libpq_params(f"postgresql://{login}{parts['place']}?{'&'.join(others)}")
+    if not re.fullmatch(r"[0-9,]*", params.get("port", "")):
+        raise _malformed("its port is not a number")
+    user = f"{params['user']}@" if "user" in params else ""
+    query = f"?schema={schema}" if schema else ""
+    name = printable(f"postgresql://{user}{parts['place']}{query}")
+    return Address(name, schema or "mam_fsm", params)
+
+
+def _libpq_params(url: str) -> dict[str, str]:
+    # libpq's own error quotes the URL, so it must not become the context of ours.
+    with suppress(psycopg.Error, UnicodeError):
+        return {key: str(value) for key, value in conninfo_to_dict(url).items()}
+    raise _malformed("it has an unknown parameter, a space, or a stray %, = or [")
+
+
+def _malformed(cause: str) -> BadInput:
+    return BadInput(
+        f"cannot read the PostgreSQL URL: {cause}. Write postgresql://user:password@host:port/"
+        "database?schema=name, and percent-encode @ / ? & = % and spaces inside a part (@ is %40)"
+    )
 
 
 def _settings(schema: str, limit: float) -> dict[str, object]:
@@ -47,7 +124,7 @@ def _settings(schema: str, limit: float) -> dict[str, object]:
         "search_path": f'"{schema}"',
         "default_transaction_isolation": "read committed",
         "extra_float_digits": 3,
-        # A wait for a lock is answered before we would take its silence for a lost connection.
+        # Half the limit, so that a wait for a lock is never mistaken for a lost connection.
         "lock_timeout": round(limit * 500),
         "idle_in_transaction_session_timeout": round(limit * 1000),
         "statement_timeout": 60_000,
@@ -77,15 +154,21 @@ class _Driver(psycopg.Connection[Any]):
 
 
 class Connection:
-    """For one thread at a time. Any fault or interruption closes it, which rolls back."""
+    """A connection for one thread at a time. A fault or Ctrl-C closes it, which rolls back.
+
+    `limit` is how long the server may be silent, in seconds. A probe changes no settings: it only
+    helps another connection to detect a pooler.
+    """
 
     def __init__(self, address: Address, limit: float, *, is_probe: bool = False) -> None:
         #: Its row in `sessions`, and how many commits it has tried.
         self.session, self.commits = os.urandom(12).hex(), 0
-        #: How long the server may be silent, in seconds.
         self.limit = limit
         self._driver = _connect(_defaults(limit) | address.params | {"client_encoding": "UTF8"})
         self._pg = self._driver.pgconn
+        # The sum of a BIGINT column is a `numeric`, which would otherwise become a Decimal.
+        self._driver.adapters.register_loader("numeric", FloatLoader)
+        self._decoder = Transformer(self._driver)
         self._pid = os.getpid()
         self._prepared: dict[str, bytes] = {}
         self._running = False
@@ -94,7 +177,7 @@ class Connection:
         self._pg.enter_pipeline_mode()
         if is_probe:
             return
-        if self._is_shared(address):
+        if self._is_behind_transaction_pooler(address):
             self.close()
             raise RegistryError(
                 f"cannot use registry {address.name}: it is behind a pooler in transaction mode, "
@@ -105,19 +188,19 @@ class Connection:
         configure = [("SELECT set_config(?, ?, false)", setting) for setting in settings]
         self.run([*configure, (_COMMIT_DURABLY, ())])
 
-    def backend(self) -> int:
-        """The pid of the server's process that answers now. Asking leaves nothing in it."""
-        return int(self.query(_BACKEND)[0][0])
+    def backend_pid(self) -> int:
+        """The pid of the server process that answers. The query is never prepared there."""
+        return int(self.query(_BACKEND_PID)[0][0])
 
-    def _is_shared(self, address: Address) -> bool:
+    def _is_behind_transaction_pooler(self, address: Address) -> bool:
         """Say whether a pooler lends our session on the server to others between transactions."""
-        ours = {self.backend()}
+        ours = {self.backend_pid()}
         if ours == {self._pg.backend_pid}:  # a pooler makes up the pid that it tells its clients
             return False
-        # A second client that a full pool keeps waiting shows that ours is not lent.
+        # If the probe times out, the pooler is full and keeps our session for us alone.
         with suppress(Fault), closing(Connection(address, 0.5, is_probe=True)) as other:
             for _ in range(3):
-                if other.backend() in ours or self.backend() not in ours:
+                if other.backend_pid() in ours or self.backend_pid() not in ours:
                     return True
         return False
 
@@ -127,10 +210,14 @@ class Connection:
         return not self._running and self._pg.transaction_status == _IDLE
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
-        return rows(self.run([(sql, params)])[0])
+        return self.rows(self.run([(sql, params)])[0])
+
+    def rows(self, result: PGresult) -> list[Any]:
+        self._decoder.set_pgresult(result)
+        return self._decoder.load_rows(0, result.ntuples, tuple)
 
     def run(self, statements: Sequence[Statement]) -> list[PGresult]:
-        """Return a result for each statement. The first to fail stops the rest."""
+        """Return a result for each statement, in one round trip. A failure stops the rest."""
         try:
             self._running = True
             for sql, params in statements:
@@ -149,15 +236,11 @@ class Connection:
         raise Disconnected(cause)
 
     def _send(self, sql: str, params: Sequence[object]) -> None:
-        values = [None if value is None else _dump(value) for value in params] if params else []
+        values = [None if value is None else _dump(value) for value in params]
         name = self._prepared.get(sql)
         # Lists of ids come in every length, and would crowd out the statements that recur.
-        if (
-            name is None
-            and sql != _BACKEND
-            and len(values) <= 30
-            and len(self._prepared) < _MOST_PREPARED
-        ):
+        is_worth_preparing = len(values) <= 30 and sql != _BACKEND_PID
+        if name is None and is_worth_preparing and len(self._prepared) < _MOST_PREPARED:
             name = self._prepared[sql] = b"s%d" % len(self._prepared)
             self._pg.send_prepare(name, _numbered(sql))
         if name is None:
@@ -178,8 +261,8 @@ class Connection:
             elif (status := result.status) == _SYNC:
                 return results
             elif status == _FATAL:
-                raise _fault(result, results)
-            elif result.command_status:  # preparing has none
+                raise _fault(result, len(results))
+            elif result.command_status:  # the result of preparing a statement has none
                 results.append(result)
 
     def _wait(self, events: int) -> None:
@@ -205,9 +288,9 @@ class Connection:
         if self._pid == os.getpid():
             self._pg.finish()
 
-    def disown(self) -> None:
-        """In a forked child, whose copy of the socket would outlive its parent's transaction."""
-        # The descriptor's number stays taken, since libpq still believes that it is its own.
+    def drop_inherited_socket(self) -> None:
+        """Drop a forked child's copy of the socket, which would keep a dead parent's locks."""
+        # libpq will close this descriptor one day, so its number must not be given out again.
         if self._pg.transaction_status != _UNKNOWN:
             with suppress(OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
                 os.dup2(nothing.fileno(), self.fd, inheritable=False)
@@ -222,7 +305,7 @@ def _connect(params: dict[str, Any]) -> _Driver:
     raise Unreachable(cause.removeprefix("connection failed: ").removeprefix("connection is bad: "))
 
 
-def _fault(result: PGresult, done: list[PGresult]) -> Fault:
+def _fault(result: PGresult, done: int) -> Fault:
     def field(name: DiagnosticField) -> str:
         return one_line((result.error_field(name) or b"").decode(errors="replace"), 500)
 
@@ -234,6 +317,7 @@ def _fault(result: PGresult, done: list[PGresult]) -> Fault:
 
 @lru_cache(maxsize=_MOST_PREPARED)
 def _numbered(sql: str) -> bytes:
+    """Turn each `?` into `$1`, `$2` and so on."""
     numbers = iter(range(1, len(sql)))
     return re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode()
 
@@ -246,24 +330,13 @@ def _dump(value: object) -> bytes:
     return b"%d" % value if isinstance(value, int) else str(value).encode()
 
 
-def rows(result: PGresult) -> list[Any]:
-    loaders = [_LOADERS.get(result.ftype(column), bytes.decode) for column in range(result.nfields)]
-    return [
-        tuple(
-            None if (value := result.get_value(row, column)) is None else load(value)
-            for column, load in enumerate(loaders)
-        )
-        for row in range(result.ntuples)
-    ]
-
-
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
-def _disown() -> None:
+def _in_child() -> None:
     for connection in _connections:
-        connection.disown()
+        connection.drop_inherited_socket()
     _connections.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_in_child)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from mam_fsm.locks import holding
-from mam_fsm.registry.postgres.connection import Connection, rows
+from mam_fsm.registry.postgres.connection import Connection
 from mam_fsm.registry.postgres.pool import Pool
 from mam_fsm.registry.postgres.schema import CLOCK, EVICT
 from mam_fsm.registry.store import Statement
@@ -34,11 +34,13 @@ _RENEW = f"""
 
 
 class Lease:
-    def __init__(self, leases: "Leases", on_lost: Callable[[], None], good_until: float) -> None:
+    """One owner's lease. It is renewed until it is dropped, or nothing refers to it."""
+
+    def __init__(self, leases: "Leases", on_lost: Callable[[], None], expires_at: float) -> None:
         self.token = f"{os.getpid()}-{os.urandom(8).hex()}"
         self.on_lost = on_lost
-        #: Monotonic, and counted from before a renewal is sent, so it runs out before the lease.
-        self.good_until = good_until
+        #: Monotonic. It counts from before a renewal is sent, so it is earlier than the row's.
+        self.expires_at = expires_at
         self._leases = leases
 
     def drop(self) -> None:
@@ -48,29 +50,32 @@ class Lease:
 
 
 class Leases:
-    """One process's leases. Two threads run while there are any, so that the one that raises the
-    alarm is never stuck in the network."""
+    """One process's leases, each of `length` seconds, in the registry called `name`.
+
+    While there are any, one thread renews them and another reports those that have expired. The
+    first can be stuck in the network just when a lease expires.
+    """
 
     def __init__(self, name: str, connect: Callable[[], Connection], length: float) -> None:
         self._name = name
         self._length = length
-        self._own_pool = Pool(connect)
+        self._pool = Pool(connect)
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._held: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
-        #: Set to retire the threads; None while none run.
-        self._retired: threading.Event | None = None
+        #: Set to stop the threads; None while none run.
+        self._stop: threading.Event | None = None
 
     def connect(self) -> None:
         """Open the connection for renewals, so that no job starts whose lease cannot be kept."""
-        if self._retired is None:
-            self._own_pool.use(lambda connection: None)
+        if self._stop is None:
+            self._pool.use(lambda connection: None)
 
     def add(self, on_lost: Callable[[], None]) -> Lease:
         lease = Lease(self, on_lost, time.monotonic() + self._length)
 
         def hold() -> None:
-            if self._retired is None:
+            if self._stop is None:
                 self._start()
             self._held[lease.token] = lease
 
@@ -82,55 +87,56 @@ class Leases:
             holding(self._lock, lambda: self._held.pop(lease.token, None))
 
     def _start(self) -> None:
-        retired = threading.Event()
+        stop = threading.Event()
         try:
-            for name, run in (("leases", self._keep_renewing), ("alarm", self._keep_watch)):
-                threading.Thread(None, run, f"mam-fsm {name}", (retired,), daemon=True).start()
+            for name, run in (("leases", self._keep_renewing), ("alarm", self._keep_expiring)):
+                threading.Thread(None, run, f"mam-fsm {name}", (stop,), daemon=True).start()
         except BaseException:
-            retired.set()
+            stop.set()
             raise
-        self._retired = retired
+        self._stop = stop
 
-    def retire_if_idle(self) -> None:
-        def retire() -> None:
-            if self._retired and not self._held:
-                retired, self._retired = self._retired, None
-                retired.set()
+    def stop_if_idle(self) -> None:
+        def stop_threads() -> None:
+            if self._stop and not self._held:
+                stop, self._stop = self._stop, None
+                stop.set()
 
-        holding(self._lock, retire)
+        holding(self._lock, stop_threads)
 
     def _current(self) -> list[Lease]:
         with self._lock:
             return list(self._held.values())
 
-    def _keep_renewing(self, retired: threading.Event) -> None:
+    def _keep_renewing(self, stop: threading.Event) -> None:
         pause = self._length / 5
-        while not retired.wait(pause):
-            self.retire_if_idle()
-            if retired.is_set():
+        while not stop.wait(pause):
+            self.stop_if_idle()
+            if stop.is_set():
                 break
             try:
-                if missed := self._own_pool.use(self._renew):
-                    missed = self._own_pool.use(partial(self._insist, random.choice(missed)))
+                if missed := self._pool.use(self._renew):
+                    missed = self._pool.use(partial(self._lock_and_renew, random.choice(missed)))
                 renewed = not missed
             except Exception as error:
                 log.info("cannot renew every lease in %s: %s", self._name, error)
                 renewed = False
             pause = self._length / 5 if renewed else min(self._length / 20, 0.25)
-        self._own_pool.close()
+        self._pool.close()
 
     def _renew(self, connection: Connection, *first: Statement) -> list[str]:
-        """Return the owners that were missed."""
+        """Run `first`, renew every lease, and return the owners that were missed."""
         leases, sent_at = self._current(), time.monotonic()
         params = (" ".join(lease.token for lease in leases), self._length)
-        missed = {token for (token,) in rows(connection.run([*first, (_RENEW, params)])[-1])}
+        *_, result = connection.run([*first, (_RENEW, params)])
+        missed = {token for (token,) in connection.rows(result)}
         for lease in leases:
             if lease.token not in missed:
-                lease.good_until = sent_at + self._length
+                lease.expires_at = sent_at + self._length
         return list(missed)
 
-    def _insist(self, token: str, connection: Connection) -> list[str]:
-        """Queue for one row, briefly: that of a busy job may never be found unlocked."""
+    def _lock_and_renew(self, token: str, connection: Connection) -> list[str]:
+        """Wait briefly for one owner's row, since a busy job's may never be found unlocked."""
         wait = math.ceil(min(self._length / 10, connection.limit / 2) * 1000)
         return self._renew(
             connection,
@@ -139,16 +145,16 @@ class Leases:
             ("SELECT seq FROM jobs WHERE owner = ? FOR UPDATE", (token,)),
         )
 
-    def _keep_watch(self, retired: threading.Event) -> None:
-        while not retired.wait(self._raise_alarms()):
+    def _keep_expiring(self, stop: threading.Event) -> None:
+        while not stop.wait(self._expire()):
             pass
 
-    def _raise_alarms(self) -> float:
+    def _expire(self) -> float:
         """Give up the leases that have run out, and return the time until the next one could."""
         now, soonest = time.monotonic(), self._length
         for lease in self._current():
-            if lease.good_until > now:
-                soonest = min(soonest, lease.good_until - now)
+            if lease.expires_at > now:
+                soonest = min(soonest, lease.expires_at - now)
                 continue
             self.remove(lease)
             log.warning("an owner's lease in %s ran out before it could be renewed", self._name)
