@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from mam_fsm import Governor, Registry
+from mam_fsm.registry import log
 from mam_fsm.testing import FakeClock
 from tests.cli.shell import Terminal, started
 
@@ -57,13 +58,8 @@ def test_show_tells_each_state_its_time_its_report_and_the_cause(mam, two_rounds
 def test_show_points_to_a_report_that_came_late(mam, jobs, here):
     jobs.create(id="a")
     for name in ("read.md", "late.md"):
-        # As release 0.2 noted it.
-        sql, text = (
-            "INSERT INTO entries (job, at, kind, version, text) "
-            "SELECT seq, 0, 'note', 0, ? FROM jobs WHERE id = 'a'",
-            f"Report file: {here / name}",
-        )
-        jobs.core.write(lambda tx, sql=sql, text=text: tx.execute(sql, (text,)))
+        path = str(here / name)
+        jobs.core.change("a", log.add, "delivery", f"Report file: {path}", {"report": path})
     jobs.send("a", "timeout")
     assert ".md" not in mam("show", "--job", "a").out
     (here / "late.md").write_text("done")
