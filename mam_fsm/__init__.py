@@ -12,7 +12,7 @@ _HOMES = {
     ),
     "machine": "Edge Group Position Spec State",
     "machine.verifier": "Proof Violation verify",
-    "machine.diagrams": "diagram",
+    "machine.spec": "diagram",
     "usage": "Usage",
     "specs": "JobEvent JobState job_lifecycle unattended_lifecycle",
     "registry": "Clock Entry Job JobAbandoned JobFailed Limits Note Registry Scope Transition",
@@ -75,7 +75,7 @@ if TYPE_CHECKING:
     from mam_fsm.machine import Position as Position
     from mam_fsm.machine import Spec as Spec
     from mam_fsm.machine import State as State
-    from mam_fsm.machine.diagrams import diagram as diagram
+    from mam_fsm.machine.spec import diagram as diagram
     from mam_fsm.machine.verifier import Proof as Proof
     from mam_fsm.machine.verifier import Violation as Violation
     from mam_fsm.machine.verifier import verify as verify

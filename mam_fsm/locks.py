@@ -15,7 +15,7 @@ from mam_fsm.files import StrPath
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_open: "weakref.WeakSet[PrivateFile]" = weakref.WeakSet()
+_open: "weakref.WeakSet[UninheritedFile]" = weakref.WeakSet()
 #: A `fork` waits until nobody holds this.
 _no_fork = threading.RLock()
 
@@ -42,7 +42,7 @@ def without_forks(function: Callable[P, T]) -> Callable[P, T]:
     return guarded
 
 
-class PrivateFile:
+class UninheritedFile:
     """An open file that is closed in a forked child, and when nothing refers to it."""
 
     fd = -1
@@ -84,9 +84,9 @@ os.register_at_fork(
 )
 
 
-def lock(path: StrPath, timeout: float = 0) -> PrivateFile | None:
+def lock(path: StrPath, timeout: float = 0) -> UninheritedFile | None:
     """Lock a file, creating it if need be. Close the result to unlock; None means out of time."""
-    file = PrivateFile(path, os.O_RDWR | os.O_CREAT)
+    file = UninheritedFile(path, os.O_RDWR | os.O_CREAT)
     try:
         fcntl.flock(file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -100,7 +100,7 @@ def lock(path: StrPath, timeout: float = 0) -> PrivateFile | None:
     return file
 
 
-def relock(file: PrivateFile) -> bool:
+def relock(file: UninheritedFile) -> bool:
     """Lock a file that is still open from an earlier `lock`, if that takes no waiting."""
     if file.fd < 0:
         return False
@@ -111,7 +111,7 @@ def relock(file: PrivateFile) -> bool:
     return True
 
 
-def _queue(file: PrivateFile, timeout: float) -> PrivateFile | None:
+def _queue(file: UninheritedFile, timeout: float) -> UninheritedFile | None:
     """Wait in the kernel's queue, since with polling one waiter could lose every time."""
     # flock has no time limit, so a thread waits. If the caller gives up, whichever of the two
     # finishes last closes the file.
@@ -142,7 +142,7 @@ def _queue(file: PrivateFile, timeout: float) -> PrivateFile | None:
 def is_locked(path: StrPath, *, else_remove: bool = False) -> bool:
     """Say whether any process, this one too, has locked a file. `else_remove` deletes it if not."""
     try:
-        with PrivateFile(path, os.O_RDONLY) as file:
+        with UninheritedFile(path, os.O_RDONLY) as file:
             # A shared lock, so that two processes that check at once do not see each other.
             fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
             if else_remove:

@@ -1,7 +1,7 @@
 """Users' text, made fit to store and to show."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 MIB = 1 << 20
 
@@ -101,3 +101,40 @@ def parse_duration(text: str, unit: str = "s") -> float:
     if not span or len(span) > 40 or _SPAN.sub("", span):
         raise ValueError(f'"{one_line(text, 40)}" is not a time such as 90, 90s, 5m, 1h30m or 7d')
     return sum(float(number) * _UNITS[letter] for number, letter in _SPAN.findall(span))
+
+
+_SHOWN = 20
+_WIDTH = 200
+
+
+def quoted(value: object) -> str:
+    """Show a name in quotes, and any other value as Python would."""
+    if isinstance(value, str):
+        return f'"{bare(value)}"'
+    return one_line(repr(value), 80)
+
+
+def bare(name: str) -> str:
+    """Show a name on one line, with each character that cannot be seen spelled out."""
+    text = "".join(map(_visible, name[: _WIDTH + 1]))
+    return text if len(text) <= _WIDTH else text[: _WIDTH - 1] + "…"
+
+
+def _visible(character: str) -> str:
+    # The two joiners are part of Persian words and of emoji.
+    if character.isprintable() or character in ("\u200c", "\u200d"):
+        return character
+    return ascii(character)[1:-1]
+
+
+def abridged(words: Sequence[str], separator: str = ", ") -> str:
+    """Join words, leaving out the middle of a long list."""
+    if len(words) > _SHOWN:
+        half = _SHOWN // 2
+        words = [*words[:half], f"… {len(words) - _SHOWN:,} more …", *words[-half:]]
+    return separator.join(words)
+
+
+def suggestion(wrong: object, known: Collection[str]) -> str:
+    """Return the end of a message: the name that was probably meant, or else all of them."""
+    return suggest(wrong, [bare(name) for name in known])

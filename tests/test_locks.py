@@ -27,7 +27,7 @@ def test_waiter_gets_the_lock_and_one_that_gave_up_does_not_keep_it(tmp_path):
 
 
 def test_a_child_forked_while_a_file_is_collected_closes_the_locks_and_nothing_else(tmp_path):
-    collected = locks.PrivateFile(os.devnull, os.O_RDONLY)
+    collected = locks.UninheritedFile(os.devnull, os.O_RDONLY)
     with locks.lock(tmp_path / "lock") as held:
         collected.__del__()  # as far as another thread may be at the fork
         with (tmp_path / "users").open("w") as users:  # it gets the same number

@@ -22,7 +22,7 @@ from mam_fsm.agents import strays
 from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath
-from mam_fsm.locks import PrivateFile
+from mam_fsm.locks import UninheritedFile
 from mam_fsm.text import MIB, fit, one_line
 
 #: Seconds that a wait may take to return after `stop` is set. It needs under two, but a caller that
@@ -309,11 +309,11 @@ class Process:
             os.killpg(self._child.pid, number)
 
 
-def _lifeline() -> tuple[PrivateFile, int]:
+def _lifeline() -> tuple[UninheritedFile, int]:
     """Return our end of a new pipe, which no forked child keeps, and the guard's."""
     read_end, write_end = os.pipe()
     try:
-        ours = PrivateFile(f"/dev/fd/{write_end}", os.O_WRONLY)
+        ours = UninheritedFile(f"/dev/fd/{write_end}", os.O_WRONLY)
         # A daemon may have closed its standard streams, whose numbers the command needs.
         return ours, fcntl.fcntl(read_end, fcntl.F_DUPFD_CLOEXEC, 10)
     finally:

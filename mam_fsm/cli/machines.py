@@ -9,10 +9,10 @@ from mam_fsm.cli.opening import existing_registry
 from mam_fsm.cli.output import say, say_json
 from mam_fsm.errors import BadInput
 from mam_fsm.machine import Spec
-from mam_fsm.machine.diagrams import FORMATS, diagram
+from mam_fsm.machine.diagrams import FORMATS
+from mam_fsm.machine.spec import diagram
 from mam_fsm.machine.verifier import Proof, Violation, verify
-from mam_fsm.machine.wording import abridged, bare, quoted
-from mam_fsm.text import counted, duration
+from mam_fsm.text import abridged, bare, counted, duration, quoted
 
 _MOST_SHOWN = 50
 

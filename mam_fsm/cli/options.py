@@ -19,9 +19,8 @@ from mam_fsm.cli.opening import find_registry
 from mam_fsm.errors import BadInput, MamError, SpecError
 from mam_fsm.files import read_document, read_stream, read_text
 from mam_fsm.machine import Edge, Spec
-from mam_fsm.machine.wording import quoted
 from mam_fsm.specs import BUILT_IN
-from mam_fsm.text import MIB, describe, duration, one_line, parse_duration, suggest
+from mam_fsm.text import MIB, describe, duration, one_line, parse_duration, quoted, suggest
 
 if TYPE_CHECKING:
     from mam_fsm.registry import Registry

@@ -15,8 +15,7 @@ from mam_fsm.cli.layout import cell
 from mam_fsm.cli.opening import command_prefix, registry_or_empty
 from mam_fsm.cli.output import record, say_json
 from mam_fsm.cli.summary import Line
-from mam_fsm.machine.wording import abridged
-from mam_fsm.text import counted, duration
+from mam_fsm.text import abridged, counted, duration
 
 
 @click.command("report")

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import attrs
 
 from mam_fsm.machine import clocks
-from mam_fsm.machine.wording import abridged
 from mam_fsm.registry import families, limits, listing, rows, turns
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import Job
 from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_clocks
 from mam_fsm.specs import PAUSES
+from mam_fsm.text import abridged
 from mam_fsm.usage import Usage
 
 log = logging.getLogger("mam_fsm")

@@ -19,7 +19,7 @@ from mam_fsm.delegation.briefs import Brief
 from mam_fsm.delegation.standard import Delegation
 from mam_fsm.delegation.team import Commands, Team
 from mam_fsm.errors import BadInput, JobNotFound, SpecError
-from mam_fsm.locks import PrivateFile
+from mam_fsm.locks import UninheritedFile
 from mam_fsm.machine import Spec
 from mam_fsm.machine.gates import Budget
 from mam_fsm.numbers import check_count
@@ -253,7 +253,7 @@ class Crew:
             folder = next(
                 (top for top in (folder, *folder.parents) if (top / ".git").exists()), folder
             )
-            lock = until.enter_context(PrivateFile(folder, os.O_RDONLY))
+            lock = until.enter_context(UninheritedFile(folder, os.O_RDONLY))
             try:
                 fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

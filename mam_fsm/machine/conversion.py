@@ -11,7 +11,7 @@ from transitions.core import Condition, Transition
 from mam_fsm.errors import SpecError
 from mam_fsm.machine.parts import Edge, Group, State, Used, as_counts, counter_of
 from mam_fsm.machine.table import Table, not_a_state
-from mam_fsm.machine.wording import quoted, suggestion
+from mam_fsm.text import quoted, suggestion
 
 T = TypeVar("T")
 

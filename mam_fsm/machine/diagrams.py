@@ -6,17 +6,15 @@
 import re
 import subprocess
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import attrs
 
-from mam_fsm.errors import BadInput, MamError, SpecError
-from mam_fsm.machine.parts import ANY, Edge, Group, State, listed
-from mam_fsm.machine.spec import Spec
+from mam_fsm.errors import BadInput, MamError
+from mam_fsm.machine.parts import ANY, Edge, Group, State
 from mam_fsm.machine.table import Table
-from mam_fsm.machine.wording import bare, quoted, suggestion
-from mam_fsm.text import duration, one_line
+from mam_fsm.text import bare, duration, one_line, quoted, suggestion
 
 FORMATS = ("mermaid", "dot", "svg", "markdown")
 GRAPHVIZ_SECONDS = 60
@@ -31,25 +29,24 @@ _COLOURS = {
 _INK, _FAINT, _MARKED = "#1f2937", "#6b7280", "#d97706"
 
 
-def diagram(spec: Spec, format: str = "mermaid", *, path: Iterable[str] = ()) -> str:
-    """Draw `spec` in a `format`: "mermaid", "dot", "markdown", or "svg", which needs Graphviz.
+#: One step of a run: its state, its event, whether the edge's limit was used up, and the next state.
+Move = tuple[str, str, bool, str]
 
-    `path` is the events of a run from the start, which the drawing marks.
-    """
-    if not isinstance(spec, Spec):
-        raise SpecError(f"diagram needs a Spec, not {quoted(spec)}")
+
+def draw(table: Table, format: str, run: Sequence[Move] = ()) -> str:
+    """Draw a table in one of the `FORMATS`, and mark a run from its start."""
     if format not in FORMATS:
         raise BadInput(f"{quoted(format)} is not a diagram format; {suggestion(format, FORMATS)}")
     write = {"mermaid": _mermaid, "dot": _dot, "svg": _svg, "markdown": _markdown}[format]
-    return write(spec.table, _lay_out(spec, listed(path, "path")))
+    return write(table, _lay_out(table, run))
 
 
-def for_notebook(spec: Spec) -> dict[str, str]:
+def for_notebook(table: Table) -> dict[str, str]:
     """Return SVG, which every notebook shows, or Mermaid if Graphviz cannot make it."""
     try:
-        return {"image/svg+xml": diagram(spec, "svg")}
+        return {"image/svg+xml": draw(table, "svg")}
     except MamError:
-        return {"text/markdown": f"```mermaid\n{diagram(spec, 'mermaid')}```\n"}
+        return {"text/markdown": f"```mermaid\n{draw(table, 'mermaid')}```\n"}
 
 
 @attrs.frozen
@@ -75,14 +72,9 @@ class _Picture:
     shared: Mapping[str, str]
 
 
-def _lay_out(spec: Spec, path: Iterable[str]) -> _Picture:
-    """Lay out a spec, marking the run that these events make."""
-    table, at, visited = spec.table, spec.start(), [spec.initial]
-    taken: Counter[tuple[str, str, bool]] = Counter()
-    for event in path:
-        taken[at.state, event, spec.exhausted(at, event)] += 1
-        at = spec.step(at, event)
-        visited.append(at.state)
+def _lay_out(table: Table, run: Sequence[Move]) -> _Picture:
+    visited = [table.initial, *(dst for *_, dst in run)]
+    taken = Counter(move[:3] for move in run)
 
     labels: dict[tuple[str, str, bool], list[str]] = {}
     for edge, drawn_once in _edges(table):

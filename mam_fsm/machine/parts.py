@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, cast, get_args
 import attrs
 
 from mam_fsm.errors import SpecError
-from mam_fsm.machine.wording import quoted
+from mam_fsm.text import quoted
 
 T = TypeVar("T")
 

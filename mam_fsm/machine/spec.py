@@ -21,8 +21,7 @@ from mam_fsm.machine.parts import (
     plain_number,
 )
 from mam_fsm.machine.table import Table
-from mam_fsm.machine.wording import abridged, bare, quoted, suggestion
-from mam_fsm.text import parse_duration
+from mam_fsm.text import abridged, bare, parse_duration, quoted, suggestion
 
 if TYPE_CHECKING:
     from transitions import Machine
@@ -211,7 +210,24 @@ class Spec:
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         from mam_fsm.machine.diagrams import for_notebook
 
-        return for_notebook(self)
+        return for_notebook(self.table)
+
+
+def diagram(spec: Spec, format: str = "mermaid", *, path: Iterable[str] = ()) -> str:
+    """Draw `spec` in a `format`: "mermaid", "dot", "markdown", or "svg", which needs Graphviz.
+
+    `path` is the events of a run from the start, which the drawing marks.
+    """
+    from mam_fsm.machine.diagrams import draw
+
+    if not isinstance(spec, Spec):
+        raise SpecError(f"diagram needs a Spec, not {quoted(spec)}")
+    at, run = spec.start(), []
+    for event in listed(path, "path"):
+        after = spec.step(at, event)
+        run.append((at.state, event, spec.exhausted(at, event), after.state))
+        at = after
+    return draw(spec.table, format, run)
 
 
 def _part_to_dict(part: _Part) -> dict[str, Any]:

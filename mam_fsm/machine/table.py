@@ -23,9 +23,8 @@ from mam_fsm.machine.parts import (
     counter_of,
     targets,
 )
-from mam_fsm.machine.wording import abridged, quoted, suggestion
 from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
-from mam_fsm.text import is_storable
+from mam_fsm.text import abridged, is_storable, quoted, suggestion
 
 if TYPE_CHECKING:
     from transitions import Machine

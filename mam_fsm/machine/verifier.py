@@ -12,8 +12,7 @@ from mam_fsm.machine.parts import Edge, targets
 from mam_fsm.machine.routes import Routes
 from mam_fsm.machine.spec import Spec
 from mam_fsm.machine.table import Table
-from mam_fsm.machine.wording import abridged, bare, quoted
-from mam_fsm.text import duration
+from mam_fsm.text import abridged, bare, duration, quoted
 
 #: In a finding's words, the place for the name of its state. No name can hold a NUL.
 _STATE = "\0"

@@ -30,7 +30,7 @@ _UNMISTAKABLE = 12
 #: The URLs of the registries that this process has opened.
 opened: set[str] = set()
 #: This process's files and their locks, by content.
-_files: dict[str, tuple[Path, locks.PrivateFile | None]] = {}
+_files: dict[str, tuple[Path, locks.UninheritedFile | None]] = {}
 
 
 def split(url: str) -> tuple[str, dict[str, str]]:

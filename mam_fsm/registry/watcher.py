@@ -130,8 +130,9 @@ class Watcher:
                             os.read(poked, 65536)
             except Exception:
                 # Each waiter meets the fault itself when it looks, or finds that it has passed.
-                log.warning("cannot watch %s", self._store.name, exc_info=True)
-                for subscriber in self._current(poke):
+                if subscribers := self._current(poke):
+                    log.warning("cannot watch %s", self._store.name, exc_info=True)
+                for subscriber in subscribers:
                     _wake(subscriber)
                 time.sleep(POLL)
         os.close(poked)

@@ -13,13 +13,12 @@ import attrs
 
 from mam_fsm.errors import BadInput, SpecError
 from mam_fsm.machine import Spec
-from mam_fsm.machine.wording import abridged, quoted
 from mam_fsm.registry import Transition
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import Row
 from mam_fsm.running.runtime import Runtime, is_coroutine_function, not_awaited
 from mam_fsm.running.visit import WAIT, AsyncVisit, Step, Visit, VisitState, Waiting
-from mam_fsm.text import suggest
+from mam_fsm.text import abridged, quoted, suggest
 
 Answer = str | Enum | Step | None
 Handler = Callable[[Visit], Answer]

@@ -9,8 +9,8 @@ from markdown_it import MarkdownIt
 
 from mam_fsm import BadInput, InvalidTransition, MamError, SpecError, diagram, job_lifecycle
 from mam_fsm.machine import diagrams
-from mam_fsm.machine.wording import bare
 from mam_fsm.specs import BUILT_IN
+from mam_fsm.text import bare
 from tests.machine.samples import AWKWARD_NAMES, BOXED, DEPLOY, chain, machine
 
 PICTURES = Path(__file__).parent / "pictures"

@@ -20,7 +20,7 @@ log = logging.getLogger("mam_fsm")
 
 @attrs.define
 class _Hold:
-    file: locks.PrivateFile
+    file: locks.UninheritedFile
     users: int = 0
 
 
@@ -99,7 +99,7 @@ def _wait_for(key: tuple[Path, object], pane: Pane, turn: Turn) -> _Hold:
             _unlock(queue_path, queue)
 
 
-def _try_lock(path: Path) -> locks.PrivateFile | None:
+def _try_lock(path: Path) -> locks.UninheritedFile | None:
     try:
         file = locks.lock(path)
     except OSError as error:
@@ -114,7 +114,7 @@ def _try_lock(path: Path) -> locks.PrivateFile | None:
     return None
 
 
-def _unlock(path: Path, file: locks.PrivateFile) -> None:
+def _unlock(path: Path, file: locks.UninheritedFile) -> None:
     if file.fd >= 0:
         with suppress(OSError):
             path.unlink()

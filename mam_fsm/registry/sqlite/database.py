@@ -12,7 +12,7 @@ from pathlib import Path
 
 from mam_fsm.errors import RegistryError
 from mam_fsm.files import StrPath, restrict, sync_folder
-from mam_fsm.locks import PrivateFile, without_forks
+from mam_fsm.locks import UninheritedFile, without_forks
 from mam_fsm.registry import schema
 from mam_fsm.text import MIB
 
@@ -198,7 +198,7 @@ class Pin:
     def __init__(self, path: Path, inode: tuple[int, int]) -> None:
         self._path, self._inode = str(path), inode
         self.users = 0
-        self._files: dict[str, PrivateFile] = {}
+        self._files: dict[str, UninheritedFile] = {}
 
     @classmethod
     @without_forks
@@ -215,7 +215,7 @@ class Pin:
         # macOS has these locks too, but lays the request out in another order.
         if sys.platform == "linux":
             for suffix in _IN_USE.keys() - self._files.keys():
-                self._files[suffix] = PrivateFile(f"{self._path}{suffix}", os.O_RDONLY)
+                self._files[suffix] = UninheritedFile(f"{self._path}{suffix}", os.O_RDONLY)
             self._set(fcntl.F_RDLCK)
 
     def is_stale(self) -> bool:

@@ -18,7 +18,7 @@ from mam_fsm import locks
 from mam_fsm.files import restrict
 
 #: This process's locks, by path. Most steps are an owner's own, and it need not ask the kernel.
-_ours: weakref.WeakValueDictionary[str, locks.PrivateFile] = weakref.WeakValueDictionary()
+_ours: weakref.WeakValueDictionary[str, locks.UninheritedFile] = weakref.WeakValueDictionary()
 
 
 class FileOwner:
@@ -125,7 +125,7 @@ def _ring(fifo: Path) -> None:
     try:
         os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
         # Being a reader too rules out SIGPIPE, which some programs let kill them.
-        with locks.PrivateFile(fifo, os.O_RDWR | os.O_NONBLOCK) as file:
+        with locks.UninheritedFile(fifo, os.O_RDWR | os.O_NONBLOCK) as file:
             os.write(file.fd, b".")
     except OSError as error:
         if error.errno == errno.ENXIO:  # nobody reads it: its listener was killed
@@ -146,14 +146,14 @@ class FifoBell:
     def __init__(self, folder: Path, owner_folder: str) -> None:
         self._owner_folder = owner_folder
         self._path = folder / os.urandom(8).hex()
-        self._fifo: locks.PrivateFile | None = None
+        self._fifo: locks.UninheritedFile | None = None
         # A descriptor that becomes readable when the process exits; None if there is none.
         self._exits: dict[int, int | None] = {}
         # A folder that is read-only, or shared with a VM, has no FIFOs. We poll there.
         with suppress(OSError):
             unseen = folder / f".{self._path.name}"
             _make_fifo(unseen)
-            fifo = locks.PrivateFile(unseen, os.O_RDWR | os.O_NONBLOCK)
+            fifo = locks.UninheritedFile(unseen, os.O_RDWR | os.O_NONBLOCK)
             unseen.rename(self._path)
             self._fifo = fifo
 

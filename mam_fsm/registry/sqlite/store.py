@@ -60,7 +60,7 @@ class SqliteTx:
 
 class SqliteStore:
     _tx: SqliteTx | None = None
-    _lock: locks.PrivateFile | None = None  # the writers' queue, open between writes
+    _lock: locks.UninheritedFile | None = None  # the writers' queue, open between writes
     _inside: int | None = None  # the thread that is in a transaction
     _id: str | None = None  # the registry that we first opened
     _is_replaced = False
@@ -123,7 +123,7 @@ class SqliteStore:
             processes.ring(self._waiters)
         return result
 
-    def _queue(self, timeout: float) -> locks.PrivateFile:
+    def _queue(self, timeout: float) -> locks.UninheritedFile:
         # SQLite's own busy handler sleeps and retries, which can starve a writer for seconds.
         try:
             lock = locks.lock(self._write_lock, timeout)
