@@ -94,8 +94,7 @@ def migrate_postgres(tx: Tx, name: str, tables: Tables) -> None:
             f"registry {name} has an older format, which only the owner of its tables can "
             f"migrate; open it once as the role {owner}"
         )
-    # The store's settings suit short statements that read a few rows.
-    tx.execute("SET LOCAL enable_seqscan = on")
+    # The store's time limits suit short statements.
     tx.execute("SET LOCAL statement_timeout = 0")
     tx.execute("SET LOCAL idle_in_transaction_session_timeout = '1min'")
     old = _layout(tx, _POSTGRES_COLUMNS)
@@ -161,9 +160,8 @@ def _rebuild(tx: Tx, tables: Tables, old: Layout, keep: Collection[str]) -> None
     if "kind" not in old["notes"]:
         for column in ("kind TEXT", "version BIGINT", "facts TEXT"):
             tx.execute(f"ALTER TABLE notes ADD COLUMN {column}")
-    for table, (create, *indexes) in tables.items():
-        if table in keep:
-            continue
+    remade = {table: statements for table, statements in tables.items() if table not in keep}
+    for table, (create, *_) in remade.items():
         source = _OLD_TABLE_NAMES.get(table, f"old_{table}")
         if table in old:
             # Renaming would leave PostgreSQL's keys and sequences under the names that we need.
@@ -178,11 +176,13 @@ def _rebuild(tx: Tx, tables: Tables, old: Layout, keep: Collection[str]) -> None
                 f"SELECT {', '.join(values.values())} FROM {source}"
             )
             tx.execute(f"DROP TABLE {source}")
-        for statement in indexes:
-            tx.execute(statement)
     _fill_in_clocks(tx)
     _fill_in_deliveries(tx)
     _share_trees(tx, _fill_in_retries(tx))
+    # An index is quicker to make once its rows are final.
+    for _, *indexes in remade.values():
+        for statement in indexes:
+            tx.execute(statement)
 
 
 def _fill_in_clocks(tx: Tx) -> None:

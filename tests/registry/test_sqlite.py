@@ -150,6 +150,22 @@ def test_live_jobs_are_listed_without_reading_the_ended_ones(reg):
         job.send("cancel")
 
 
+def test_a_claim_costs_the_same_however_long_the_queue_is(reg):
+    def steps():
+        counted = []
+        reg.core.store._tx.db.set_progress_handler(lambda: counted.append(1), 1)
+        with reg.claim(0) as job:
+            job.release()
+        return len(counted)
+
+    reg.create(), reg.create()
+    steps()  # prepares the statements
+    few = steps()
+    for _ in range(20):
+        reg.create()
+    assert steps() == few
+
+
 def test_writer_stopped_in_a_commit_makes_others_busy_not_wrong(
     timed, location, clock, monkeypatch
 ):
