@@ -21,6 +21,11 @@ log = logging.getLogger("mam_fsm")
 #: Rows are read whole, and most callers want only the first.
 _PAGE = 4
 
+_NEXT_QUEUE = "spec || state > ? ORDER BY spec || state, priority DESC, seq"
+# SQLite would sort a whole queue if these two were ordered by `spec || state` as well.
+_SAME_PRIORITY = "spec || state = ? AND priority = ? AND seq > ? ORDER BY seq"
+_LOWER_PRIORITY = "spec || state = ? AND priority < ? ORDER BY priority DESC, seq"
+
 #: Says whether jobs of this spec are wanted in this state.
 Wanted = Callable[[Spec, str], bool]
 
@@ -31,7 +36,7 @@ def waiting(tx: Tx, wanted: Wanted, after: Row | None = None) -> Iterator[Row]:
     With `after`, only those that come after that job.
     """
     queues, key = [], ""
-    while heads := _first(tx, "spec || state > ?", key):
+    while heads := _first(tx, _NEXT_QUEUE, key):
         key = heads[0].spec + heads[0].state
         try:
             if wanted(stored_specs.load(tx, heads[0]), heads[0].state):
@@ -60,15 +65,14 @@ def _queue(tx: Tx, key: str, head: Row, after: Row | None) -> Iterator[Row]:
     if after is None:
         yield (after := head)
     while found := (
-        _first(tx, "spec || state = ? AND priority = ? AND seq > ?", key, after.priority, after.seq)
-        or _first(tx, "spec || state = ? AND priority < ?", key, after.priority)
+        _first(tx, _SAME_PRIORITY, key, after.priority, after.seq)
+        or _first(tx, _LOWER_PRIORITY, key, after.priority)
     ):
         yield (after := found[0])
 
 
 def _first(tx: Tx, where: str, *params: object) -> list[Row]:
-    in_index_order = "ORDER BY spec || state, priority DESC, seq LIMIT 1"
-    return rows.select(tx, f"{WAITING} AND {where} {in_index_order}", *params)
+    return rows.select(tx, f"{WAITING} AND {where} LIMIT 1", *params)
 
 
 def take(tx: Tx, owner: str, seen: Row, note: str | None = None) -> Row | None:

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from mam_fsm import BadInput, Registry, RegistryBusy, RegistryError, job_lifecycle, locks
-from mam_fsm.registry import watcher
+from mam_fsm.registry import claiming, watcher
 from mam_fsm.registry.sqlite import database, store
 from tests.support import python, until
 
@@ -150,15 +150,17 @@ def test_live_jobs_are_listed_without_reading_the_ended_ones(reg):
         job.send("cancel")
 
 
-def test_a_claim_costs_the_same_however_long_the_queue_is(reg):
+def test_reading_the_front_of_a_queue_costs_the_same_however_long_it_is(reg):
     def steps():
         counted = []
         reg.core.store._tx.db.set_progress_handler(lambda: counted.append(1), 1)
-        with reg.claim(0) as job:
-            job.release()
+        front = reg.core.read(lambda tx: claiming.page(tx, claiming.at_its_start(None), None))
+        assert [row.seq for row in front] == [1, 2, 3, 4]
         return len(counted)
 
-    reg.create(), reg.create()
+    for _ in range(4):
+        reg.create()
+    reg.core.write(lambda tx: tx.execute("UPDATE jobs SET priority = 1 WHERE seq < 3"))
     steps()  # prepares the statements
     few = steps()
     for _ in range(20):
