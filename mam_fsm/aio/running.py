@@ -24,7 +24,7 @@ from mam_fsm.registry.rules import Message
 from mam_fsm.running.adapters import as_agent
 from mam_fsm.running.handlers import AsyncHandler, Handler
 from mam_fsm.running.run import prepare_run
-from mam_fsm.running.runtime import Work
+from mam_fsm.running.runtime import Procedure
 from mam_fsm.running.serve import Queue, Stoppable, serve_from
 from mam_fsm.running.visit import Waiting
 
@@ -49,7 +49,7 @@ async def run(
     if not isinstance(reg, Registry):
         raise BadInput(f"aio.run needs an aio.Registry, not {reg!r:.80}")
 
-    def prepare(sync: SyncRegistry) -> Work[Job]:
+    def prepare(sync: SyncRegistry) -> Procedure[Job]:
         new = NewJob.of(spec, id, data, parent, needs)
         return prepare_run(sync, new, handlers, allow_async=True)
 
@@ -111,7 +111,7 @@ async def delegate(
     checks = (reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt)
     job = (spec, id, data, max_rounds, parent, needs)
 
-    def prepare() -> Work[Job]:
+    def prepare() -> Procedure[Job]:
         team = Team.of(worker, *checks, allow_async=True)
         how = (handlers, worktree, on_start)
         return prepare_delegation(reg.sync, task, team, *job, *how, allow_async=True)

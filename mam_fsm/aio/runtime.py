@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from mam_fsm.running.runtime import Flag, Task, Threads, Work, in_thread
+from mam_fsm.running.runtime import Flag, Procedure, Task, Threads, in_thread
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -152,7 +152,7 @@ class Tasks:
                 await woken.wait()
         return woken.is_set()
 
-    def start(self, work: Work[T], *, blocks: bool) -> Task[T]:
+    def start(self, work: Procedure[T], *, blocks: bool) -> Task[T]:
         if blocks:
             return _BesideLoop(self._loop).start(work, blocks=True)
         task: Task[T] = Task()
@@ -187,7 +187,7 @@ class _BesideLoop(Threads):
         if self._awaiting:
             self._awaiting.cancel()
 
-    def start(self, work: Work[T], *, blocks: bool) -> Task[T]:
+    def start(self, work: Procedure[T], *, blocks: bool) -> Task[T]:
         its_own = _BesideLoop(self._loop)
         task = in_thread(work, its_own)
         task.cancel = its_own.cancel

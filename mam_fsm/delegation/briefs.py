@@ -1,6 +1,5 @@
 """What agents are told: a job's stored task, its round and objections, and the prompts' wording."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import attrs
 
 from mam_fsm.errors import BadInput
 from mam_fsm.registry import Entry
-from mam_fsm.registry.rows import Row, read_data
+from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.running.turns import PROMPT_LIMIT, check_request
 from mam_fsm.text import fit
 
@@ -17,8 +16,6 @@ from mam_fsm.text import fit
 WORKTREE_KEYS = ("worktree", "branch", "base", "commit", "changed")
 #: The worktrees go beside the checkout: inside it, its tools would find every file twice.
 WORKTREES_SUFFIX = ".mam-worktrees"
-#: Stored jobs exist whose task was cut to 16 KiB. This mark stands in the middle of such a task.
-_CUT = re.compile(r"(?s).{2000,8200}\n\[… cut from [\d,]+ bytes …\]\n.{2000,8200}")
 
 
 def task_in(data: Mapping[str, object]) -> str | None:
@@ -54,17 +51,17 @@ def has_worktree(data: Mapping[str, object]) -> bool:
 
 
 def why_not_to_start(row: Row, worktree: bool) -> str | None:
-    """Say why a stored job must not be delegated, if it has taken no step yet."""
+    """Say why a stored job must not be delegated, with or without a `worktree`."""
+    data = read_data(row)
+    if row.outcome is None and has_worktree(data) and "base" in data and not worktree:
+        return "it has a worktree, so add --worktree"
     if row.version:
         return None
-    data = read_data(row)
-    worktree = worktree and not has_worktree(data)
-    if row.retry_of is None:
-        return key_clash(data, worktree)
-    if _CUT.fullmatch(task_in(data) or ""):
+    if read_memo(row).get("is_task_cut"):
         return "its task was stored without its middle; create the job again with the whole task"
-    # A retry's `result` is the earlier try's, and no key of the user's.
-    return key_clash({key: None for key in data if key != "result"}, worktree)
+    if row.retry_of:
+        data.pop("result", None)  # the earlier try's, and no key of the user's
+    return key_clash(data, worktree and not has_worktree(data))
 
 
 @attrs.frozen

@@ -17,7 +17,7 @@ from mam_fsm.registry.rows import Row, as_job
 from mam_fsm.running.handlers import Handlers, Program, as_actions
 from mam_fsm.running.run import run_to_end
 from mam_fsm.running.runner import Runner
-from mam_fsm.running.runtime import Runtime, Threads, Work, drive
+from mam_fsm.running.runtime import Procedure, Runtime, Threads, check_callback, drive
 from mam_fsm.running.turns import check_request
 from mam_fsm.specs import ROUNDS, job_lifecycle
 
@@ -61,7 +61,7 @@ def delegate(
         parent: The job whose end cancels this one.
         needs: The jobs that must succeed before this one starts.
         worktree: Give the job a git worktree and a branch of its own.
-        on_start: Called with the job once it exists, before any turn.
+        on_start: A plain function, called with the job once it exists, before any turn.
     """
     if not isinstance(reg, Registry | Scope):
         raise BadInput(f"delegate needs a Registry, not {reg!r:.80}")
@@ -85,9 +85,10 @@ def prepare_delegation(
     on_start: Callable[[Job], object] | None,
     *,
     allow_async: bool = False,
-) -> Work[Job]:
+) -> Procedure[Job]:
     """Check all that can be checked before a job is touched, and return the run for a runtime."""
     check_request(task, what="the task")
+    check_callback("on_start", on_start)
     if isinstance(target, Scope):
         if needs or any(given is not None for given in (spec, id, data, max_rounds, parent)):
             raise BadInput(
@@ -127,7 +128,7 @@ def prepare_delegation(
 
 async def _run_in_scope(scope: Scope, program: Program, runtime: Runtime) -> Job:
     """Run a job that the caller's block owns, and goes on owning."""
-    await Runner(scope.ownership, program, keeps=True).run(runtime)
+    await Runner(scope.ownership, program, owns_waits=True).run(runtime)
     row = scope.ownership.row
     if row.outcome is None:
         raise StaleVersion(f"job {row.id}: cannot go on; it is no longer this owner's")

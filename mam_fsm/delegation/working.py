@@ -28,7 +28,7 @@ from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_data
 from mam_fsm.running.adapters import as_base_agent
 from mam_fsm.running.handlers import Program
-from mam_fsm.running.runtime import Runtime, Threads, drive
+from mam_fsm.running.runtime import Runtime, Threads, check_callback, drive
 from mam_fsm.running.serve import Queue, Stoppable, serve_from
 from mam_fsm.running.turn_records import Past
 from mam_fsm.specs import LIFECYCLES
@@ -80,7 +80,7 @@ def work(
         until_idle: Return once only a person could give it more to do.
         stop: An event. Once it is set, take no more jobs, and return when the running ones have
             ended or are waiting.
-        on_end: Called with each job that was taken here and has ended.
+        on_end: A plain function, called with each job that was taken here and has ended.
     """
     if not isinstance(reg, Registry):
         raise BadInput(f"work needs a Registry, not {reg!r:.80}")
@@ -117,10 +117,12 @@ class Crew:
         shared_folder: bool,
         on_end: Callable[[Job], object] | None,
     ) -> None:
-        if isinstance(specs, str | Spec):
+        listed = [*specs] if isinstance(specs, Iterable) and not isinstance(specs, str) else [None]
+        if not all(isinstance(spec, Spec | str) for spec in listed):
             raise BadInput(f"specs must be a list of specs or of their names, not {specs!r:.80}")
+        check_callback("on_end", on_end)
         self.core, self._any_team, self._on_end = reg.core, teams[0], on_end
-        self._specs = {*LIFECYCLES, *(s.name if isinstance(s, Spec) else s for s in specs)}
+        self._specs = {*LIFECYCLES, *(s.name if isinstance(s, Spec) else str(s) for s in listed)}
         self._workers = [_Worker(team, as_base_agent(team.worker).address()) for team in teams]
         self._concurrency = self._room_for(self._checked(concurrency, worktree or shared_folder))
         for team in teams:
@@ -129,7 +131,7 @@ class Crew:
         self._repository = found[0] if found else None
         # A turn that runs `work` is waiting for it, and has the folder already.
         self._needs_folder_alone = not (worktree or shared_folder or inside.jobs_in_turn())
-        self._queue = Queue(reg.core, self._shape_of, self._would_take)
+        self._queue = Queue(reg.core, self._program_to_match, self._would_take)
         self._busy: dict[Ownership, _Worker] = {}
         #: The jobs that were let go here before they had ended.
         self._let_go: set[str] = set()
@@ -170,7 +172,8 @@ class Crew:
             logger.warning("%d open files allow only %d jobs at once; see `ulimit -n`", most, room)
         return min(room, concurrency)
 
-    def _shape_of(self, spec: Spec) -> Program | None:
+    def _program_to_match(self, spec: Spec) -> Program | None:
+        """Return a program with no task, which only tells the states that have a handler."""
         try:
             program = Delegation(spec, self._any_team, "", {})
         except SpecError:
@@ -226,11 +229,8 @@ class Crew:
         return sorted(same or able, key=lambda worker: (worker.jobs, worker.address is None))
 
     def _why_not_ours(self, row: Row) -> str | None:
-        data = read_data(row)
-        if briefs.task_in(data) is None:
+        if briefs.task_in(read_data(row)) is None:
             return 'leaving jobs with no "task" in their data alone'
-        if briefs.has_worktree(data) and "base" in data and not self._repository:
-            return f"leaving job {row.id} alone: it has a worktree, so add --worktree"
         problem = briefs.why_not_to_start(row, self._repository is not None)
         return problem and f"leaving job {row.id} alone: {problem}"
 

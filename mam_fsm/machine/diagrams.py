@@ -29,7 +29,7 @@ _COLOURS = {
 _INK, _FAINT, _MARKED = "#1f2937", "#6b7280", "#d97706"
 
 
-#: One step of a run: its state, its event, whether the edge's limit was used up, and the next state.
+#: One step of a run: its state, its event, whether its limit was used up, and the next state.
 Move = tuple[str, str, bool, str]
 
 

@@ -13,7 +13,7 @@ from `schema.py` and gets its old rows back, and then what those rows lack is fi
 import re
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -183,6 +183,7 @@ def _rebuild(tx: Tx, tables: Tables, old: Layout, keep: Collection[str]) -> None
     for _, *indexes in remade.values():
         for statement in indexes:
             tx.execute(statement)
+    _mark_lower_bounds(tx)
 
 
 def _fill_in_clocks(tx: Tx) -> None:
@@ -217,12 +218,41 @@ def _fill_in_retries(tx: Tx) -> dict[int, int]:
                 retry_of[seq] = data["retry_of"]
                 if (source := retried.get((data["retry_of"], id), seq)) < seq:
                     sources[seq] = source
-                memos[seq] = _json({"objections": data["objections"]})
+                if all(isinstance(text, str) for text in data["objections"]):
+                    memos[seq] = {"objections": data["objections"]}
+    for seq in _with_cut_task(tx):
+        memos[seq] = memos.get(seq, {}) | {"is_task_cut": True}
     _update(tx, "jobs", "retry_of", "TEXT", retry_of)
-    _update(tx, "jobs", "memo", "TEXT", memos)
+    _update(tx, "jobs", "memo", "TEXT", {seq: _json(memo) for seq, memo in memos.items()})
     for seq, source in sources.items():
         tx.execute("INSERT INTO links (source, kind, job) VALUES (?, 'retry', ?)", (source, seq))
     return sources
+
+
+def _with_cut_task(tx: Tx) -> Iterator[int]:
+    """Yield the jobs whose task was cut to 16 KiB. A mark stands in the middle of such a task."""
+    cut = re.compile(r"(?s).{2000,8200}\n\[… cut from [\d,]+ bytes …\]\n.{2000,8200}")
+    sql = "SELECT seq, data FROM jobs WHERE replace(data, '[… cut from ', '') <> data"
+    for seq, stored in tx.query(sql):
+        with suppress(ValueError, KeyError, TypeError):
+            if cut.fullmatch(orjson.loads(stored)["task"]):
+                yield seq
+
+
+def _mark_lower_bounds(tx: Tx) -> None:
+    """A total did not say that it lacked the tokens or the cost of some turns."""
+    tx.execute(
+        """UPDATE jobs SET usage = replace(usage, '}', ',"is_lower_bound":true}')
+        WHERE usage IS NOT NULL AND 0 < (
+            SELECT sum(CASE
+                WHEN kind = 'turn' AND replace(facts, '"seat":"validate"', '') = facts THEN 1
+                WHEN kind = 'usage' AND (
+                    replace(facts, '"usd":null', '') = facts
+                    OR replace(jobs.usage, '"usd":null', '') <> jobs.usage
+                ) THEN -1 ELSE 0 END)
+            FROM entries WHERE job = jobs.seq
+        )"""
+    )
 
 
 def _share_trees(tx: Tx, retried: dict[int, int]) -> None:

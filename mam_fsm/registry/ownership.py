@@ -95,9 +95,9 @@ class Ownership:
 
     def refresh(self) -> Row:
         """Read the job again, unless it has been seen to end."""
-        return self.row if self.row.outcome else self.saw(self.core.current(self.row.id))
+        return self.row if self.row.outcome else self._remember(self.core.current(self.row.id))
 
-    def saw(self, row: Row) -> Row:
+    def _remember(self, row: Row) -> Row:
         # Threads share an ownership, and a slow reader must not bring back an older row.
         if row.version >= self.row.version:
             self.last_seen = row
@@ -106,7 +106,7 @@ class Ownership:
     def send(self, message: Message) -> Row:
         """Take a step, unless the job is no longer ours."""
         self.check_not_released(f'"{message.event}"')
-        return self.saw(self.core.step(self.row.id, message._replace(owner=self.token)))
+        return self._remember(self.core.step(self.row.id, message._replace(owner=self.token)))
 
     def beat(self, version: int | None) -> None:
         """Restart the heartbeat, unless the job has left this version, or is no longer ours."""
@@ -130,7 +130,7 @@ class Ownership:
             rules.check_held(row, "release it", self.token, version)
             return changes.set_owner(tx, row, None)
 
-        self.saw(self.core.change(self.row.id, hand_on))
+        self._remember(self.core.change(self.row.id, hand_on))
         self._let_go(Phase.RELEASED)
         return self.row
 

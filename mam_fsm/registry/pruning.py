@@ -16,7 +16,8 @@ _AT_ONCE = 100
 _TABLES_BY_JOB = ("history", "entries", "printed", "send_keys", "open_turns", "links")
 
 # A tree is kept whole while any of it is live. A job is also kept for a job that needs it, if that
-# one is live, or is too recent to prune and can still be retried.
+# one is live, or is too recent to prune and can still be retried. And it is kept for a retry that
+# has had no turn, which has yet to learn from this job's log.
 _IS_UNUSED = """has_dependents = 0
     AND NOT EXISTS (SELECT 1 FROM jobs AS top WHERE top.seq = jobs.root AND top.outcome IS NULL)
     AND NOT EXISTS (
@@ -29,6 +30,11 @@ _IS_UNUSED = """has_dependents = 0
             later.outcome IS NULL
             OR (later.entered_at > ? AND later.outcome <> 'success' AND later.retried_as IS NULL)
         )
+    )
+    AND NOT EXISTS (
+        SELECT 1 FROM links JOIN jobs AS later ON later.seq = links.job
+        WHERE links.source = jobs.seq AND links.kind = 'retry' AND later.usage IS NULL
+        AND (later.entered_at > ? OR later.retried_as IS NOT NULL)
     )"""
 
 # A tree's budgets outlive its root, since any job that is left of the tree can be retried.
@@ -54,7 +60,7 @@ def prune(core: Core, older_than: float) -> Iterator[Row]:
 
 def _delete_some(before: float, after: int, tx: Tx) -> list[Row]:
     where = f"seq > ? AND outcome IS NOT NULL AND entered_at <= ? AND {_IS_UNUSED} ORDER BY seq"
-    found = rows.select(tx, f"{where} LIMIT ?{tx.skip_locked}", after, before, before, _AT_ONCE)
+    found = rows.select(tx, f"{where} LIMIT ?{tx.skip_locked}", after, *[before] * 3, _AT_ONCE)
     if seqs := [row.seq for row in found]:
         for table, column in (
             *((table, "job") for table in _TABLES_BY_JOB),

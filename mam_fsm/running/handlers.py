@@ -46,7 +46,7 @@ class Program:
         self.waits = frozenset(spec.table.live) - self.actions.keys()
 
     @staticmethod
-    def whole(spec: Spec, actions: Mapping[str, Action | None]) -> "Program":
+    def with_every_state(spec: Spec, actions: Mapping[str, Action | None]) -> "Program":
         """Make a program, and refuse a live state that has neither a handler nor `WAIT`."""
         if missing := [state for state in spec.table.live if state not in actions]:
             raise SpecError(

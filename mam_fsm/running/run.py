@@ -14,7 +14,7 @@ from mam_fsm.registry.ownership import Ownership, interrupted_by, is_interruptio
 from mam_fsm.registry.rows import Row, as_job
 from mam_fsm.running.handlers import Handlers, Program, as_actions
 from mam_fsm.running.runner import Runner, until_moved
-from mam_fsm.running.runtime import Runtime, Threads, Work, drive
+from mam_fsm.running.runtime import Procedure, Runtime, Threads, drive
 
 
 def run(
@@ -45,10 +45,12 @@ def run(
     return drive(prepare_run(reg, new, handlers, allow_async=False)(Threads()))
 
 
-def prepare_run(reg: Registry, new: NewJob, handlers: object, *, allow_async: bool) -> Work[Job]:
+def prepare_run(
+    reg: Registry, new: NewJob, handlers: object, *, allow_async: bool
+) -> Procedure[Job]:
     """Check the handlers before any job is touched, and return the run for a runtime to do."""
     actions = as_actions(handlers, new.spec, allow_async=allow_async)
-    program_for = partial(Program.whole, actions=actions)
+    program_for = partial(Program.with_every_state, actions=actions)
     return partial(run_to_end, reg.core, new.made_here(reg.location), program_for)
 
 
@@ -76,7 +78,9 @@ async def run_to_end(
         program, row = await runtime.call(start)
         while True:
             if ownership.has_job:
-                await Runner(ownership, program, keeps=ownership.is_shared).run_and_leave(runtime)
+                await Runner(ownership, program, owns_waits=ownership.is_shared).run_and_leave(
+                    runtime
+                )
                 row = ownership.row
             if row.outcome:
                 return as_job(row)

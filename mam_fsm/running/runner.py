@@ -29,14 +29,14 @@ _BEFORE_WATCHING = 0.02
 
 
 class Runner:
-    """Runs the job that an ownership holds. With `keeps`, the job stays owned in a `WAIT`."""
+    """Runs the job that an ownership holds. With `owns_waits`, the job stays owned in a `WAIT`."""
 
-    def __init__(self, ownership: Ownership, program: Program, *, keeps: bool = False) -> None:
-        self.ownership, self.program, self._keeps = ownership, program, keeps
+    def __init__(self, ownership: Ownership, program: Program, *, owns_waits: bool = False) -> None:
+        self.ownership, self.program, self._owns_waits = ownership, program, owns_waits
         self._visits = Counter([program.spec.initial])
         self._last_step: Transition | None = None
         #: Whether the job has only just been written by us, and so need not be read again.
-        self._is_current = not keeps
+        self._is_current = not owns_waits
         #: What ended the job, and is to be raised to the caller.
         self._error: BaseException | None = None
 
@@ -67,7 +67,7 @@ class Runner:
                 if row.outcome or row.owner != ownership.token or ownership.phase is Phase.LOST:
                     return
                 await program.moved(runtime, row, self._last_step)
-                if row.unmet or (row.state in program.waits and self._keeps):
+                if row.unmet or (row.state in program.waits and self._owns_waits):
                     await until_moved(runtime, ownership.core, row, ownership)
                 elif row.state in program.waits:
                     with suppress(StaleVersion, JobFinished):
@@ -161,7 +161,7 @@ class Runner:
         return message
 
     def _send_answer(self, visit: VisitState, message: Message) -> None:
-        unowned_in = () if self._keeps else self.program.waits
+        unowned_in = () if self._owns_waits else self.program.waits
         try:
             if not visit.stop.is_set():
                 self.ownership.send(

@@ -56,7 +56,7 @@ class Task(Generic[T]):
         #: Cancels the coroutine that it is waiting for, if any. A thread cannot be cancelled.
         self.cancel: Callable[[], object] = lambda: None
 
-    async def run(self, work: "Work[T]", runtime: "Runtime") -> None:
+    async def run(self, work: "Procedure[T]", runtime: "Runtime") -> None:
         try:
             self.value = await work(runtime)
         except BaseException as error:
@@ -74,11 +74,12 @@ class Runtime(Protocol):
     async def wait(self, flags: Sequence[Flag], timeout: float | None = None) -> bool:
         """Wait until one of the flags is set, and say whether one is."""
 
-    def start(self, work: "Work[T]", *, blocks: bool) -> Task[T]:
+    def start(self, work: "Procedure[T]", *, blocks: bool) -> Task[T]:
         """Start work with a runtime of its own. If it `blocks`, that is always a thread's."""
 
 
-Work = Callable[[Runtime], Coroutine[Any, Any, T]]
+#: Something to run, on whichever runtime it is given.
+Procedure = Callable[[Runtime], Coroutine[Any, Any, T]]
 
 
 class Threads:
@@ -101,11 +102,11 @@ class Threads:
                 listening.enter_context(flag.calling(woken.set))
             return woken.wait(timeout)
 
-    def start(self, work: Work[T], *, blocks: bool) -> Task[T]:
+    def start(self, work: Procedure[T], *, blocks: bool) -> Task[T]:
         return in_thread(work, self)
 
 
-def in_thread(work: Work[T], runtime: Runtime) -> Task[T]:
+def in_thread(work: Procedure[T], runtime: Runtime) -> Task[T]:
     task: Task[T] = Task()
     enter = contextvars.copy_context().run
     _start_thread(lambda: enter(lambda: drive(task.run(work, runtime))))
@@ -149,6 +150,11 @@ def not_awaited(value: object, advice: str) -> BadInput:
     if inspect.iscoroutine(value):
         value.close()
     return BadInput(f"it returned something to await; {advice}")
+
+
+def check_callback(name: str, callback: object) -> None:
+    if callback is not None and (not callable(callback) or is_coroutine_function(callback)):
+        raise BadInput(f"{name} must be a plain function of a job, not {callback!r:.80}")
 
 
 def is_coroutine_function(function: object) -> bool:

@@ -97,7 +97,7 @@ class Queue:
     def of_spec(cls, reg: Registry, spec: Spec, handlers: object, *, allow_async: bool) -> "Queue":
         spec = stored_specs.admit(spec)
         actions = as_actions(handlers, spec, allow_async=allow_async)
-        Program.whole(spec, actions)
+        Program.with_every_state(spec, actions)
         return cls(reg.core, lambda its: Program(its, actions) if its.name == spec.name else None)
 
     def has_handler(self, spec: Spec, state: str) -> bool:

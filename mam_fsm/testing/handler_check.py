@@ -60,7 +60,7 @@ def check_handlers(
     __tracebackhide__ = True  # for pytest: the story is the report
     make = handlers if callable(handlers) else lambda: handlers
     harness = Harness(partial(_HandlersRun, spec, make, data), _FAULTS, without, timeout)
-    handling.Program.whole(spec, handling.as_actions(make(), spec, allow_async=True))
+    handling.Program.with_every_state(spec, handling.as_actions(make(), spec, allow_async=True))
     harness.search(combinations=0)
     return len(harness.trials)
 
@@ -114,7 +114,7 @@ class _HandlersRun:
                 continue
             ownership = Ownership(self._reg.core)
             ownership.take(lambda tx, owner: changes.own(tx, changes.settled(tx, _ID), owner))
-            program = handling.Program.whole(self._spec, actions)
+            program = handling.Program.with_every_state(self._spec, actions)
             await Runner(ownership, program).run_and_leave(runtime)
 
     def _leave_wait(self, job: Job) -> None:

@@ -227,3 +227,11 @@ def test_a_hook_is_not_given_the_registrys_password(repo, mam, cluster, monkeypa
     hook(repo, "pre-commit", "env; exit 1")
     told = mam("delegate", "Write a.txt", "--json", "--worktree", "--worker-cmd", WORKER).out
     assert ("MAM_REGISTRY_DIR" in told, "made-up-password" in told) == (True, False)
+
+
+def test_a_job_with_a_worktree_never_goes_on_in_the_users_checkout(repo, jobs, mam):
+    words = ["delegate", "Write a.txt", "--worker-cmd", WORKER]
+    mam(*words, "--id", "j", "--worktree", "--validate", "false")
+    refused = mam(*words, "--id", jobs.retry("j").id)
+    assert (refused.status, "add --worktree" in refused.err) == (2, True)
+    assert (git("status", "--porcelain"), jobs.get("j-r1").version) == ("", 0)

@@ -70,3 +70,24 @@ def test_several_validators_are_a_list_of_commands(reg):
     assert delegate(reg, "T", worker=done, validate=[["true"], ["true"]]).state == "completed"
     with pytest.raises(BadInput):
         delegate(reg, "T", worker=done, validate=["true", ["false"]])
+
+
+def test_prune_keeps_the_objections_of_a_retry_that_never_started(timed, clock):
+    objects, prompts = [lambda turn: Report("revise", "Add a test.")], []
+    delegate(timed, "T", worker=done, reviewers=objects, max_rounds=1, id="j")
+    clock.advance(100)
+    timed.cancel(timed.retry("j").id)
+    timed.prune(50)
+    again = timed.retry("j-r1")
+    delegate(timed, "T", worker=lambda turn: prompts.append(turn.prompt) or done(turn), id=again.id)
+    assert "Add a test." in prompts[0]
+
+
+def test_a_callback_that_would_never_run_is_refused_before_there_is_a_job(reg):
+    async def on_start(job):
+        pass
+
+    for wrong in (on_start, "hi"):
+        with pytest.raises(BadInput, match="plain function"):
+            delegate(reg, "T", worker=done, on_start=wrong)
+    assert reg.jobs() == []

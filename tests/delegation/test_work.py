@@ -51,6 +51,9 @@ def test_it_passes_over_more_jobs_than_a_page_holds(reg):
         ({"concurrency": 2}, "shared_folder"),
         ({"concurrency": 0}, "concurrency"),
         ({"specs": "own"}, "a list"),
+        ({"specs": None}, "a list"),
+        ({"specs": [5]}, "a list"),
+        ({"on_end": []}, "plain function"),
     ],
 )
 def test_bad_input_is_refused_before_any_claim(reg, options, says):

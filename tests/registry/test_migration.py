@@ -15,6 +15,7 @@ import psycopg
 import pytest
 
 from mam_fsm import (
+    BadInput,
     Governor,
     Limits,
     Registry,
@@ -174,6 +175,23 @@ def test_retries_of_0_3_join_their_jobs_tree_and_keep_their_data(server, tmp_pat
     links = "SELECT source, job FROM links WHERE kind = 'retry' ORDER BY job"
     assert sql(location, server, links) == [(15, 16), (30, 31), (31, 33)]
     assert sql(location, server, "SELECT * FROM trees WHERE root > 12") == [(22, 3, 3, 1.75)]
+
+
+def test_a_total_that_lacks_a_turn_and_a_task_that_was_cut_are_marked(server, tmp_path):
+    location = restore(V3, tmp_path, server)
+    task = "x" * 8000 + "\\n[… cut from 27,000 bytes …]\\n" + "y" * 8000
+    sql(
+        location,
+        server,
+        "INSERT INTO notes (job, at, kind, version, note, facts) SELECT seq, 0, 'turn', 0, '', "
+        """'{"seat":"reviewer 1"}' FROM jobs WHERE id = 'spawned'""",
+        f"""UPDATE jobs SET data = '{{"task":"{task}"}}' WHERE id = 'cancelled'""",
+    )
+    with opened(location) as reg:
+        assert [reg.get(id).usage.is_lower_bound for id in ("spawned", "root")] == [True, False]
+        again = reg.retry("cancelled")
+        with pytest.raises(BadInput, match="without its middle"):
+            delegate(reg, again.data["task"], worker=lambda turn: Report("done"), id=again.id)
 
 
 def test_a_retry_of_0_3_is_held_to_what_its_job_has_spent(server, tmp_path):
