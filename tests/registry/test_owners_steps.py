@@ -77,7 +77,8 @@ def test_a_new_owned_job_is_stored_as_a_waiting_one_that_is_then_owned(reg):
         row = reg.core.read(lambda tx: rows.load(tx, id))
         assert row.created_at == row.entered_at == row.deadline_at - 60
         assert row.lease_until is None or 15 <= row.lease_until - row.entered_at < 60
-        return row[2:7], row[12:]
+        assert rows.read_clocks(row) == [("state", row.state, row.deadline_at)]
+        return row[2:7], row._replace(clocks=None)[12:]
 
     before = reg.now()
     reg.create(LOOPING, "usual", {"n": 1})
