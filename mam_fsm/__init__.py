@@ -21,7 +21,7 @@ _HOMES = {
     "agents.profile": "Profile",
     "agents.screen": "Reading",
     "agents.tmux": "TmuxAgent",
-    "running.visit": "WAIT Step Visit",
+    "running": "WAIT AgentFailed Step Visit",
     "running.handlers": "Handlers",
     "running.run": "run",
     "running.serve": "serve",
@@ -89,12 +89,13 @@ if TYPE_CHECKING:
     from mam_fsm.registry import Registry as Registry
     from mam_fsm.registry import Scope as Scope
     from mam_fsm.registry import Transition as Transition
+    from mam_fsm.running import WAIT as WAIT
+    from mam_fsm.running import AgentFailed as AgentFailed
+    from mam_fsm.running import Step as Step
+    from mam_fsm.running import Visit as Visit
     from mam_fsm.running.handlers import Handlers as Handlers
     from mam_fsm.running.run import run as run
     from mam_fsm.running.serve import serve as serve
-    from mam_fsm.running.visit import WAIT as WAIT
-    from mam_fsm.running.visit import Step as Step
-    from mam_fsm.running.visit import Visit as Visit
     from mam_fsm.specs import JobEvent as JobEvent
     from mam_fsm.specs import JobState as JobState
     from mam_fsm.specs import job_lifecycle as job_lifecycle

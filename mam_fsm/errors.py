@@ -1,6 +1,7 @@
 """Every error that the library raises. Each message names the thing, the cause and the way out."""
 
 import math
+from collections.abc import Mapping
 
 
 class MamError(Exception):
@@ -59,10 +60,17 @@ class AgentError(MamError):
     """A turn went wrong. An agent raises this to choose the `reason` that the job is given.
 
     `reason` is a word, such as `usage_limit`, and `detail` says what happened. `retry_in` is the
-    seconds after which another try could work.
+    seconds after which another try could work. `data` is merged into the job's data with the fault.
     """
 
-    def __init__(self, reason: str, detail: str, retry_in: float | None = None) -> None:
+    def __init__(
+        self,
+        reason: str,
+        detail: str,
+        retry_in: float | None = None,
+        *,
+        data: Mapping[str, object] | None = None,
+    ) -> None:
         super().__init__(reason, detail)
         is_seconds = isinstance(retry_in, int | float) and not math.isnan(retry_in)
         if retry_in is not None and not is_seconds:
@@ -70,6 +78,7 @@ class AgentError(MamError):
         self.retry_in = retry_in
         self.reason = reason
         self.detail = detail
+        self.data = data
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}"

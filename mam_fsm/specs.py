@@ -1,16 +1,19 @@
 """The built-in machines. These tables drive the code, and docs/spec.md is generated from them."""
 
+import math
 from enum import StrEnum
 
 from mam_fsm.errors import SpecError
 from mam_fsm.machine import Edge, Group, Spec, State
 from mam_fsm.machine.table import MAX_LIMIT
-from mam_fsm.numbers import check_count
+from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 
 #: How many tries a worker has by default.
 ROUNDS = 3
 #: The faults that pause a job until a limit resets.
 PAUSES = ("usage_limit", "daily_limit")
+#: The first and the longest pause, in seconds.
+_BACKOFF = (5, 1800)
 
 
 class JobState(StrEnum):
@@ -90,36 +93,38 @@ def unattended_lifecycle(
     running: float = 3600,
     reviewing: float = 1800,
     takeovers: int = 3,
+    waits: int | None = None,
 ) -> Spec:
     """The life of a job that nobody watches. It outlasts usage limits, dialogs and restarts.
 
-    The worker has `max_rounds` tries. `deadline` is the whole job's, and the only clock that runs
-    while the job waits. `running` and `reviewing` are those states' deadlines. All are in seconds.
-    The job survives the death of its owner `takeovers` times.
+    The worker has `max_rounds` tries. `deadline` is the whole job's, and `running` and `reviewing`
+    are those states' deadlines, all in seconds. The job survives the death of its owner `takeovers`
+    times. It can pause, or wait for a dialog, `waits` times: by default enough for its deadline.
     """
-    check_count("takeovers", takeovers, most=MAX_LIMIT, error=SpecError)
-    after_a_death = {
-        "pending": "pending",
-        "running": "interrupted",
-        "interrupted": "interrupted",
-        "blocked": "blocked",
-        "reviewing": "review_pending",
-        "review_pending": "review_pending",
-    }
+    check_seconds("deadline", deadline, above_zero=True, most=MAX_DEADLINE, error=SpecError)
+    if waits is None:
+        # Each of the two pauses takes this many stays to back off to its longest.
+        short = 2 * math.ceil(math.log2(_BACKOFF[1] / _BACKOFF[0]))
+        waits = min(short + math.ceil(deadline / _BACKOFF[1]), MAX_LIMIT)
+
+    def wait(src: str, why: str, dst: str) -> Edge:
+        return Edge(src, why, dst, limit=waits, otherwise="error", budget="waits")
+
     return Spec(
         "unattended",
         initial="pending",
         deadline=deadline,
+        takeovers=takeovers,
         states=[
             State("pending", doc="Waiting for an owner, or for its worker."),
             State("injecting", deadline=60, doc="The prompt is on its way to the worker."),
             State("running", deadline=running, doc="The worker has the prompt."),
             State("reviewing", deadline=reviewing, doc="The work is being validated and reviewed."),
-            State("paused", doc="Waiting for a usage limit or a daily limit to reset."),
+            State("paused", backoff=_BACKOFF, doc="Waiting for the worker's limit to reset."),
             State("blocked", doc="Waiting for a person to answer a dialog in the worker's pane."),
-            State("interrupted", doc="Waiting for a new owner to pick the worker's turn up."),
-            State("review_paused", doc="Waiting for a reviewer's limit to reset."),
-            State("review_pending", doc="Waiting for an owner to start the review again."),
+            State(
+                "review_paused", backoff=_BACKOFF, doc="Waiting for a reviewer's limit to reset."
+            ),
             State("completed", outcome="success", doc="Done, and approved if it was reviewed."),
             State("error", outcome="failure", doc="Ended badly; `reason` says why."),
             State("cancelled", outcome="cancelled", doc="Stopped on request."),
@@ -127,20 +132,15 @@ def unattended_lifecycle(
         groups=[Group("turn", ["injecting", "running"], doc="The worker's turn.")],
         edges=[
             *_work_and_review(max_rounds),
-            *(Edge("turn", why, "paused") for why in PAUSES),
+            *(wait("turn", why, "paused") for why in PAUSES),
             Edge("paused", "timeout", "pending"),
-            *(Edge("reviewing", why, "review_paused") for why in PAUSES),
-            Edge("review_paused", "timeout", "review_pending"),
-            Edge("turn", "agent_blocked", "blocked"),
+            *(wait("reviewing", why, "review_paused") for why in PAUSES),
+            Edge("review_paused", "timeout", "reviewing"),
+            wait("turn", "agent_blocked", "blocked"),
             Edge("blocked", "continue", "running"),
-            Edge("interrupted", "continue", "running"),
-            Edge("review_pending", "continue", "reviewing"),
-            # "injecting" has no such edge: its prompt may have arrived, and must not be sent twice.
-            *(
-                Edge(src, "owner_lost", dst, limit=takeovers, otherwise="error", budget="takeovers")
-                for src, dst in after_a_death.items()
-            ),
-            *(Edge(src, "timeout", "error") for src in ("turn", "reviewing")),
+            # A turn or a review that times out gets one more try, since a laptop may have slept.
+            Edge("turn", "timeout", "pending", limit=1, otherwise="error"),
+            Edge("reviewing", "timeout", "reviewing", limit=1, otherwise="error"),
             Edge("*", "fail", "error"),
             Edge("*", "cancel", "cancelled"),
         ],

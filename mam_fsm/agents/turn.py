@@ -66,6 +66,8 @@ class Turn:
     env: Mapping[str, str | None] = attrs.field(factory=dict, kw_only=True, repr=False)
     #: What this agent has stored with `job.save`, in this job's earlier turns.
     saved: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
+    #: The conversation that the handler has named for this turn, if any.
+    session: str | None = attrs.field(default=None, kw_only=True)
     #: Set if this turn was begun before, to why it was left. `prompt` is still the whole request.
     resumes: Resumption | None = attrs.field(default=None, kw_only=True)
     #: Whether the job can wait for a person. If so, a dialog is reported at once, as the fault
@@ -129,6 +131,8 @@ class BaseAgent:
     delivery_limit: float = 0
     #: How long the agent is given to tidy up after a stop, before it is left behind.
     stop_limit: float = 0.25
+    #: False for a check such as a test suite. No limit counts its turns, and none is reused.
+    is_paid: bool = True
 
     def check(self) -> None:
         """Raise `BadInput` if the agent cannot be reached. Runs before a job is created."""

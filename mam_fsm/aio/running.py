@@ -51,7 +51,7 @@ async def run(
 
     def prepare(sync: SyncRegistry) -> Procedure[Job]:
         new = NewJob.of(spec, id, data, parent, needs)
-        return prepare_run(sync, new, handlers, allow_async=True)
+        return prepare_run(sync, new, handlers, reg)
 
     return await (await reg.call(prepare))(Tasks(reg.pool))
 
@@ -68,7 +68,7 @@ async def serve(
     """`mam_fsm.serve`, awaited. Cancelling it cancels the jobs that it is running."""
     if not isinstance(reg, Registry):
         raise BadInput(f"aio.serve needs an aio.Registry, not {reg!r:.80}")
-    queue = await reg.call(lambda sync: Queue.of_spec(sync, spec, handlers, allow_async=True))
+    queue = await reg.call(lambda sync: Queue.of_spec(sync, spec, handlers, reg))
     await serve_from(queue, Tasks(reg.pool), concurrency, until_idle, stop)
 
 
@@ -114,7 +114,8 @@ async def delegate(
     def prepare() -> Procedure[Job]:
         team = Team.of(worker, *checks, allow_async=True)
         how = (handlers, worktree, on_start)
-        return prepare_delegation(reg.sync, task, team, *job, *how, allow_async=True)
+        aio_reg = reg.registry if isinstance(reg, Scope) else reg
+        return prepare_delegation(reg.sync, task, team, *job, *how, aio_reg=aio_reg)
 
     running = (await _in_own_thread(prepare))(Tasks(reg.pool))
     return await (_cancelling(reg, running) if isinstance(reg, Scope) else running)

@@ -24,6 +24,7 @@ from mam_fsm.cli.output import discard, record, say, say_json
 from mam_fsm.delegation import delegate, work
 from mam_fsm.delegation.notifying import notifying
 from mam_fsm.delegation.team import Team
+from mam_fsm.machine import Spec
 from mam_fsm.registry import Job, Registry
 from mam_fsm.running.turns import check_request
 from mam_fsm.signals import STOPS, Interrupted, fatal, handling, interruptible
@@ -142,7 +143,11 @@ class Agents:
 
 
 _SHOWN_LINES = 12
-_LIFECYCLES = {None: job_lifecycle, "lifecycle": job_lifecycle, "unattended": unattended_lifecycle}
+_LIFECYCLES: dict[str | None, Callable[[int], Spec]] = {
+    None: job_lifecycle,
+    "lifecycle": job_lifecycle,
+    "unattended": unattended_lifecycle,
+}
 
 
 @click.command("delegate")
@@ -206,7 +211,8 @@ def delegate_command(
             def on_start(job: Job) -> None:
                 started.append(job)
                 while_running.enter_context(progress(reg, job.id))
-                if "owner_lost" in (edge.event for edge in reg.spec(job.id).edges):
+                stored = reg.spec(job.id)
+                if stored.takeovers or any(edge.event == "owner_lost" for edge in stored.edges):
                     signal_handlers.enter_context(fatal([signal.SIGTERM, signal.SIGHUP]))
 
             job = delegate(

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from mam_fsm.cli import options, orphans
-from mam_fsm.cli.opening import existing_registry, open_registry
+from mam_fsm.cli.opening import edges_taken, existing_registry, open_registry
 from mam_fsm.cli.output import (
     REFUSED,
     complain,
@@ -288,8 +288,8 @@ def _route(reg: Registry, job: Job, goal: str) -> tuple[str, ...]:
         why = f" ({job.reason})" if job.reason else ""
         raise JobFinished(f"job {job.id}: cannot become {goal}; it has ended as {job.state}{why}")
     at = spec.start()
-    for row in reg.history(job.id)[: job.version]:
-        at = spec.step(at, row.event)
+    for event in edges_taken(reg, job.id, job.version):
+        at = spec.step(at, event)
     # An edge whose limit is used up can be as short, and would record "limit" as the reason.
     if spec.step(at, "fail").state == goal:
         return ("fail",)

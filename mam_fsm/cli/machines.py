@@ -5,7 +5,7 @@ import sys
 import click
 
 from mam_fsm.cli import options
-from mam_fsm.cli.opening import existing_registry
+from mam_fsm.cli.opening import edges_taken, existing_registry
 from mam_fsm.cli.output import say, say_json
 from mam_fsm.errors import BadInput
 from mam_fsm.machine import Spec
@@ -112,7 +112,7 @@ def diagram_command(source: str | None, format: str, job: str | None) -> None:
     if job is not None:
         reg = existing_registry()
         spec = reg.spec(job)
-        path = [row.event for row in reg.history(job)]
+        path = edges_taken(reg, job)
         # Deadlines and limits may differ: `delegate` stretches the lifecycle's.
         if source is not None and options.load_spec(source).name != spec.name:
             raise BadInput(f"job {job} runs {quoted(spec.name)}, not {source}; leave SPEC out")

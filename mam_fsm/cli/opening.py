@@ -69,3 +69,9 @@ def location() -> Path | str:
         root.meta["location"] = resolve(root.params["registry_dir"])
     where: Path | str = root.meta["location"]
     return where
+
+
+def edges_taken(reg: "Registry", id: str, steps: int | None = None) -> list[str]:
+    """Return the events of a job's first so many steps. A takeover took no edge: skip it."""
+    spec = reg.spec(id)
+    return [step.event for step in reg.history(id)[:steps] if step.event in spec.events(step.src)]

@@ -14,20 +14,17 @@ _AT_ONCE = 16
 
 def find(reg: Registry, ids: Collection[str]) -> list["Orphan"]:
     """Return the turns of these jobs that a pane was given, and that no owner has collected."""
-    seats = [(id, seat) for id, seat in reg.core.read(turns.unowned_seats) if id in ids]
-    if not seats:
+    found = [
+        (id, saved)
+        for id, saved in reg.core.read(turns.unowned)
+        if id in ids and saved.get("pane") and saved.get("report")
+    ]
+    if not found:
         return []
 
     from mam_fsm.agents.tmux.orphans import Orphan
-    from mam_fsm.running.turn_records import Past
 
-    pasts = ((id, Past.of(reg.log(id), seat)) for id, seat in seats)
-    return [
-        Orphan(id, past.saved)
-        for id, past in pasts
-        if past.saved.get("pane") and past.saved.get("report")
-        if past.end is None or past.end.facts.get("left_by")
-    ]
+    return [Orphan(id, saved) for id, saved in found]
 
 
 def at_work(reg: Registry, ids: Collection[str]) -> dict[str, list[str]]:

@@ -1,30 +1,22 @@
 """`ask`: one turn for a job that the caller's own loop runs."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-import orjson
-
 from mam_fsm.agents.turn import Agent, AgentLike, Report, Role
+from mam_fsm.delegation.briefs import result_data
 from mam_fsm.errors import AgentError, BadInput, JobFinished, StaleVersion
-from mam_fsm.registry import JobFailed, Scope, log
-from mam_fsm.registry.inputs import DATA_LIMIT
+from mam_fsm.registry import JobFailed, Scope
 from mam_fsm.registry.ownership import Ownership, Phase
 from mam_fsm.registry.rows import Row, as_job, read_data
 from mam_fsm.registry.rules import Message
 from mam_fsm.running.adapters import as_agent, as_base_agent
 from mam_fsm.running.runner import until_moved
-from mam_fsm.running.runtime import Flag, Runtime, Threads, drive
-from mam_fsm.running.turns import (
-    AgentTurn,
-    Request,
-    Stage,
-    check_request,
-    reported_failure,
-    stop_all,
-)
-from mam_fsm.text import fit
+from mam_fsm.running.runtime import Runtime, Threads, drive
+from mam_fsm.running.turns import check_request
+from mam_fsm.running.visit_state import AgentFailed, AskOptions, VisitState
 
 
 def ask(
@@ -51,50 +43,30 @@ async def take_turn(
     while (row := await _live(runtime, ownership)).unmet and ownership.phase is Phase.OWNING:
         await until_moved(runtime, core, row, ownership)
     ownership.worker_turns += role == "worker"
-    round = max(ownership.worker_turns, 1) if round is None else round
-    past = await runtime.call(lambda: core.read(log.entries, row))
-    seat = f"{role} {await runtime.call(as_base_agent(agent).label)}"
-    # A loop of the caller's own starts each turn afresh, so no two have one key.
-    request = Request(agent, prompt, role, round, seat, name=role, key=f"entry {len(past)}")
-
-    ended = Flag()
-    turn = AgentTurn(runtime, ownership, request, past)
+    options: AskOptions = {
+        "round": max(ownership.worker_turns, 1) if round is None else round,
+        "session": f"{role} {await runtime.call(as_base_agent(agent).label)}",
+        # A loop of the caller's own starts each turn afresh, so no two have one key.
+        "key": os.urandom(8).hex(),
+    }
+    if role == "worker":
+        options |= {"on_free": "inject", "on_delivered": "delivered"}
+    visit = VisitState(ownership, job.spec, row, job.spec.table.live, is_pinned=False)
     try:
-        with job.on_end(ended.set):
-            for stage, event in zip(Stage, ("inject", "delivered", None), strict=True):
-                if not await turn.advance(runtime, stage, None, ended):
-                    break
-                if event and role == "worker":
-                    await runtime.call(lambda: _send_if_allowed(job, event))  # noqa: B023
+        with job.on_end(visit.stop.set):
+            reports = await visit.ask(runtime, {role: agent}, prompt, role, True, **options)
+    except AgentFailed as error:
+        await _fail(runtime, ownership, error, result_data(read_data(row), error.report.text))
     except AgentError as error:
         await _fail(runtime, ownership, error)
     except (JobFinished, StaleVersion):
         await _live(runtime, ownership)
-        raise
-    finally:
-        await stop_all(runtime, [turn])
-    row = await _live(runtime, ownership)
-    if ended.is_set():
+        if not visit.stop.is_set():
+            raise
         detail = "its turn was stopped because the registry could not be reached"
         await _fail(runtime, ownership, AgentError("exception", detail))
-    if turn.report.verdict == "failed":
-        failure = reported_failure(role, turn.report)
-        await _fail(runtime, ownership, failure, result_data(row, turn.report.text))
-    return turn.report
-
-
-def result_data(row: Row, text: str) -> dict[str, object]:
-    """A worker's report as the job's `result`, cut to the room that its data has left."""
-    room = DATA_LIMIT - len(orjson.dumps(read_data(row) | {"result": ""}))
-    while text and (size := len(orjson.dumps(text)) - len('""')) > room:
-        text = fit(text, len(text.encode()) * room // size - 1)
-    return {"result": text} if room >= 0 else {}
-
-
-def _send_if_allowed(job: Scope, event: str) -> None:
-    row = job.ownership.refresh()
-    if row.outcome or event in job.spec.events(row.state):
-        job.ownership.send(Message(event))
+    await _live(runtime, ownership)
+    return reports[role]
 
 
 async def _fail(

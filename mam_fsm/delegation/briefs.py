@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import orjson
 
 from mam_fsm.errors import BadInput
-from mam_fsm.registry import Entry
+from mam_fsm.registry import Entry, Job
+from mam_fsm.registry.inputs import DATA_LIMIT
 from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.running.turns import PROMPT_LIMIT, check_request
 from mam_fsm.text import fit
@@ -120,15 +122,40 @@ def round_of(entries: Sequence[Entry]) -> int:
 
 def last_objections(entries: Sequence[Entry]) -> tuple[str, ...]:
     """Return why the work was last sent back: the reviewers' words, or else the step's detail."""
-    for step in _revisions(entries)[-1:]:
-        reports = [
-            entry
-            for entry in entries
-            if entry.kind == "report"
-            and entry.version == step.version - 1
-            and entry.facts["verdict"] == "revise"
-        ]
-        # Reviewers answer in any order, and the same review should give the same prompt.
-        reports.sort(key=lambda entry: (len(entry.facts["seat"]), entry.facts["seat"]))
-        return tuple(entry.text for entry in reports) or (step.text,)
-    return ()
+    objections: tuple[str, ...] = ()
+    #: The latest report of each reviewer in this review, which may have been resumed.
+    reports: dict[str, Entry] = {}
+    for entry in entries:
+        if entry.kind == "report":
+            reports[entry.facts.get("name") or entry.facts["seat"]] = entry
+        elif entry.kind == "step" and entry.facts["event"] in ("review", "revise"):
+            if entry.facts["event"] == "revise":
+                # Reviewers answer in any order, and the same review should give the same prompt.
+                in_order = (reports[name] for name in sorted(reports, key=lambda n: (len(n), n)))
+                texts = tuple(r.text for r in in_order if r.facts["verdict"] == "revise")
+                objections = texts or (entry.text,)
+            reports.clear()
+    return objections
+
+
+def last_worker_turn(entries: Sequence[Entry]) -> Mapping[str, Any]:
+    """Return the facts of the worker's last turn, or nothing."""
+    turns = [e.facts for e in entries if e.kind == "turn" and e.facts["role"] == "worker"]
+    return turns[-1] if turns else {}
+
+
+def last_result(job: Job, entries: Sequence[Entry]) -> str:
+    """Return the worker's last report: from the log if it is there, since the data's may be cut."""
+    turn = last_worker_turn(entries).get("turn")
+    logged = [e.text for e in entries if e.kind == "report" and e.facts["turn"] == turn]
+    result = logged[-1] if logged else job.data.get("result")
+    # Before its first step, a retry has the result of the try before.
+    return result if isinstance(result, str) and job.version else ""
+
+
+def result_data(data: Mapping[str, Any], text: str) -> dict[str, object]:
+    """A worker's report as the job's `result`, cut to the room that the job's data has left."""
+    room = DATA_LIMIT - len(orjson.dumps({**data, "result": ""}))
+    while text and (size := len(orjson.dumps(text)) - len('""')) > room:
+        text = fit(text, len(text.encode()) * room // size - 1)
+    return {"result": text} if room >= 0 else {}

@@ -6,7 +6,7 @@ from functools import partial
 from mam_fsm.agents.turn import AgentLike
 from mam_fsm.delegation import briefs, worktrees
 from mam_fsm.delegation.briefs import Brief
-from mam_fsm.delegation.standard import Delegation
+from mam_fsm.delegation.program import Delegation
 from mam_fsm.delegation.team import Commands, Team
 from mam_fsm.errors import BadInput, SpecError, StaleVersion
 from mam_fsm.files import StrPath
@@ -84,7 +84,7 @@ def prepare_delegation(
     worktree: bool,
     on_start: Callable[[Job], object] | None,
     *,
-    allow_async: bool = False,
+    aio_reg: object = None,
 ) -> Procedure[Job]:
     """Check all that can be checked before a job is touched, and return the run for a runtime."""
     check_request(task, what="the task")
@@ -103,8 +103,9 @@ def prepare_delegation(
         raise BadInput("give spec or max_rounds, not both: job_lifecycle(max_rounds=…) is a spec")
     elif not isinstance(spec, Spec):
         raise SpecError(f"spec must be a Spec, not {type(spec).__name__}")
-    team.check_limits((target.registry if isinstance(target, Scope) else target).limits())
-    own = as_actions({} if handlers is None else handlers, spec, allow_async=allow_async)
+    reg = target.registry if isinstance(target, Scope) else target
+    team.check_limits(reg.limits())
+    own = as_actions({} if handlers is None else handlers, spec, reg, aio_reg)
     repository = worktrees.Repository.for_team(team) if worktree else None
 
     def program_for(its_spec: Spec, start: str | None = None) -> Program:

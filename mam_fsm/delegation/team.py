@@ -17,7 +17,7 @@ from mam_fsm.machine import Spec
 from mam_fsm.registry import Limits
 from mam_fsm.registry.limits import why_uncounted
 from mam_fsm.running.adapters import as_agent, as_base_agent
-from mam_fsm.text import fit
+from mam_fsm.text import fit, one_line
 
 _OUTPUT_LIMIT = 32 * 1024
 
@@ -30,6 +30,7 @@ class Validator(BaseAgent):
     """It runs every command in order, in `cwd` or else where the work is. All must pass."""
 
     stop_limit = process.STOP_LIMIT
+    is_paid = False
 
     def __init__(self, commands: Commands, cwd: StrPath | None) -> None:
         listed: Any = commands
@@ -38,6 +39,9 @@ class Validator(BaseAgent):
         )
         self._commands = [process.as_argv(argv) for argv in (listed if is_several else [listed])]
         self._cwd = process.as_folder(cwd)
+
+    def label(self) -> str:
+        return one_line(" && ".join(map(shlex.join, self._commands)))
 
     def check(self) -> None:
         for argv in self._commands:
@@ -75,7 +79,7 @@ class Validator(BaseAgent):
 @attrs.frozen
 class Team:
     worker: Agent
-    #: Each panel's agents, by seat. A panel is asked only if all of the one before approve.
+    #: Each panel's agents, by name. A panel is asked only if all of the one before approve.
     panels: tuple[Mapping[str, Agent], ...]
     worker_prompt: Callable[[Brief], str] = briefs.for_worker
     reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer
@@ -125,6 +129,11 @@ class Team:
         return [first, *(attrs.evolve(first, worker=worker) for worker in others)]
 
     @property
+    def worker_base(self) -> BaseAgent:
+        """The worker's optional methods, or their defaults."""
+        return as_base_agent(self.worker)
+
+    @property
     def reviewers(self) -> list[Agent]:
         return [agent for agent in self.judges if not isinstance(agent, Validator)]
 
@@ -143,14 +152,10 @@ class Team:
         if problem := self.why_uncounted(limits):
             raise BadInput(problem)
 
-    def has_panes_of(self, open_turns: Mapping[str, str]) -> bool:
-        """Say whether each of a job's uncollected turns is in the pane that has that seat here."""
-        seats = {seat: agent for panel in self.panels for seat, agent in panel.items()}
-        seats["worker"] = self.worker
-        return all(
-            seat in seats and as_base_agent(seats[seat]).address() == address
-            for seat, address in open_turns.items()
-        )
+    def has_panes(self, addresses: Iterable[str]) -> bool:
+        """Say whether each of these panes is one of the team's agents."""
+        agents = (self.worker, *self.reviewers)
+        return all(any(as_base_agent(a).address() == pane for a in agents) for pane in addresses)
 
     def stretched(self, spec: Spec) -> Spec:
         """Give a built-in spec the time to tell of a failed delivery before that times out."""

@@ -16,7 +16,7 @@ from mam_fsm import inside
 from mam_fsm.agents.turn import AgentLike
 from mam_fsm.delegation import briefs, worktrees
 from mam_fsm.delegation.briefs import Brief
-from mam_fsm.delegation.standard import Delegation
+from mam_fsm.delegation.program import Delegation
 from mam_fsm.delegation.team import Commands, Team
 from mam_fsm.errors import BadInput, JobNotFound, SpecError
 from mam_fsm.locks import UninheritedFile
@@ -30,7 +30,6 @@ from mam_fsm.running.adapters import as_base_agent
 from mam_fsm.running.handlers import Program
 from mam_fsm.running.runtime import Runtime, Threads, check_callback, drive
 from mam_fsm.running.serve import Queue, Stoppable, serve_from
-from mam_fsm.running.turn_records import Past
 from mam_fsm.specs import LIFECYCLES
 from mam_fsm.text import duration, one_line
 
@@ -193,7 +192,7 @@ class Crew:
     def take_next(self, ownership: Ownership) -> Program | None:
         # A pane that is in the middle of a job's turn looks busy, and costs no new turn.
         for row in self.core.read(turns.waiting_with_open_turn):
-            is_at_work = "worker" in self.core.read(turns.open_addresses, row)
+            is_at_work = "worker" in self.core.read(turns.open_addresses, row).values()
             if program := self._try(ownership, row, check=not is_at_work):
                 return program
         if time.monotonic() < self._resume_at:
@@ -221,10 +220,10 @@ class Crew:
             self._tell_once(problem)
             return []
         panes = self.core.read(turns.open_addresses, row)
-        able = [worker for worker in self._workers if worker.team.has_panes_of(panes)]
+        able = [worker for worker in self._workers if worker.team.has_panes(panes)]
         # The pane that began the work has its conversation, and its checkout.
         past = self.core.read(log.entries, row) if row.version else []
-        began = Past.of(past, "worker").turn.get("address")
+        began = briefs.last_worker_turn(past).get("address")
         same = [worker for worker in able if began and worker.address == began]
         return sorted(same or able, key=lambda worker: (worker.jobs, worker.address is None))
 

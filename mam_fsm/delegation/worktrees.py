@@ -15,15 +15,15 @@ import attrs
 from mam_fsm import locks
 from mam_fsm.agents import process
 from mam_fsm.delegation.briefs import WORKTREE_KEYS, WORKTREES_SUFFIX, has_worktree
-from mam_fsm.delegation.standard import Delegation
+from mam_fsm.delegation.program import Delegation
 from mam_fsm.delegation.team import Team
 from mam_fsm.errors import AgentError, BadInput, JobNotFound
 from mam_fsm.registry.rows import DamagedJob, Row, read_data
 from mam_fsm.registry.rules import Message
 from mam_fsm.running.adapters import as_base_agent
-from mam_fsm.running.handlers import Action, event_of
+from mam_fsm.running.handlers import Action
 from mam_fsm.running.runtime import Runtime
-from mam_fsm.running.visit import Step, VisitState
+from mam_fsm.running.visit_state import Step, VisitState, name_of
 from mam_fsm.text import fit, one_line, printable
 
 #: A hook of the user's, or an outer git, may have set these, and they would redirect every command.
@@ -124,7 +124,7 @@ class _Worktree:
         if self.ready_for is not visit.ownership:
             await _in_thread(runtime, "worktree_failed", lambda: self._prepare(visit))
         answer = await action.call(runtime, visit)
-        event = event_of(answer.event if isinstance(answer, Step | Message) else answer)
+        event = name_of(answer.event if isinstance(answer, Step | Message) else answer)
         if isinstance(event, str) and event in visit.events and not visit.stop.is_set():
             dst = visit.state_after(event)
             # Whoever ends a waiting job will run no handler, so that is our last chance too.
@@ -149,8 +149,8 @@ class _Worktree:
                 _forget_missing(repository, path)
                 git(repository.top, "worktree", "add", "--", str(path), branch, visit=visit)
         folder = path / repository.prefix
-        self.program.folder = folder if folder.is_dir() else path
-        self.program.base, self.ready_for = visit.job.data["base"], visit.ownership
+        self.program.handlers.folder = folder if folder.is_dir() else path
+        self.program.handlers.base, self.ready_for = visit.job.data["base"], visit.ownership
 
     def _choose(self, visit: VisitState) -> None:
         """Store the names before they are used, so that what has them later is known as ours."""

@@ -18,9 +18,17 @@ class Running(NamedTuple):
 
 
 def on_entering(
-    spec: Spec, name: str, now: float, before: Sequence[Running] = (), within: float | None = None
+    spec: Spec,
+    name: str,
+    now: float,
+    before: Sequence[Running] = (),
+    within: float | None = None,
+    number: int = 1,
 ) -> list[Running]:
-    """Return the clocks after a step. Those of the job, and of groups that it stays in, run on."""
+    """Return the clocks after a step. Those of the job, and of groups that it stays in, run on.
+
+    This is the job's stay in the state with this `number`, from 1.
+    """
     table = spec.table
     state = table.states[name]
     if state.outcome is not None:
@@ -28,6 +36,9 @@ def on_entering(
     spans: list[tuple[ClockKind, str, float | None]] = [("job", spec.name, spec.deadline)]
     spans += [("group", group.name, group.deadline) for group in table.enclosing[name]]
     stay = state.deadline
+    if state.backoff is not None:
+        first, most = state.backoff
+        within = max(min(first * 2.0 ** min(number - 1, 1000), most), within or 0)
     if within is not None and "timeout" in table.edges[name]:
         stay = within if stay is None else min(stay, within)
     spans += [("state", name, stay), ("heartbeat", name, state.heartbeat)]

@@ -1,6 +1,6 @@
 """The values that a spec is made of. `Spec` checks them, so that its errors can say where."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, cast, get_args
 
 import attrs
@@ -52,12 +52,18 @@ def _names(value: Iterable[str]) -> tuple[str, ...]:
     return cast(tuple[str, ...], names)
 
 
+def _pair(seconds: Sequence[float] | None) -> Any:
+    return tuple(map(plain_number, seconds)) if isinstance(seconds, list | tuple) else seconds
+
+
 @attrs.frozen
 class State:
     """A place, called `name`, where a run can be. `doc` says what it means.
 
     A live state gets `timeout` after `deadline` seconds, or `heartbeat` seconds without a beat.
-    An `outcome` ("success", "failure" or "cancelled") makes it terminal, with neither clock.
+    An `outcome` ("success", "failure" or "cancelled") makes it terminal, with no clock.
+    With `backoff=(first, most)`, the first stay times out after `first` seconds, and each later
+    one after twice the last, up to `most`.
     """
 
     name: str = attrs.field(converter=plain)
@@ -65,6 +71,7 @@ class State:
     outcome: Outcome | None = attrs.field(default=None, converter=_outcome)
     doc: str = attrs.field(default="", converter=plain)
     heartbeat: float | None = attrs.field(default=None, converter=plain_number)
+    backoff: tuple[float, float] | None = attrs.field(default=None, converter=_pair)
 
 
 @attrs.frozen

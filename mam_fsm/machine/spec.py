@@ -30,7 +30,7 @@ _Part = State | Group | Edge
 
 _CACHED_STEPS = 4096
 _REQUIRED_KEYS = ("name", "initial", "states", "edges")
-_KEYS = (*_REQUIRED_KEYS, "deadline", "groups")
+_KEYS = (*_REQUIRED_KEYS, "deadline", "groups", "takeovers")
 _DURATION_KEYS = ("deadline", "heartbeat")
 
 
@@ -51,7 +51,8 @@ class Spec:
     """A machine called `name`: its `states`, the `edges` between them, and the `initial` state.
 
     With a `deadline`, a job is sent `fail` that many seconds after its creation. `groups` name
-    sets of states, which can share edges and a clock. Raises `SpecError` if it is malformed.
+    sets of states, which can share edges and a clock. A job survives `takeovers` deaths of its
+    owner, in states that have no `owner_lost` edge. Raises `SpecError` if it is malformed.
     """
 
     name: str = attrs.field(converter=plain)
@@ -60,6 +61,7 @@ class Spec:
     edges: tuple[Edge, ...] = attrs.field(converter=_edge_list)
     deadline: float | None = attrs.field(default=None, converter=plain_number)
     groups: tuple[Group, ...] = attrs.field(default=(), converter=_group_list)
+    takeovers: int = 0
     #: The same parts, checked and indexed. For the library's own use.
     table: Table = attrs.field(init=False, eq=False, repr=False)
     _steps: dict[tuple[str, Used, str], Position] = attrs.field(
@@ -73,7 +75,15 @@ class Spec:
         return Spec, self._arguments()
 
     def _arguments(self) -> tuple[Any, ...]:
-        return self.name, self.initial, self.states, self.edges, self.deadline, self.groups
+        return (
+            self.name,
+            self.initial,
+            self.states,
+            self.edges,
+            self.deadline,
+            self.groups,
+            self.takeovers,
+        )
 
     def state(self, name: str) -> State:
         """Return the state called `name`, or raise `SpecError`."""
@@ -164,6 +174,7 @@ class Spec:
             "name": self.name,
             "initial": self.initial,
             "deadline": self.deadline,
+            "takeovers": self.takeovers or None,
             "states": [_part_to_dict(state) for state in self.states],
             "groups": [_part_to_dict(group) for group in self.groups] or None,
             "edges": [_part_to_dict(edge) for edge in self.edges],

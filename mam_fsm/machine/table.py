@@ -59,12 +59,19 @@ class Table:
         edges: tuple[Edge, ...],
         deadline: float | None,
         groups: tuple[Group, ...],
+        takeovers: int,
     ) -> None:
         _check_name(name, "a spec's name")
         self.name, self.initial, self.deadline = name, initial, deadline
         self.written_edges = edges
         with _naming("spec", name):
             _check_clock("deadline", deadline)
+            self.takeovers = check_count("takeovers", takeovers, most=MAX_LIMIT, error=SpecError)
+            if takeovers and deadline is None:
+                raise SpecError(
+                    "takeovers needs the job's deadline, the only clock that runs while a job "
+                    "waits for its next owner"
+                )
             self.states = _index_states(states)
             self.groups = _index_groups(groups, self.states)
             _check_target(initial, self.states, self.groups, "initial")

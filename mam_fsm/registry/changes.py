@@ -16,6 +16,7 @@ from mam_fsm.errors import JobOwned
 from mam_fsm.machine import clocks
 from mam_fsm.registry import inputs, receipts, rows, rules, stored_specs
 from mam_fsm.registry import log as job_log
+from mam_fsm.registry.job import Entry
 from mam_fsm.registry.rows import DamagedJob, Row, clock_columns, read_clocks, read_data, read_memo
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
@@ -198,6 +199,8 @@ def beat(tx: Tx, row: Row, owner: str | None = None, version: int | None = None)
 
 def set_owner(tx: Tx, row: Row, owner: str | None) -> Row:
     new = row._replace(owner=owner, lease_until=tx.lease_until() if owner else None, reserved=0)
+    if owner and row.version > row.visit_version:
+        new = rules.restart_clocks(new, stored_specs.load(tx, row), tx.now)
     return rows.update(tx, row, new)
 
 
@@ -216,6 +219,15 @@ def own_if_unmoved(tx: Tx, owner: str, seen: Row) -> Row | None:
 def check_unowned(row: Row) -> None:
     if row.owner is not None:
         raise JobOwned(f"job {row.id} has a living owner; wait for it, or cancel it")
+
+
+def add_result(
+    tx: Tx, row: Row, owner: str, version: int, name: str, facts: dict[str, Any], key: str
+) -> Entry:
+    """Log what a handler's `once` gave, if the job still has this owner and version."""
+    rules.check_held(row, "store a result", owner, version)
+    job_log.add(tx, row, "once", name, facts, key)
+    return Entry("once", rows.moment(tx.now), row.version, name, facts)
 
 
 def add_memo(tx: Tx, row: Row, owner: str, version: int, memo: dict[str, Any]) -> Row:

@@ -12,7 +12,7 @@ from mam_fsm.text import one_line
 from mam_fsm.usage import Usage
 
 EntryKind = Literal[
-    "step", "note", "turn", "delivery", "saved", "report", "fault", "usage", "refusal"
+    "step", "note", "turn", "delivery", "saved", "report", "fault", "usage", "refusal", "once"
 ]
 
 

@@ -22,13 +22,44 @@ def add_step(tx: Tx, event: str, src: str, row: Row) -> None:
 
 
 def add(
-    tx: Tx, row: Row, kind: EntryKind, text: str = "", facts: Mapping[str, Any] | None = None
+    tx: Tx,
+    row: Row,
+    kind: EntryKind,
+    text: str = "",
+    facts: Mapping[str, Any] | None = None,
+    key: str | None = None,
 ) -> None:
+    """Log an entry. With a `key`, a resumed handler of the job's state can find it again."""
     stored = inputs.as_text(text, inputs.DETAIL_LIMIT) or "", facts and inputs.encode_data(facts)
     tx.execute(
-        "INSERT INTO entries (job, at, kind, version, text, facts) VALUES (?, ?, ?, ?, ?, ?)",
-        (row.seq, tx.now, kind, row.version, stored[0], stored[1] or None),
+        "INSERT INTO entries (job, at, kind, version, text, facts, key) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (
+            row.seq,
+            tx.now,
+            kind,
+            row.version,
+            stored[0],
+            stored[1] or None,
+            key and _keyed(row) + key,
+        ),
     )
+
+
+def stored_since(tx: Tx, row: Row, version: int) -> dict[str, Entry]:
+    """Return, by key, the keyed entries that were logged in the job's state since a version."""
+    found = _entries(tx, row, "key IS NOT NULL AND version >= ?", version)
+    start = _keyed(row)
+    return {key.removeprefix(start): entry for key, entry in found if key.startswith(start)}
+
+
+def _keyed(row: Row) -> str:
+    return f"{row.state}\n"
+
+
+def step_to(tx: Tx, row: Row) -> Transition:
+    """Return the step that brought a job to its state, before any takeover."""
+    return _steps(tx, "job = ? AND history.version = ?", (row.seq, row.visit_version))[0]
 
 
 def steps(tx: Tx, row: Row, after_version: int = 0) -> list[Transition]:
@@ -81,14 +112,19 @@ def entries(tx: Tx, row: Row) -> list[Entry]:
     found = [
         Entry("step", step.at, step.version, step.detail or "", _facts_of(step)) for step in history
     ]
-    sql = "SELECT kind, at, version, text, facts FROM entries WHERE job = ? ORDER BY seq"
-    for kind, at, version, text, facts in tx.query(sql, (row.seq,)):
+    found += [entry for _, entry in _entries(tx, row, "1 = 1")]
+    return sorted(found, key=lambda entry: entry.version)
+
+
+def _entries(tx: Tx, row: Row, where: str, *params: object) -> list[tuple[str, Entry]]:
+    sql = f"SELECT key, kind, at, version, text, facts FROM entries WHERE job = ? AND {where}"
+    found = []
+    for key, kind, at, version, text, facts in tx.query(f"{sql} ORDER BY seq", (row.seq, *params)):
         try:
-            when, facts = moment(at), orjson.loads(facts or "{}")
+            found.append((key, Entry(kind, moment(at), version, text, orjson.loads(facts or "{}"))))
         except (TypeError, ValueError, OverflowError, OSError) as error:
             raise damaged(row.id, f"an entry of its log cannot be read ({error})") from error
-        found.append(Entry(kind, when, version, text, facts))
-    return sorted(found, key=lambda entry: entry.version)
+    return found
 
 
 def _facts_of(step: Transition) -> dict[str, Any]:

@@ -168,7 +168,9 @@ def _rebuild(tx: Tx, tables: Tables, old: Layout, keep: Collection[str]) -> None
             tx.execute(f"CREATE TABLE {source} AS SELECT * FROM {table}")
             tx.execute(f"DROP TABLE {table}")
         tx.execute(create)
-        if old_columns := old.get(_OLD_TABLE_NAMES.get(table, table)):
+        if table == "open_turns":  # its rows are made again from the log
+            tx.execute(f"DROP TABLE IF EXISTS {source}")
+        elif old_columns := old.get(_OLD_TABLE_NAMES.get(table, table)):
             values = {_NEW_COLUMN_NAMES.get(c, c): c for c in old_columns if c != "claimable"}
             values |= _COMPUTED.get(table, {})
             tx.execute(
@@ -178,12 +180,62 @@ def _rebuild(tx: Tx, tables: Tables, old: Layout, keep: Collection[str]) -> None
             tx.execute(f"DROP TABLE {source}")
     _fill_in_clocks(tx)
     _fill_in_deliveries(tx)
+    _fill_in_visits(tx)
     _share_trees(tx, _fill_in_retries(tx))
     # An index is quicker to make once its rows are final.
     for _, *indexes in remade.values():
         for statement in indexes:
             tx.execute(statement)
+    _fill_in_turns(tx)
     _mark_lower_bounds(tx)
+
+
+def _fill_in_visits(tx: Tx) -> None:
+    """Visits were counted from the history each time."""
+    visits: dict[int, dict[str, int]] = defaultdict(dict)
+    live = "SELECT seq FROM jobs WHERE outcome IS NULL"
+    sql = f"SELECT job, dst, count(*) FROM history WHERE job IN ({live}) GROUP BY job, dst"
+    for job, state, count in tx.query(sql):
+        visits[job][state] = count
+    _update(tx, "jobs", "visits", "TEXT", {job: _json(counts) for job, counts in visits.items()})
+    tx.execute("UPDATE jobs SET visit_version = version WHERE outcome IS NULL AND version > 0")
+
+
+def _fill_in_turns(tx: Tx) -> None:
+    """What a seat had saved, and whether its last turn was unfinished, were read from the log."""
+    seats: dict[tuple[int, str], dict[str, Any]] = {}
+    unfinished: dict[tuple[int, str], dict[str, Any]] = {}
+    for job, version, kind, stored in tx.query(
+        "SELECT job, version, kind, facts FROM entries WHERE facts IS NOT NULL AND job IN "
+        "(SELECT seq FROM jobs WHERE outcome IS NULL OR reason IN ('owner_lost', 'timeout'))"
+        " ORDER BY seq"
+    ):
+        with suppress(ValueError, KeyError, TypeError):  # a damaged entry stays damaged
+            facts = orjson.loads(stored)
+            place = (job, facts["seat"])
+            saved = seats.setdefault(place, {})
+            if kind == "turn":
+                unfinished[place] = facts | {"version": version, "left_by": "takeover"}
+                if not facts["resumes"]:
+                    saved.pop("report", None)
+            elif kind == "saved":
+                saved |= facts["saved"]
+            elif facts["turn"] == unfinished[place]["turn"]:
+                unfinished[place]["left_by"] = facts.get("left_by")
+    for (job, seat), saved in seats.items():
+        if saved:
+            tx.execute("INSERT INTO seats VALUES (?, ?, ?)", (job, seat, _json(saved)))
+    for (job, seat), turn in unfinished.items():
+        if turn["left_by"]:
+            role, address, saved = turn["role"], turn["address"], seats[job, seat]
+            # 0.3 ended a job whose owner died during a delivery, so a live job's prompt arrived.
+            tx.execute(
+                "INSERT INTO open_turns VALUES (?, ?, ?, ?, ?, ?, 1, ?, ?) ON CONFLICT DO NOTHING",
+                (
+                    *(job, f"{role} {address}" if address else seat, turn["key"], role, address),
+                    *(turn["version"], _json(saved), turn["left_by"]),
+                ),
+            )
 
 
 def _fill_in_clocks(tx: Tx) -> None:

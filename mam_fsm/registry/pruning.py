@@ -13,7 +13,7 @@ from mam_fsm.registry.store import Tx
 
 #: Rows are read whole, and each can hold 1 MiB of data.
 _AT_ONCE = 100
-_TABLES_BY_JOB = ("history", "entries", "printed", "send_keys", "open_turns", "links")
+_TABLES_BY_JOB = ("history", "entries", "printed", "send_keys", "open_turns", "seats", "links")
 
 # A tree is kept whole while any of it is live. A job is also kept for a job that needs it, if that
 # one is live, or is too recent to prune and can still be retried. And it is kept for a retry that

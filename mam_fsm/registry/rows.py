@@ -64,6 +64,14 @@ class Row(NamedTuple):
     memo: str | None = None
     #: Among waiting jobs, the higher goes first.
     priority: int = 0
+    #: How many steps have entered each state.
+    visits: str | None = None
+    #: The job's version when it entered its state. A takeover does not change this.
+    visit_version: int = 0
+    #: How many deaths of its owner it has survived by its spec's `takeovers`.
+    takeovers: int = 0
+    #: For each state whose handler was cut short, the version from which its answers are reused.
+    resumable: str | None = None
 
 
 class DamagedJob(RegistryError):
@@ -106,8 +114,23 @@ def clock_columns(clocks: Sequence[Running]) -> tuple[float | None, str | None]:
     return first_due(clocks).due, orjson.dumps([tuple(clock) for clock in clocks]).decode()
 
 
+def visits_to(row: Row, state: str) -> int:
+    """Count the steps that have entered a state."""
+    return int(read_map(row, row.visits).get(state, 0))
+
+
+def reusable_since(row: Row) -> int:
+    """Return the version from which the handler of the job's state reuses stored answers."""
+    return int(read_map(row, row.resumable).get(row.state, row.visit_version))
+
+
+def read_map(row: Row, column: str | None) -> dict[str, Any]:
+    """Return the JSON object in one of the row's columns. None is an empty one."""
+    return read_data(row._replace(data=column)) if column else {}
+
+
 def read_memo(row: Row) -> dict[str, Any]:
-    return read_data(row._replace(data=row.memo or "{}"))
+    return read_map(row, row.memo)
 
 
 def read_usage(row: Row) -> Usage:

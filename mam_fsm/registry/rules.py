@@ -11,12 +11,14 @@ from mam_fsm.machine import Spec, clocks, graph
 from mam_fsm.machine.parts import Outcome, targets
 from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 from mam_fsm.registry import inputs
-from mam_fsm.registry.rows import Row, clock_columns, damaged, read_clocks, read_data
+from mam_fsm.registry.rows import Row, clock_columns, damaged, read_clocks, read_data, read_map
 from mam_fsm.specs import APPROVALS
 from mam_fsm.text import duration
 
 #: A cycle that only a clock ends could otherwise fill the disk before that clock runs out.
 MAX_STEPS = 100_000
+#: The faults that pause a turn, and say nothing about the work. Its handler can be resumed.
+PAUSES = ("usage_limit", "daily_limit", "provider_error", "needs_login")
 
 
 class Message(NamedTuple):
@@ -36,6 +38,8 @@ class Message(NamedTuple):
     unowned_in: Collection[str] = ()
     #: Set when the sender is inside one of this job's turns, and so may not judge its own work.
     from_its_agent: bool = False
+    #: Set for a death that the spec's `takeovers` covers. It takes no edge.
+    is_takeover: bool = False
 
     @classmethod
     def of(
@@ -93,6 +97,8 @@ def check_held(row: Row, action: str, owner: str | None, version: int | None) ->
 def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Row]:
     """Return the event that a message comes to, and the row after it."""
     check_held(row, f'"{message.event}"', message.owner, message.version)
+    if message.is_takeover:
+        return message.event, _taken_over(row, spec, message, now)
     data = row.data
     if message.data:
         try:
@@ -113,7 +119,10 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
     elif not reason and move.outcome not in (None, "success"):
         reason = "cancelled" if message.event == "cancel" else move.event
 
-    running = clocks.on_entering(spec, move.state, now, read_clocks(row), message.within)
+    visits = read_map(row, row.visits)
+    visits[move.state] = visits.get(move.state, 0) + 1
+    number = visits[move.state] + (move.state == spec.initial)
+    running = clocks.on_entering(spec, move.state, now, read_clocks(row), message.within, number)
     deadline_at, all_clocks = clock_columns(running)
     stays_owned = move.outcome is None and move.state not in message.unowned_in
     return move.event, row._replace(
@@ -129,7 +138,52 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
         reason=reason,
         detail=detail,
         data=data,
+        visits=orjson.dumps(visits).decode(),
+        visit_version=row.version + 1,
+        resumable=_resumable(row, message),
     )
+
+
+def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:
+    """Leave a job in its state, with no owner. Only its own clock runs until it has the next."""
+    # A backoff is a wait, which no owner would come to start again.
+    kept = ("job", "state") if spec.state(row.state).backoff else ("job",)
+    deadline_at, all_clocks = clock_columns([c for c in read_clocks(row) if c.kind in kept])
+    return row._replace(
+        version=row.version + 1,
+        entered_at=now,
+        deadline_at=deadline_at,
+        clocks=all_clocks,
+        owner=None,
+        lease_until=None,
+        reason=message.reason,
+        detail=message.detail,
+        takeovers=row.takeovers + 1,
+        resumable=_resumable(row, message),
+    )
+
+
+def restart_clocks(row: Row, spec: Spec, now: float) -> Row:
+    """Start the clocks that a takeover stopped, for a job that has just got an owner."""
+    running = {clock[:2]: clock for clock in read_clocks(row)}
+    fresh = clocks.on_entering(spec, row.state, now)
+    deadline_at, all_clocks = clock_columns([running.get(clock[:2], clock) for clock in fresh])
+    return row._replace(deadline_at=deadline_at, clocks=all_clocks)
+
+
+def _resumable(row: Row, message: Message) -> str | None:
+    """Say which handlers can be resumed after this step.
+
+    A handler can be if the library cut it short, and only clocks and takeovers have come since.
+    """
+    since = read_map(row, row.resumable) if message.own_reason else {}
+    if message.own_reason and message.reason in ("owner_lost", *PAUSES):
+        since.setdefault(row.state, row.visit_version)
+    elif message.reason == "timeout":
+        since.pop(row.state, None)
+    else:
+        since = {}
+    return orjson.dumps(since).decode() if since else None
 
 
 class _Move(NamedTuple):
@@ -170,11 +224,27 @@ def _checked_move(row: Row, spec: Spec, message: Message) -> _Move:
 
 
 def fault_event(spec: Spec, state: str, reason: str) -> str:
-    """A fault is an event if the state has an edge for it, and otherwise `fail`."""
-    edge = spec.table.edges[state].get(reason)
-    if edge is None or any(spec.state(dst).outcome == "success" for dst in targets(edge)):
-        return "fail"
-    return reason
+    """A fault takes the edge of its own name, else `fault`, else `fail`; never one to a success."""
+    is_covered = reason not in ("timeout", "owner_lost")
+    for event in (reason, "fault") if is_covered else (reason,):
+        edge = spec.table.edges[state].get(event)
+        if edge and all(spec.state(dst).outcome != "success" for dst in targets(edge)):
+            return event
+    return "fail"
+
+
+def owner_lost(row: Row, spec: Spec) -> Message:
+    """Return the step for a dead owner. Its event is `fail` if the table cannot survive that."""
+    event = fault_event(spec, row.state, "owner_lost")
+    is_takeover = event == "fail" and row.takeovers < spec.takeovers
+    return Message(
+        "owner_lost" if is_takeover else event,
+        "owner_lost",
+        f"its owner went away while it was {row.state}",
+        own_reason=True,
+        unowned_in=spec.table.states,
+        is_takeover=is_takeover,
+    )
 
 
 def is_overdue(row: Row, now: float, lost_at: float | None) -> bool:
@@ -190,14 +260,10 @@ def overdue_step(row: Row, spec: Spec, lost_at: float | None) -> tuple[Message, 
     if row.state not in spec.table.edges:
         raise damaged(row.id, f"its spec has no state {row.state!r:.80}")
     if lost_at is not None:
-        event = fault_event(spec, row.state, "owner_lost")
+        lost = owner_lost(row, spec)
         # A kernel lock does not say when its owner died, so the order must be chosen. Where the
         # table can survive a death, the death comes first. Elsewhere a passed deadline does.
-        if event == "owner_lost" or lost_at < clock.due:
-            detail = f"its owner went away while it was {row.state}"
-            lost = Message(
-                event, "owner_lost", detail, own_reason=True, unowned_in=spec.table.states
-            )
+        if lost.event == "owner_lost" or lost_at < clock.due:
             return lost, max(row.entered_at, min(lost_at, clock.due))
     detail = _what_ran_out(row, spec, clock) + (
         "" if lost_at is None else ", and its owner is gone"
@@ -207,7 +273,9 @@ def overdue_step(row: Row, spec: Spec, lost_at: float | None) -> tuple[Message, 
 
 def _what_ran_out(row: Row, spec: Spec, clock: clocks.Running) -> str:
     if clock.kind == "state":
-        return f"still {row.state} after {duration(clock.due - row.entered_at)}"
+        # After a takeover, the state's clock started again with the new owner.
+        deadline = spec.state(row.state).deadline if row.version > row.visit_version else None
+        return f"still {row.state} after {duration(deadline or clock.due - row.entered_at)}"
     if clock.kind == "heartbeat":
         return f"no beat for {duration(spec.state(row.state).heartbeat or 0)} while {row.state}"
     if clock.kind == "group":

@@ -21,11 +21,8 @@ _TABLES: Tables = {
     "settings": ["CREATE TABLE settings (name TEXT PRIMARY KEY, body TEXT NOT NULL)"],
     # Each spec as JSON, stored once however many jobs have it.
     "specs": ["CREATE TABLE specs (digest TEXT PRIMARY KEY, body TEXT NOT NULL)"],
-    # Each job as it is now. `Row` says what the columns up to `priority` mean. The others are:
-    #   visits         JSON: how many times the job has entered each state
-    #   visit_version  the job's version when the current visit began
+    # Each job as it is now. `Row` says what the columns mean, but for these:
     #   visit_turns    the turns admitted since that visit began, or was last taken over
-    #   takeovers      how many owners' deaths the job has survived
     #   deferred       JSON: the events that are kept for a later state
     "jobs": [
         """CREATE TABLE jobs (
@@ -63,6 +60,7 @@ _TABLES: Tables = {
             visit_version BIGINT NOT NULL DEFAULT 0,
             visit_turns BIGINT NOT NULL DEFAULT 0,
             takeovers BIGINT NOT NULL DEFAULT 0,
+            resumable TEXT,
             deferred TEXT
         )""",
         f"CREATE INDEX jobs_waiting ON jobs ((spec || state), priority DESC, seq) WHERE {WAITING}",
@@ -88,7 +86,7 @@ _TABLES: Tables = {
             UNIQUE (job, version)
         )"""
     ],
-    # The rest of each job's log, as `Entry` describes it. `key` finds a stored result again.
+    # The rest of each job's log, as `Entry` describes it. `key` marks a reusable answer.
     "entries": [
         """CREATE TABLE entries (
             seq {log_key},
@@ -100,8 +98,7 @@ _TABLES: Tables = {
             facts TEXT,
             key TEXT
         )""",
-        "CREATE INDEX entries_job ON entries (job)",
-        "CREATE INDEX entries_key ON entries (job, key) WHERE key IS NOT NULL",
+        "CREATE INDEX entries_job ON entries (job, version)",
     ],
     # What agents printed, in pieces. `turn` is the id that the log gives the turn.
     "printed": [
@@ -129,12 +126,27 @@ _TABLES: Tables = {
         )""",
         "CREATE INDEX links_job ON links (job, kind)",
     ],
-    # Turns in panes that have not been collected.
+    # Turns that a later one may pick up. `turns.py` says what the columns mean.
     "open_turns": [
         """CREATE TABLE open_turns (
-            job BIGINT NOT NULL, seat TEXT NOT NULL, address TEXT NOT NULL, PRIMARY KEY (job, seat)
+            job BIGINT NOT NULL,
+            seat TEXT NOT NULL,
+            request TEXT NOT NULL,
+            role TEXT NOT NULL,
+            address TEXT,
+            version BIGINT NOT NULL,
+            is_delivered BIGINT NOT NULL,
+            saved TEXT NOT NULL,
+            left_by TEXT NOT NULL,
+            PRIMARY KEY (job, seat, request)
         )""",
-        "CREATE INDEX open_turns_address ON open_turns (address)",
+        "CREATE INDEX open_turns_address ON open_turns (address) WHERE address IS NOT NULL",
+    ],
+    # What each of a job's conversations has saved, as JSON.
+    "seats": [
+        """CREATE TABLE seats (
+            job BIGINT NOT NULL, seat TEXT NOT NULL, saved TEXT NOT NULL, PRIMARY KEY (job, seat)
+        )"""
     ],
     # What the jobs under one root have used. `spawned_turns` counts the jobs that agents made.
     "trees": [

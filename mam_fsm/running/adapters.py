@@ -1,6 +1,11 @@
 """Whatever can stand as an agent, given the one shape that a turn needs."""
 
+import dis
+import inspect
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import FunctionType, MethodType
 
 from mam_fsm.agents.turn import Agent, BaseAgent, Report, Turn
 from mam_fsm.errors import AgentError, BadInput
@@ -35,6 +40,37 @@ def as_agent(agent: object, *, allow_async: bool) -> Agent:
     if not allow_async and any(map(is_coroutine_function, _own_code(shaped))):
         raise BadInput(f"{agent!r} is asynchronous; use it through mam_fsm.aio")
     return shaped
+
+
+def fingerprint(agent: object, depth: int = 0) -> object:
+    """Return what tells an agent from others with its label, and is the same in every process.
+
+    That is a function's code and the plain values that it closes over, or an object's public text.
+    Values that can change as the agent works, such as counters and lists, are left out.
+    """
+    parts: list[object] = []
+    if isinstance(agent, str | bytes | Path | int | float):
+        return agent
+    if depth > 4:
+        return None
+    if isinstance(agent, tuple):
+        parts = [*agent]
+    elif isinstance(agent, partial):
+        parts = [agent.func, agent.args, *agent.keywords.items()]
+    elif isinstance(agent, MethodType):
+        parts = [agent.__func__, agent.__self__]
+    elif isinstance(agent, FunctionAgent):
+        parts = [agent.function]
+    elif isinstance(agent, FunctionType):
+        code = agent.__code__
+        assigned = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF"}
+        closed_over = inspect.getclosurevars(agent).nonlocals
+        parts = [code.co_code, code.co_names, code.co_consts, agent.__defaults__]
+        parts += [value for name, value in closed_over.items() if name not in assigned]
+    elif callable(agent) or isinstance(agent, Agent):
+        public = (value for name, value in getattr(agent, "__dict__", {}).items() if name[0] != "_")
+        parts = [value for value in public if isinstance(value, str | Path | tuple)]
+    return [fingerprint(part, depth + 1) for part in parts]
 
 
 def _own_code(agent: Agent) -> tuple[object, ...]:

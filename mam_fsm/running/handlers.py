@@ -3,7 +3,7 @@
 import inspect
 import types
 import typing
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -13,11 +13,12 @@ import attrs
 
 from mam_fsm.errors import BadInput, SpecError
 from mam_fsm.machine import Spec
-from mam_fsm.registry import Transition
+from mam_fsm.registry import Registry
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import Row
 from mam_fsm.running.runtime import Runtime, is_coroutine_function, not_awaited
-from mam_fsm.running.visit import WAIT, AsyncVisit, Step, Visit, VisitState, Waiting
+from mam_fsm.running.visit import WAIT, AsyncVisit, Visit, Waiting
+from mam_fsm.running.visit_state import Step, VisitState, name_of
 from mam_fsm.text import abridged, quoted, suggest
 
 Answer = str | Enum | Step | None
@@ -35,6 +36,8 @@ class Action:
     blocks: bool = False
     #: Whether its exception is raised to the caller too, after it has ended the job.
     raises: bool = False
+    #: The states that one call may step among. By default, only the one that it is called in.
+    states: Collection[str] = ()
 
 
 class Program:
@@ -62,72 +65,69 @@ class Program:
         """Say why this program cannot take the unowned job now. The words follow the job's id."""
         return None
 
-    async def moved(self, runtime: Runtime, row: Row, step: Transition | None) -> None:
-        """Called between visits. Stop whatever the last one left running that is not wanted."""
-
-    async def close(self, runtime: Runtime) -> None:
-        """Called before the job is let go, for whatever reason."""
-
 
 def as_actions(
-    handlers: object, spec: Spec | None, *, allow_async: bool
+    handlers: object, spec: Spec, reg: Registry, aio_reg: object = None
 ) -> dict[str, Action | None]:
-    """Return each state's action, or None for a `WAIT`. With `spec`, refuse keys that it lacks."""
+    """Check handlers against a spec, and return each state's action, or None for a `WAIT`.
+
+    `aio_reg` is the registry that `async def` handlers are given. Without it they are refused.
+    """
     if not isinstance(handlers, Mapping):
         raise BadInput(f"handlers must be a dict keyed by state, not {handlers!r:.80}")
     actions: dict[str, Action | None] = {}
     for key, handler in handlers.items():
-        state = _name_of(key)
-        if spec is not None and state not in spec.table.live:
-            why = "has ended" if state in spec.table.states else "is no state of it"
-            raise SpecError(
-                f"spec {quoted(spec.name)}: a handler is given for {quoted(state)}, which {why}; "
-                f"{suggest(state, spec.table.live)}"
-            )
-        if handler is not WAIT and not callable(handler):
-            raise SpecError(
-                f"the handler of {quoted(state)} must be a function of a Visit, or WAIT, "
-                f"not {handler!r:.80}"
-            )
-        actions[state] = _action(state, handler, allow_async)
-        if spec is not None and handler is not WAIT:
-            _check_events(spec, state, handler)
+        states = [name_of(state) for state in (key if isinstance(key, tuple) else [key])]
+        for state in states:
+            if state not in spec.table.live:
+                why = "has ended" if state in spec.table.states else "is no state of it"
+                raise SpecError(
+                    f"spec {quoted(spec.name)}: a handler is given for {quoted(state)}, which "
+                    f"{why}; {suggest(state, spec.table.live)}"
+                )
+            if state in actions:
+                raise SpecError(f"spec {quoted(spec.name)}: {quoted(state)} has two handlers")
+        if handler is WAIT or not states:
+            actions |= dict.fromkeys(states)
+        else:
+            actions |= dict.fromkeys(states, _action(states, handler, reg, aio_reg))
+            _check_events(spec, states, handler)
     return actions
 
 
-def event_of(answer: object) -> object:
-    return _name_of(answer) if isinstance(answer, Enum) else answer
+def _action(states: list[str], handler: Any, reg: Registry, aio_reg: object) -> Action:
+    allow_async = aio_reg is not None
 
+    async def call(runtime: Runtime, state: VisitState) -> object:
+        visit = Visit(state, runtime, allow_async)
+        visit.registry = reg
+        if inspect.isawaitable(answer := handler(visit)):
+            raise not_awaited(answer, "define the handler with `async def`, and use mam_fsm.aio")
+        return answer
 
-def _name_of(value: Any) -> str:
-    if isinstance(value, Enum):
-        return value.value if isinstance(value.value, str) else value.name
-    return typing.cast(str, value)
+    async def call_async(runtime: Runtime, state: VisitState) -> object:
+        visit = AsyncVisit(state, runtime, allow_async)
+        visit.registry = aio_reg
+        return await handler(visit)
 
-
-def _action(state: str, handler: Callable[..., Any] | Waiting, allow_async: bool) -> Action | None:
-    if handler is WAIT:
-        return None
+    if not callable(handler):
+        raise SpecError(
+            f"the handler of {quoted(states[0])} must be a function of a Visit, or WAIT, "
+            f"not {handler!r:.80}"
+        )
     if not is_coroutine_function(handler):
-        return Action(partial(_call, handler, allow_async), blocks=True)
+        return Action(call, blocks=True, states=states)
     if not allow_async:
-        raise BadInput(f"the handler of {quoted(state)} is asynchronous; use mam_fsm.aio")
-    return Action(lambda runtime, visit: handler(AsyncVisit(visit, runtime, allow_async)))
+        raise BadInput(f"the handler of {quoted(states[0])} is asynchronous; use mam_fsm.aio")
+    return Action(call_async, states=states)
 
 
-async def _call(handler: Handler, allow_async: bool, runtime: Runtime, visit: VisitState) -> object:
-    answer = handler(Visit(visit, runtime, allow_async))
-    if inspect.isawaitable(answer):
-        raise not_awaited(answer, "define the handler with `async def`, and use mam_fsm.aio")
-    return answer
-
-
-def _check_events(spec: Spec, state: str, handler: Callable[..., Any]) -> None:
-    allowed = spec.events(state)
+def _check_events(spec: Spec, states: list[str], handler: Callable[..., Any]) -> None:
+    allowed = list(dict.fromkeys(event for state in states for event in spec.events(state)))
     for event in _events_in(_return_type(handler)):
         if event not in allowed and event != "cancel":
             raise SpecError(
-                f"spec {quoted(spec.name)}: the handler of {quoted(state)} can return "
+                f"spec {quoted(spec.name)}: the handler of {quoted(states[0])} can return "
                 f"{quoted(event)}, which that state has no edge for; {suggest(event, allowed)}"
             )
 
@@ -149,11 +149,11 @@ def _return_type(handler: Callable[..., Any]) -> object:
 def _events_in(hint: object) -> Iterator[str]:
     origin = typing.get_origin(hint)
     if origin is Literal:
-        yield from (_name_of(value) for value in typing.get_args(hint) if value is not None)
+        yield from (name_of(value) for value in typing.get_args(hint) if value is not None)
     elif origin in (typing.Union, types.UnionType, typing.Annotated):
         for member in typing.get_args(hint):
             yield from _events_in(member)
     elif isinstance(hint, type) and issubclass(hint, Enum):
-        yield from map(_name_of, hint)
+        yield from map(name_of, hint)
     elif hasattr(hint, "__value__"):  # a `type` statement's alias
         yield from _events_in(hint.__value__)

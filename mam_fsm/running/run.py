@@ -33,6 +33,7 @@ def run(
         reg: Where the job is stored.
         spec: The job's table.
         handlers: For each live state, a function of a `Visit` that returns an event, or `WAIT`.
+            A tuple of states as the key lets one call step among them.
         id: The job's name; by default a random one. If it names a live job with no owner, that job
             goes on, under the spec and data that it has. An ended job is returned.
         data: JSON to keep with a new job.
@@ -42,14 +43,14 @@ def run(
     if not isinstance(reg, Registry):
         raise BadInput(f"run needs a Registry, not {reg!r:.80}")
     new = NewJob.of(spec, id, data, parent, needs)
-    return drive(prepare_run(reg, new, handlers, allow_async=False)(Threads()))
+    return drive(prepare_run(reg, new, handlers)(Threads()))
 
 
 def prepare_run(
-    reg: Registry, new: NewJob, handlers: object, *, allow_async: bool
+    reg: Registry, new: NewJob, handlers: object, aio_reg: object = None
 ) -> Procedure[Job]:
     """Check the handlers before any job is touched, and return the run for a runtime to do."""
-    actions = as_actions(handlers, new.spec, allow_async=allow_async)
+    actions = as_actions(handlers, new.spec, reg, aio_reg)
     program_for = partial(Program.with_every_state, actions=actions)
     return partial(run_to_end, reg.core, new.made_here(reg.location), program_for)
 

@@ -56,7 +56,7 @@ def serve(
     """
     if not isinstance(reg, Registry):
         raise BadInput(f"serve needs a Registry, not {reg!r:.80}")
-    queue = Queue.of_spec(reg, spec, handlers, allow_async=False)
+    queue = Queue.of_spec(reg, spec, handlers)
     drive(serve_from(queue, Threads(), concurrency, until_idle, stop))
 
 
@@ -94,9 +94,11 @@ class Queue:
         self._awaited: str | None = None
 
     @classmethod
-    def of_spec(cls, reg: Registry, spec: Spec, handlers: object, *, allow_async: bool) -> "Queue":
+    def of_spec(
+        cls, reg: Registry, spec: Spec, handlers: object, aio_reg: object = None
+    ) -> "Queue":
         spec = stored_specs.admit(spec)
-        actions = as_actions(handlers, spec, allow_async=allow_async)
+        actions = as_actions(handlers, spec, reg, aio_reg)
         Program.with_every_state(spec, actions)
         return cls(reg.core, lambda its: Program(its, actions) if its.name == spec.name else None)
 

@@ -1,28 +1,32 @@
-"""One agent's turn. It runs in a task of its own, so that no agent can hold its caller."""
+"""One agent's turn, from reserving the agent to storing its answer.
+
+Each turn runs in a task of its own, so that no agent can hold up the handler that asked.
+"""
 
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from enum import IntEnum
 from pathlib import Path
+from typing import Any, Protocol, cast
 
 import attrs
 
 from mam_fsm import inside
 from mam_fsm.agents import verdicts
-from mam_fsm.agents.turn import VERDICTS, Agent, Report, Resumption, Role, Turn
-from mam_fsm.errors import AgentError, BadInput, MamError
-from mam_fsm.registry import Entry, turns
+from mam_fsm.agents.turn import VERDICTS, Agent, JobLink, Report, Resumption, Role, Turn
+from mam_fsm.errors import AgentError, BadInput, InvalidTransition, MamError
+from mam_fsm.numbers import MAX_DEADLINE
+from mam_fsm.registry import limits, log, rules, turns
 from mam_fsm.registry.ownership import Ownership
+from mam_fsm.registry.turns import Earlier, TurnRef
 from mam_fsm.running.adapters import as_base_agent, blocks, is_async
 from mam_fsm.running.runtime import Flag, Runtime, exiting_if_forked
-from mam_fsm.running.turn_records import Past, TurnRecord
 from mam_fsm.text import MIB, fit, one_line, traced
 from mam_fsm.usage import Usage
 
-log = logging.getLogger("mam_fsm")
+logger = logging.getLogger("mam_fsm")
 
 PROMPT_LIMIT = MIB
 #: How long a cancelled coroutine may take over its `finally`, before it is left behind.
@@ -44,137 +48,121 @@ def check_request(prompt: object, role: object = "worker", what: str = "the prom
 
 @attrs.frozen
 class Request:
-    """What an agent is to be asked."""
+    """What an agent is to be asked. `Visit.ask` says what most of these mean."""
 
     agent: Agent
     prompt: str
     role: Role
     round: int
-    #: The agent's place in the job. Turns in one seat share what the agent has saved.
-    seat: str
     #: What messages call the agent.
     name: str
-    #: If the seat's last turn had this key and was left unfinished, this one picks it up.
+    session: str | None
+    folder: Path | None
+    #: These three are as in `TurnRef`.
+    seat: str
     key: str
-    folder: Path | None = None
-    can_block: bool = False
-    #: False for a validator, which the limits do not count.
-    is_agent: bool = True
+    answer_key: str | None
+    #: An open turn of this request is picked up only if it began at this version or later.
+    picks_up_since: int
+    #: Called once the agent is free, and once it has the prompt.
+    on_free: Callable[[], object]
+    on_delivered: Callable[[], object]
 
 
-class Stage(IntEnum):
-    """How far a turn has come. It goes no further than its caller has allowed."""
+class Asker(Protocol):
+    """The visit that wants a turn, as it is now: the turn's own steps move it."""
 
-    RESERVED = 0
-    DELIVERED = 1
-    REPORTED = 2
-
-
-class AgentTurn:
-    """A turn that has been started. `past` is its job's log so far."""
-
-    def __init__(
-        self, runtime: Runtime, ownership: Ownership, request: Request, past: Sequence[Entry]
-    ) -> None:
-        check_request(request.prompt, request.role)
-        self.request, self._ownership = request, ownership
-        self.stop = Flag()
-        self._allowed = {stage: Flag() for stage in (Stage.DELIVERED, Stage.REPORTED)}
-        self._reached = {stage: Flag() for stage in (Stage.RESERVED, Stage.DELIVERED)}
-        self._version: int | None = None
-        self._record: TurnRecord | None = None
-        self._past = Past.of(past, request.seat)
-        self.task = runtime.start(self._take, blocks=blocks(request.agent))
-
-    def allow(self, stage: Stage, version: int | None) -> None:
-        """Let it go as far as a stage, on behalf of the visit with this version."""
-        self._version = version
-        if self._record:
-            self._record.version = version
-        for step, flag in self._allowed.items():
-            if step <= stage:
-                flag.set()
-
-    async def advance(
-        self, runtime: Runtime, stage: Stage, version: int | None, stop: Flag
-    ) -> bool:
-        """Allow a stage and wait for it. Return False if `stop` came first, and raise its fault."""
-        self.allow(stage, version)
-        reached = self._reached.get(stage, self.task.finished)
-        await runtime.wait([reached, self.task.finished, stop])
-        if self.task.error is not None and not stop.is_set():
-            raise self.task.error
-        return not stop.is_set()
+    ownership: Ownership
 
     @property
-    def report(self) -> Report:
-        assert self.task.value is not None
-        return self.task.value
+    def version(self) -> int | None: ...
+
+    @property
+    def events(self) -> Mapping[str, object]: ...
+
+    @property
+    def can_block(self) -> bool: ...
+
+
+class AgentTurn(JobLink):
+    """A turn that has been started. It is also what the agent knows as `turn.job`."""
+
+    def __init__(self, runtime: Runtime, visit: Asker, request: Request) -> None:
+        self.request, self._visit, self._agent = request, visit, as_base_agent(request.agent)
+        self._ownership, self._core = visit.ownership, visit.ownership.core
+        self._id = visit.ownership.row.id
+        facts = {"seat": request.seat, "turn": os.urandom(4).hex(), "name": request.name}
+        self._ref = TurnRef(
+            visit.ownership.token, request.seat, request.key, request.answer_key, facts
+        )
+        self._saved: dict[str, Any] = {}
+        self._next_beat = 0.0
+        self._is_counted = self._has_usage = self._has_cost = False
+        self.stop = Flag()
+        self.task = runtime.start(self._take, blocks=blocks(request.agent))
 
     async def _take(self, runtime: Runtime) -> Report:
-        turn, record = self._prepare()
-        with ExitStack() as reservations, inside.entered(turn.variables()):
-            await self._reserve(runtime, turn, reservations)
-            await self._wait_after(runtime, Stage.RESERVED)
+        before = await runtime.call(self._look_back)
+        turn = self._turn(before)
+        with ExitStack() as reservations:
+            with inside.entered(turn.variables()):
+                await self._reserve(runtime, turn, reservations)
             if self.stop.is_set():
                 raise AgentError("injection_failed", "stopped while waiting for the agent")
-            # A pane that is picked up in mid-turn is sent nothing, so that is no new turn.
-            goes_on = (
-                turn.resumes in ("takeover", "dialog")
-                and as_base_agent(self.request.agent).address()
-            )
-            record.version = self._version
-            is_counted = self.request.is_agent and not goes_on
-            await runtime.call(lambda: record.begin(as_base_agent(self.request.agent), is_counted))
+            await runtime.call(lambda: self._begin(turn, before))
             try:
-                report = await self._ask(runtime, turn, record)
+                report = await self._ask(runtime, turn)
             except AgentError as error:
-                fault, left_by = error, self._left_by(error)
+                fault = error
                 with suppress(MamError):  # the job's own step will meet the same trouble
-                    await runtime.call(lambda: record.failed(fault, left_by))
+                    await runtime.call(lambda: self._store_fault(fault))
                 raise
-            await runtime.call(lambda: record.reported(report, not self.stop.is_set()))
+            await runtime.call(lambda: self._store_report(report))
         return report
 
-    def _prepare(self) -> tuple[Turn, TurnRecord]:
+    def _look_back(self) -> Earlier:
         request, row = self.request, self._ownership.row
-        with _blame("injection_failed", request.name):
-            address = as_base_agent(request.agent).address()
-        resumes = self._past.left_by(request.key, address)
-        facts = {
-            "turn": os.urandom(4).hex(),
-            **{name: getattr(request, name) for name in ("seat", "role", "round", "key")},
-            "address": address,
-            "folder": request.folder and fit(str(request.folder), 8192),
-            "resumes": resumes,
-        }
-        record = self._record = TurnRecord(self._ownership, request.name, facts)
-        is_asked_again = resumes == "takeover" and address is None
-        turn = Turn(
+        before = self._core.read(turns.earlier, row, request.seat, request.key)
+        if before.left_by not in (None, "dialog") and before.version < request.picks_up_since:
+            before = self._core.read(turns.earlier, row, request.seat, None)
+        may_have_prompt = self._agent.address() and before.saved.get("report")
+        if before.left_by == "takeover" and may_have_prompt and not before.is_delivered:
+            raise AgentError(
+                "owner_lost",
+                f"its owner went away while a prompt was on its way to {self._agent.address()}; "
+                "the prompt may have arrived, so it is not sent again",
+            )
+        self._saved = dict(before.saved)
+        return before
+
+    def _turn(self, before: Earlier) -> Turn:
+        request = self.request
+        is_asked_again = before.left_by == "takeover" and self._agent.address() is None
+        return Turn(
             _INTERRUPTED + request.prompt if is_asked_again else request.prompt,
             request.role,
             request.round,
-            row.id,
+            self._id,
             self.stop,
             folder=request.folder,
             env={
-                **self._ownership.core.child_variables(),
-                inside.CHECKED_JOB: " ".join([*inside.jobs_in_turn(), row.id]),
+                **self._core.child_variables(),
+                inside.CHECKED_JOB: " ".join([*inside.jobs_in_turn(), self._id]),
                 inside.OWNER: None,
             },
-            saved=self._past.saved,
-            resumes=resumes,
-            can_block=request.can_block,
-            job=record,
+            saved=before.saved,
+            session=request.session,
+            resumes=cast(Resumption | None, before.left_by),
+            can_block=request.role == "worker" and self._visit.can_block,
+            job=self,
         )
-        return turn, record
 
     async def _reserve(self, runtime: Runtime, turn: Turn, until_it_ends: ExitStack) -> None:
         """Wait until no other job has the agent, and keep others away."""
-        agent, core = as_base_agent(self.request.agent), self._ownership.core
+        agent, core = self._agent, self._core
         while True:
             with ExitStack() as for_job, ExitStack() as for_turn:
-                with _blame("injection_failed", self.request.name):
+                with blame("injection_failed", self.request.name):
                     for_job.enter_context(_left_quietly(agent.reserve(turn), turn))
                     for_turn.enter_context(_left_quietly(agent.reserve_turn(turn), turn))
                 # A dead owner holds no lock, but its pane is still at work for its job.
@@ -192,51 +180,108 @@ class AgentTurn:
                     await runtime.call(lambda: core.current(other))  # noqa: B023
             await runtime.wait([self.stop], 0.25)
 
-    async def _ask(self, runtime: Runtime, turn: Turn, record: TurnRecord) -> Report:
+    def _begin(self, turn: Turn, before: Earlier) -> None:
+        """Pass the limits, and store the turn before its prompt is sent."""
+        request, agent = self.request, self._agent
+        request.on_free()
+        # A pane that is picked up in mid-turn is sent nothing, so that is no new turn.
+        goes_on = turn.resumes in ("takeover", "dialog") and agent.address()
+        is_counted = agent.is_paid and not goes_on
+        facts = {
+            "role": request.role,
+            "round": request.round,
+            "agent": agent.label(),
+            "address": agent.address(),
+            "folder": request.folder and fit(str(request.folder), 8192),
+            "resumes": turn.resumes,
+        }
+        counted = (agent.label(), agent.reported_usage()) if is_counted else None
+        place = (self._id, self._visit.version, self._ref)
+        self._core.attempt(turns.begin, *place, turn.prompt, facts, before, counted)
+        self._is_counted = is_counted
+
+    async def _ask(self, runtime: Runtime, turn: Turn) -> Report:
         agent, name = self.request.agent, self.request.name
-        with _blame("injection_failed", name):
-            path = await runtime.resolve(agent.deliver(turn))
+
+        async def call(method: Callable[[Turn], Any], reason: str) -> Any:
+            with inside.entered(turn.variables()), blame(reason, name):
+                answer: Awaitable[object] = method(turn)
+                return await runtime.resolve(answer)
+
+        path = await call(agent.deliver, "injection_failed")
         try:
-            if path:
-                await runtime.call(lambda: record.delivered(fit(str(path), 8192)))
-            await self._wait_after(runtime, Stage.DELIVERED)
+            await runtime.call(lambda: self._store_delivery(path))
         except BaseException:
             # The agent has a prompt that nobody wants an answer to. Collecting interrupts it.
             self.stop.set()
             with suppress(Exception):
-                await runtime.resolve(agent.collect(turn))
+                await call(agent.collect, "agent_failed")
             raise
-        with _blame("agent_failed", name):
-            answer = await runtime.resolve(agent.collect(turn))
-        try:
-            return _checked(answer, turn.role, name)
-        except AgentError:
-            if isinstance(usage := getattr(answer, "usage", None), Usage):
-                await runtime.call(lambda: record.spend(usage))
-            raise
+        answer = await call(agent.collect, "agent_failed")
+        if isinstance(usage := getattr(answer, "usage", None), Usage):
+            await runtime.call(lambda: self.spend(usage))
+        return _checked(answer, turn.role, name)
 
-    async def _wait_after(self, runtime: Runtime, stage: Stage) -> None:
-        self._reached[stage].set()
-        await runtime.wait([self._allowed[Stage(stage + 1)], self.stop])
+    def _store_delivery(self, path: object) -> None:
+        if path:
+            self._core.change(self._id, turns.add_delivery, self._ref, fit(str(path), 8192))
+        try:
+            self.request.on_delivered()
+        except InvalidTransition:
+            self.stop.set()  # the visit is over, so `collect` is to interrupt the agent
+
+    def _store_report(self, report: Report) -> None:
+        facts = {"verdict": report.verdict, "usage": report.usage and attrs.asdict(report.usage)}
+        ending = (self._visit.version, self._ref, report.text, facts)
+        self._core.change(self._id, turns.add_report, *ending, is_wanted=not self.stop.is_set())
+        if self._is_counted and not self._has_cost and self._core.read(limits.limits_money):
+            words = (
+                f"the {self.request.name} reported no cost, so the limit on money cannot count it"
+            )
+            self.note(words.capitalize())
+            logger.warning("%s", words)
+
+    def _store_fault(self, error: AgentError) -> None:
+        facts = {
+            "reason": str(error.reason)[:200],
+            "retry_in": error.retry_in and min(error.retry_in, MAX_DEADLINE),
+            "left_by": self._left_by(error),
+        }
+        ending = (self._visit.version, self._ref, error.detail, facts)
+        self._core.change(self._id, turns.add_fault, *ending, is_wanted=not self.stop.is_set())
 
     def _left_by(self, error: AgentError) -> Resumption | None:
+        """Say why the turn is left unfinished, if a later one is to pick it up."""
         if self.stop.is_set():
             return None
-        if error.reason == "agent_blocked" and self.request.can_block:
+        if error.reason == "agent_blocked" and self._visit.can_block:
             return "dialog"
-        return "pause" if error.reason == "usage_limit" else None
+        return "pause" if error.reason in rules.PAUSES else None
+
+    def save(self, facts: Mapping[str, Any]) -> None:
+        whole = {**self._saved, **facts}
+        self._core.change(self._id, turns.save, self._ref, facts, whole)
+        self._saved = whole
+
+    def note(self, text: str) -> None:
+        self._core.change(self._id, log.add, "note", text)
+
+    def beat(self) -> None:
+        row = self._ownership.row
+        heartbeat = self._core.spec(row).state(row.state).heartbeat
+        if heartbeat is not None and time.monotonic() >= self._next_beat:
+            self._next_beat = time.monotonic() + min(heartbeat / 20, 1)
+            self._ownership.beat(self._visit.version)
+
+    def spend(self, usage: Usage) -> None:
+        self._core.spend(self._id, usage, int(self._is_counted and not self._has_usage))
+        self._has_usage = True
+        self._has_cost |= usage.usd is not None
 
 
-async def first_to_finish(
-    runtime: Runtime, turns: Sequence[AgentTurn], stop: Flag
-) -> AgentTurn | None:
-    await runtime.wait([stop, *(turn.task.finished for turn in turns)])
-    return None if stop.is_set() else next(t for t in turns if t.task.finished.is_set())
-
-
-async def stop_all(runtime: Runtime, turns: Sequence[AgentTurn]) -> None:
+async def stop_all(runtime: Runtime, started: Sequence[AgentTurn]) -> None:
     """Stop the agents that are still at work, and leave behind those that will not stop."""
-    running = [turn for turn in turns if not turn.task.finished.is_set()]
+    running = [turn for turn in started if not turn.task.finished.is_set()]
     for turn in running:
         turn.stop.set()
         turn.task.cancel()
@@ -246,12 +291,6 @@ async def stop_all(runtime: Runtime, turns: Sequence[AgentTurn]) -> None:
         limit = _TIDY_UP if is_async(agent) else as_base_agent(agent).stop_limit
         await runtime.wait([turn.task.finished], max(start + limit - time.monotonic(), 0))
         turn.task.cancel()
-
-
-def reported_failure(name: str, report: Report) -> AgentError:
-    return AgentError(
-        "agent_failed", f"the {name} reported failure: {report.text or '(no details)'}"
-    )
 
 
 @contextmanager
@@ -264,11 +303,11 @@ def _left_quietly(reservation: AbstractContextManager[object], turn: Turn) -> It
         try:
             reservation.__exit__(None, None, None)
         except Exception:
-            log.warning("job %s: its %s was not released", turn.job_id, turn.role, exc_info=True)
+            logger.warning("job %s: its %s was not released", turn.job_id, turn.role, exc_info=True)
 
 
 @contextmanager
-def _blame(reason: str, name: str) -> Iterator[None]:
+def blame(reason: str, name: str) -> Iterator[None]:
     """Turn whatever an agent's own code raises into an `AgentError`."""
     try:
         with exiting_if_forked():

@@ -1,32 +1,19 @@
-"""A visit: one stay of a job in one state, and what its handler may do during it."""
+"""A visit: one call of a handler, and all that the handler may do during it."""
 
-import hashlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from enum import Enum
-from functools import cached_property
-from typing import Final, NoReturn
-
-import attrs
-import orjson
+from functools import partial
+from typing import Any, Final, TypeVar, Unpack, cast
 
 from mam_fsm.agents.turn import AgentLike, AnyAgent, Report, Role
-from mam_fsm.errors import StaleVersion
-from mam_fsm.machine import Spec
-from mam_fsm.registry import Entry, Job, Transition, changes, log, rules
-from mam_fsm.registry.ownership import Ownership
-from mam_fsm.registry.rows import Row, as_job
-from mam_fsm.running.adapters import as_agent, as_base_agent
-from mam_fsm.running.runtime import Flag, Runtime, drive
-from mam_fsm.running.turns import (
-    AgentTurn,
-    Request,
-    Stage,
-    check_request,
-    reported_failure,
-    stop_all,
-)
+from mam_fsm.errors import BadInput
+from mam_fsm.registry import Entry, Job, Registry, Transition, log
+from mam_fsm.running.runtime import Runtime, drive, is_coroutine_function
+from mam_fsm.running.visit_state import AskOptions, Step, VisitState, as_message
 from mam_fsm.usage import Usage
+
+T = TypeVar("T")
 
 
 class Waiting(Enum):
@@ -40,96 +27,9 @@ class Waiting(Enum):
 WAIT: Final = Waiting.WAIT
 
 
-@attrs.frozen
-class Step:
-    """A handler's answer, where the event alone is not enough.
-
-    `reason` is why, in a word, and `detail` the rest. `data` is merged into the job's data. With
-    `within`, the state that is entered times out after that many seconds at the latest.
-    """
-
-    event: str
-    reason: str | None = None
-    detail: str | None = None
-    data: Mapping[str, object] | None = None
-    within: float | None = None
-
-
-@attrs.define(slots=False, eq=False)
-class VisitState:
-    """The runner's side of a visit. Users' handlers see it through a `Visit`."""
-
-    ownership: Ownership
-    spec: Spec
-    #: The job as it entered the state. A worktree adds to its data.
-    row: Row
-    number: int
-    entered_by: Transition | None
-    stop: Flag = attrs.Factory(Flag)
-    #: The turns that end with this visit.
-    turns: list[AgentTurn] = attrs.Factory(list)
-
-    @cached_property
-    def job(self) -> Job:
-        return as_job(self.row)
-
-    @property
-    def events(self) -> Mapping[str, object]:
-        return self.spec.table.edges[self.row.state]
-
-    def state_after(self, event: str) -> str:
-        at = self.spec.position(self.row.state, orjson.loads(self.row.edges_used))
-        return self.spec.step(at, event).state
-
-    async def entries(self, runtime: Runtime) -> list[Entry]:
-        core = self.ownership.core
-        return await runtime.call(lambda: core.read(log.entries, self.row))
-
-    def add_data(self, **data: str) -> None:
-        """Merge into the job's data with no step. It is refused once the visit is over."""
-        core, owner = self.ownership.core, self.ownership.token
-        self.row = core.change(self.row.id, changes.add_data, owner, self.row.version, data)
-        self.job.data.update(data)
-
-    async def ask(
-        self, runtime: Runtime, given: object, prompt: str, role: Role, *, allow_async: bool
-    ) -> Report:
-        agent = as_agent(given, allow_async=allow_async)
-        check_request(prompt, role)
-        past = await self.entries(runtime)
-        if self.stop.is_set():
-            await self.raise_over(runtime)
-        request = Request(
-            agent,
-            prompt,
-            role,
-            self.number,
-            # So one agent keeps its conversation from one visit of a state to the next.
-            seat=f"{self.row.state} {role} {as_base_agent(agent).label()}",
-            name=role,
-            key=hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16],
-            can_block="agent_blocked" in self.events,
-        )
-        self.turns.append(turn := AgentTurn(runtime, self.ownership, request, past))
-        try:
-            has_reported = await turn.advance(runtime, Stage.REPORTED, self.row.version, self.stop)
-        finally:
-            await stop_all(runtime, [turn])
-            self.turns.remove(turn)
-        if not has_reported:
-            await self.raise_over(runtime)
-        if turn.report.verdict == "failed":
-            raise reported_failure(role, turn.report)
-        return turn.report
-
-    async def raise_over(self, runtime: Runtime) -> NoReturn:
-        rules.check_live(await runtime.call(self.ownership.refresh), "ask")
-        raise StaleVersion(f"job {self.row.id}: cannot ask; its visit to {self.row.state} is over")
-
-
-class BaseVisit:
-    def __init__(self, visit: VisitState, runtime: Runtime, allow_async: bool) -> None:
-        self._state, self._runtime, self._allow_async = visit, runtime, allow_async
+class _BaseVisit:
+    def __init__(self, state: VisitState, runtime: Runtime, allow_async: bool) -> None:
+        self._state, self._runtime, self._allow_async = state, runtime, allow_async
 
     @property
     def job(self) -> Job:
@@ -138,17 +38,22 @@ class BaseVisit:
 
     @property
     def state(self) -> str:
-        """The state that is being visited."""
+        """The state that the job is in."""
         return self._state.row.state
 
     @property
+    def events(self) -> tuple[str, ...]:
+        """The events that this state has an edge for."""
+        return tuple(self._state.events)
+
+    @property
     def number(self) -> int:
-        """The visits to this state so far, from 1, whoever ran them."""
+        """The visits to this state so far, from 1, whoever ran them. A takeover adds none."""
         return self._state.number
 
     @property
     def entered_by(self) -> Transition | None:
-        """The step that began this visit. None at the job's start."""
+        """The step that brought the job to this state. None at the job's start."""
         return self._state.entered_by
 
     @property
@@ -159,51 +64,154 @@ class BaseVisit:
     def __repr__(self) -> str:
         return f"<Visit {self.number} of job {self._state.row.id} to {self.state}>"
 
-    async def _ask(self, agent: object, prompt: str, role: Role) -> Report:
-        return await self._state.ask(
-            self._runtime, agent, prompt, role, allow_async=self._allow_async
-        )
+    async def _ask_all(
+        self, agents: object, prompt: str, role: Role, options: AskOptions
+    ) -> dict[str, Report]:
+        if not isinstance(agents, Mapping):
+            raise BadInput(f"agents must be a dict of agents by name, not {agents!r:.80}")
+        state, runtime = self._state, self._runtime
+        return await state.ask(runtime, agents, prompt, role, self._allow_async, **options)
+
+    def _log(self) -> list[Entry]:
+        return self._state.ownership.core.read(log.entries, self._state.row)
 
     def _beat(self) -> None:
         if not self.stop.is_set():
-            self._state.ownership.beat(self._state.row.version)
+            self._state.ownership.beat(self._state.version)
 
     def _spend(self, usage: Usage) -> None:
         self._state.ownership.core.spend(self._state.row.id, usage)
 
 
-class Visit(BaseVisit):
-    """What a handler is given. It can act on the job only until the job has moved on."""
+class Visit(_BaseVisit):
+    """What a handler is given. It can act on the job only until the job has moved on.
 
-    def ask(self, agent: AgentLike, prompt: str, role: Role = "worker") -> Report:
-        """Give `agent` one turn with `prompt`, and return its report. It sends no event.
+    A handler is *resumed* if its owner's death, or a pause for a limit, cut it short, and only
+    clocks and takeovers have moved the job since. Then `ask` and `once` return what they stored.
+    """
 
-        The `role` is "worker", who says done or failed, or "reviewer", who says approve or revise.
+    #: The job's registry.
+    registry: Registry
+
+    def ask(
+        self, agent: AgentLike, prompt: str, role: Role = "worker", **options: Unpack[AskOptions]
+    ) -> Report:
+        """Give an agent one turn, and return its report.
+
         A fault, a worker's `failed` included, raises `AgentError`. Once the visit is over, the
         agent is interrupted and `InvalidTransition` is raised.
+
+        Args:
+            agent: Who is asked.
+            prompt: What it is asked.
+            role: "worker", who says done or failed, or "reviewer", who says approve or revise.
+            session: Turns that name one session share a conversation, in any state.
+            key: What a resumed handler knows this request by, if its prompt can differ by then.
+            round: The turn's `round`; by default the visit's `number`.
+            folder: Where the work is. An agent with no folder of its own runs there.
+            on_free: An event or a `Step` to send once no other job has the agent.
+            on_delivered: One to send once the agent has the prompt. Each of these two is sent only
+                if the state has an edge for it.
         """
-        return drive(self._ask(agent, prompt, role))
+        return drive(self._ask_all({role: agent}, prompt, role, options))[role]
+
+    def ask_all(
+        self,
+        agents: Mapping[str, AgentLike],
+        prompt: str,
+        role: Role = "worker",
+        **options: Unpack[AskOptions],
+    ) -> dict[str, Report]:
+        """`ask` several `agents` at once, and return their reports by name. A fault stops all."""
+        return drive(self._ask_all(agents, prompt, role, options))
+
+    def once(self, name: str, function: Callable[[], T]) -> T:
+        """Call `function`, and store its result, which must be JSON, under `name`.
+
+        A resumed handler gets the stored result. A death inside `function` calls it again.
+        """
+
+        async def call() -> T:
+            return await self._runtime.resolve(function())
+
+        return cast(T, drive(self._state.once(self._runtime, name, call)))
+
+    def send(self, event: str | Enum | Step) -> Job:
+        """Take a step now. If it leads to another of this handler's states, the visit goes on."""
+        self._state.send(as_message(event))
+        return self.job
+
+    def log(self) -> list[Entry]:
+        """Return all that has happened to the job, as `Registry.log` does."""
+        return self._log()
 
     def beat(self) -> None:
         """Show that work goes on. After the visit it does nothing."""
         self._beat()
 
     def spend(self, usage: Usage) -> None:
-        """Count tokens and money against the job, even after the visit."""
+        """Count the tokens and money in `usage` against the job, even after the visit."""
         self._spend(usage)
 
 
-class AsyncVisit(BaseVisit):
+class AsyncVisit(_BaseVisit):
     """`mam_fsm.Visit`, awaited: what an `async def` handler is given."""
 
-    async def ask(self, agent: AnyAgent, prompt: str, role: Role = "worker") -> Report:
+    #: The job's `aio.Registry`.
+    registry: Any
+
+    async def ask(
+        self, agent: AnyAgent, prompt: str, role: Role = "worker", **options: Unpack[AskOptions]
+    ) -> Report:
         """`mam_fsm.Visit.ask`, awaited. The agent may be a coroutine function."""
-        return await self._ask(agent, prompt, role)
+        return (await self._ask_all({role: agent}, prompt, role, options))[role]
+
+    async def ask_all(
+        self,
+        agents: Mapping[str, AnyAgent],
+        prompt: str,
+        role: Role = "worker",
+        **options: Unpack[AskOptions],
+    ) -> dict[str, Report]:
+        """`mam_fsm.Visit.ask_all`, awaited."""
+        return await self._ask_all(agents, prompt, role, options)
+
+    async def once(self, name: str, function: Callable[[], Awaitable[T] | T]) -> T:
+        """`mam_fsm.Visit.once`, awaited. A `function` that is not `async def` runs in a thread."""
+
+        async def call(runtime: Runtime) -> T:
+            return await runtime.resolve(function())
+
+        async def call_in_task() -> T:
+            task = self._runtime.start(call, blocks=not is_coroutine_function(function))
+            try:
+                await self._runtime.wait([task.finished])
+            finally:
+                task.cancel()
+            if task.error is not None:
+                raise task.error
+            return cast(T, task.value)
+
+        return cast(T, await self._state.once(self._runtime, name, call_in_task))
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Call a `function` that blocks for a moment, off the loop. Its result is not stored."""
+        return await self._runtime.call(function)
+
+    async def send(self, event: str | Enum | Step) -> Job:
+        """`mam_fsm.Visit.send`, awaited."""
+        await self.call(partial(self._state.send, as_message(event)))
+        await self.call(lambda: self._state.entered_by)  # reading the property later cannot await
+        return self.job
+
+    async def log(self) -> list[Entry]:
+        """`mam_fsm.Visit.log`, awaited."""
+        return await self.call(self._log)
 
     async def beat(self) -> None:
         """`mam_fsm.Visit.beat`, awaited."""
-        await self._runtime.call(self._beat)
+        await self.call(self._beat)
 
     async def spend(self, usage: Usage) -> None:
         """`mam_fsm.Visit.spend`, awaited."""
-        await self._runtime.call(lambda: self._spend(usage))
+        await self.call(partial(self._spend, usage))

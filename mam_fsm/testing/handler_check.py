@@ -1,5 +1,6 @@
 """`check_handlers`: a table's handlers, with faults at their visits and at their agents' turns."""
 
+import os
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from mam_fsm.running import handlers as handling
 from mam_fsm.running.handlers import Action
 from mam_fsm.running.runner import Runner
 from mam_fsm.running.runtime import Runtime, Threads, drive, is_coroutine_function
-from mam_fsm.running.visit import VisitState
+from mam_fsm.running.visit_state import VisitState
 from mam_fsm.testing.fakes import FAULTS, ScriptedAgent, pass_deadline
 from mam_fsm.testing.harness import Faults, Harness, Point, Trial
 from mam_fsm.text import describe, one_line
@@ -60,7 +61,6 @@ def check_handlers(
     __tracebackhide__ = True  # for pytest: the story is the report
     make = handlers if callable(handlers) else lambda: handlers
     harness = Harness(partial(_HandlersRun, spec, make, data), _FAULTS, without, timeout)
-    handling.Program.with_every_state(spec, handling.as_actions(make(), spec, allow_async=True))
     harness.search(combinations=0)
     return len(harness.trials)
 
@@ -83,8 +83,14 @@ class _HandlersRun:
         #: The fault at the last turn of each role in each state, if there was one.
         self._last_faults: dict[Point, str] = {}
         self._crashes: list[str] = []
+        handling.Program.with_every_state(spec, self._actions())
         self._reg.create(spec, _ID, data)
         trial.resources.callback(self._stop_blocked_handler)
+
+    def _actions(self) -> dict[str, Action | None]:
+        from mam_fsm.aio import Registry as AsyncRegistry
+
+        return handling.as_actions(self._make(), self._spec, self._reg, AsyncRegistry(self._reg))
 
     def _stop_blocked_handler(self) -> None:
         if self._reg.get(_ID).outcome is None:
@@ -107,7 +113,7 @@ class _HandlersRun:
         actions = None
         while (job := self._reg.get(_ID)).outcome is None and not self._trial.stopped:
             if actions is None or job.reason == "owner_lost":
-                given = handling.as_actions(self._make(), self._spec, allow_async=True)
+                given = self._actions()
                 actions = {state: a and self._with_faults(a) for state, a in given.items()}
             if actions[job.state] is None:
                 self._leave_wait(job)
@@ -155,24 +161,30 @@ class _HandlersRun:
     async def _ask(
         self,
         visit: VisitState,
-        ask: Callable[..., Awaitable[Report]],
+        ask: Callable[..., Awaitable[dict[str, Report]]],
         runtime: Runtime,
-        _agent: object,
+        agents: Mapping[str, object],
         prompt: str,
         role: Role,
-        *,
         allow_async: bool,
-    ) -> Report:
+        **options: Any,
+    ) -> dict[str, Report]:
+        scripted = {name: ScriptedAgent(self._next_step(visit, role)) for name in agents}
+        # Each scripted turn is a point for a fault, so no stored answer may stand in for one.
+        options["key"] = os.urandom(8).hex()
+        return await ask(runtime, scripted, prompt, role, allow_async, **options)
+
+    def _next_step(self, visit: VisitState, role: Role) -> str:
         series = Point("turn", role, visit.row.state)
         step = self._trial.reach(series, _ID)
         self._last_faults.pop(series, None)
         if step != "yes":
             self._last_faults[series] = step
-        if step == "hang":
-            # The script's own "hang" would go on until the job has ended, and not just this visit.
-            pass_deadline(self._trial.clock, visit.job)
-            step = "yes"
-        return await ask(runtime, ScriptedAgent(step), prompt, role, allow_async=allow_async)
+        if step != "hang":
+            return step
+        # The script's own "hang" would go on until the job has ended, and not just this visit.
+        pass_deadline(self._trial.clock, visit.job)
+        return "yes"
 
     def problems(self) -> Iterator[tuple[str, str]]:
         trial = self._trial

@@ -7,10 +7,9 @@ from unittest.mock import patch
 
 from mam_fsm.governor.tables import Tables
 from mam_fsm.machine import clocks
-from mam_fsm.registry import changes, limits, migrations, rules
+from mam_fsm.registry import changes, limits, migrations, rules, turns
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.sqlite import processes
-from mam_fsm.running.turn_records import Past
 from tests.chaos import nights, scenarios
 
 _send, _is_overdue = changes.send, rules.is_overdue
@@ -54,8 +53,8 @@ def _leave_without_releasing(ownership, version=None):
     ownership.walk_away()
 
 
-def _restart_the_jobs_clock(spec, name, now, before=(), within=None):
-    return _on_entering(spec, name, now, (), within)
+def _restart_the_jobs_clock(spec, name, now, before=(), within=None, number=1):
+    return _on_entering(spec, name, now, (), within, number)
 
 
 def _tell_no_child(tx, row, kind, source):
@@ -109,7 +108,7 @@ BUGS = {
     ),
     "a takeover forgets the turn in the pane": (
         "prompt_sent_twice",
-        patch.object(Past, "left_by", lambda *_: None),
+        patch.object(turns, "earlier", lambda *_: turns.Earlier({})),
         nights.pane_kills,
     ),
     "a parent's end does not reach its children": (

@@ -150,7 +150,8 @@ def test_no_handler_starts_for_a_job_that_ended_while_a_turn_was_being_stopped(
     began, has_returned, visits = threading.Event(), threading.Event(), []
     # The asking thread is held up, so that stopping its turn is left to the runner.
     monkeypatch.setattr(
-        "mam_fsm.running.visit.stop_all", lambda runtime, turns: runtime.call(has_returned.wait)
+        "mam_fsm.running.visit_state.stop_all",
+        lambda runtime, turns: runtime.call(has_returned.wait),
     )
 
     def agent(turn):
@@ -286,7 +287,7 @@ def test_a_scope_that_loses_its_lease_stops_waiting(reg, pool):
 
 
 def test_an_error_in_one_of_delegates_own_handlers_is_raised_too(reg, monkeypatch):
-    monkeypatch.setattr("mam_fsm.delegation.standard.Delegation._work", lambda *_: 1 / 0)
+    monkeypatch.setattr("mam_fsm.delegation.standard.StandardHandlers.work", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         delegate(reg, "Go", worker=ScriptedAgent(), id="j")
     assert reg.get("j").reason == "exception"

@@ -1,0 +1,136 @@
+"""Fitting the standard handlers to a job: which states each has, and what is stored beside them."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+
+from mam_fsm.delegation import briefs
+from mam_fsm.delegation.standard import StandardHandlers
+from mam_fsm.delegation.team import Team
+from mam_fsm.errors import AgentError, BadInput, SpecError
+from mam_fsm.machine import Spec
+from mam_fsm.registry import changes, creating, log, turns
+from mam_fsm.registry.core import Core
+from mam_fsm.registry.rows import Row, read_data, read_memo
+from mam_fsm.running.handlers import Action, Program
+from mam_fsm.running.runtime import Runtime
+from mam_fsm.running.visit import AsyncVisit, Visit
+from mam_fsm.running.visit_state import VisitState
+from mam_fsm.text import fit, one_line
+
+#: How long a job is paused at a usage limit that tells no time, if its table has no backoff.
+_UNTOLD_RESET = 900
+#: How many bytes of an earlier try's objections a retry is given.
+_OBJECTIONS_KEPT = 64 * 1024
+
+
+class Delegation(Program):
+    """A team at work on one job. `own` are the caller's handlers, where None is a `WAIT`.
+
+    The standard handlers follow a spec's events, whatever its states are called. `start` is where
+    they begin, if that is not the spec's initial state.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        team: Team,
+        task: str,
+        own: Mapping[str, Action | None],
+        start: str | None = None,
+    ) -> None:
+        edges = spec.table.edges
+
+        def after(*events: str) -> set[str]:
+            return {edges[s][event].dst for s in edges for event in events if event in edges[s]}
+
+        def having(*events: str) -> set[str]:
+            return {state for state in edges if all(event in edges[state] for event in events)}
+
+        finish = "review" if team.panels or after("review") & own.keys() else "complete"
+        first = start or spec.initial
+        # A state that only has `complete` or `approve` may be there for a person.
+        after_own = {edge.dst for state in own for edge in edges.get(state, {}).values()}
+        before_work = {first, *after("inject", "delivered", "revise"), *after_own}
+        self._working = having("inject") | having("delivered") | (having(finish) & before_work)
+        self._reviewing = having("approve", "revise") & after("review") if team.panels else set()
+        _check_runnable(spec, first, finish, bool(team.panels), own, self._working)
+
+        self.handlers = StandardHandlers(team, task, finish)
+        self.gives_worktree = False
+        states = frozenset(self._working | self._reviewing) - own.keys()
+        standard = {
+            **dict.fromkeys(having("continue") & after("owner_lost"), Action(_go_on)),
+            **dict.fromkeys(having("continue") & after("agent_blocked"), Action(self._wait, True)),
+            **dict.fromkeys(states, Action(self._work_or_review, raises=True, states=states)),
+        }
+        super().__init__(spec, {**standard, **own})
+
+    def check_stored(self, row: Row) -> None:
+        task = self.handlers.task
+        # A live job with no task, such as a governor's spawn, gets this one when work begins.
+        stored = read_data(row).get("task", None if row.outcome else task)
+        if not isinstance(stored, str) or stored.strip() != task.strip():
+            raise creating.is_another(row, f"its task is {one_line(repr(stored), 80)}")
+        if problem := briefs.why_not_to_start(row, self.gives_worktree):
+            raise BadInput(f"job {row.id}: {problem}")
+
+    def obstacle(self, core: Core, row: Row) -> str | None:
+        panes = core.read(turns.open_addresses, row)
+        if self.handlers.team.has_panes(panes):
+            return None
+        return f"is in the middle of a turn in {', '.join(panes)}; give that pane"
+
+    async def _wait(self, runtime: Runtime, visit: VisitState) -> object:
+        return self.handlers.wait_for_person(Visit(visit, runtime, allow_async=False))
+
+    async def _work_or_review(self, runtime: Runtime, visit: VisitState) -> object:
+        if "task" not in visit.job.data or visit.row.retry_of:
+            await runtime.call(partial(self._store_brief, visit))
+        state, step = visit.row.state, visit.entered_by
+        is_review = state in self._reviewing and (
+            state not in self._working or (step is not None and step.event == "review")
+        )
+        handler = self.handlers.review if is_review else self.handlers.work
+        try:
+            return await handler(AsyncVisit(visit, runtime, allow_async=True))
+        except AgentError as error:
+            has_backoff = any(state.backoff for state in self.spec.states)
+            if error.reason == "usage_limit" and error.retry_in is None and not has_backoff:
+                error.retry_in = _UNTOLD_RESET
+            raise
+
+    def _store_brief(self, visit: VisitState) -> None:
+        """Store what a later owner or a retry will need: the task, and earlier objections."""
+        core = visit.ownership.core
+        if "task" not in visit.job.data:
+            visit.add_data(task=self.handlers.task)
+        logs = (core.read(log.entries, old) for old in core.read(creating.earlier_tries, visit.row))
+        if objections := next(filter(None, map(briefs.last_objections, logs)), None):
+            kept = [fit(text, _OBJECTIONS_KEPT // len(objections)) for text in objections]
+            visit.change(changes.add_memo, {"objections": kept})
+        self.handlers.earlier_objections = tuple(read_memo(visit.row).get("objections", ()))
+
+
+async def _go_on(runtime: Runtime, visit: VisitState) -> str:
+    """The handler of a state where a job waits for its next owner."""
+    return "continue"
+
+
+def _check_runnable(
+    spec: Spec, first: str, finish: str, has_checks: bool, own: Collection[str], working: set[str]
+) -> None:
+    """Follow a good run from its first state, and raise for an event that it would lack."""
+    edges, state = spec.table.edges, first
+    for event in ("inject", "delivered"):
+        state = edges[state][event].dst if event in edges[state] else state
+    if state in own or (state == first and state not in working and working):
+        return
+    needed = [(state, finish)]
+    if has_checks and finish in edges[state] and (review := edges[state][finish].dst) not in own:
+        needed += [(review, "approve"), (review, "revise")]
+    for state, event in needed:
+        if event not in edges[state]:
+            raise SpecError(
+                f'spec "{spec.name}" has no "{event}" in {state}, so delegate cannot run it; '
+                "give that state a handler, or use run"
+            )
