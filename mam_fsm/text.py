@@ -17,8 +17,7 @@ def fit(text: str, limit: int) -> str:
     whole, end = text, max(limit, 1)
     if len(text) > 2 * end:
         text = text[:end] + text[-end:]
-    # orjson and SQLite refuse lone surrogates, and PostgreSQL refuses NUL.
-    text = _UNSTORABLE.sub("\ufffd", text)
+    text = storable(text)
     raw = text.encode()
     if len(raw) <= limit:
         return text
@@ -28,6 +27,11 @@ def fit(text: str, limit: int) -> str:
     half = (limit - len(mark)) // 2
     kept = raw[:half] + mark + raw[-half:] if half > 0 else raw[: max(limit, 0)]
     return kept.decode(errors="ignore")
+
+
+def storable(text: str) -> str:
+    """Replace lone surrogates, which orjson and SQLite refuse, and NUL, which PostgreSQL does."""
+    return _UNSTORABLE.sub("\ufffd", text)
 
 
 def is_storable(text: str) -> bool:

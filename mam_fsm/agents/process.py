@@ -1,5 +1,6 @@
 """Running a command whose process group outlives neither the wait for it nor this process."""
 
+import codecs
 import fcntl
 import math
 import os
@@ -19,7 +20,7 @@ from pathlib import Path
 import attrs
 
 from mam_fsm.agents import strays
-from mam_fsm.agents.turn import Turn
+from mam_fsm.agents.turn import JobLink, Turn
 from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.locks import UninheritedFile
@@ -247,7 +248,8 @@ class Process:
 
         `on_output` gets standard output as it comes, and `limit` bytes of it are kept.
         """
-        child, stdout, stderr = self._child, _Output(limit, on_output), _Output(OUTPUT_LIMIT)
+        child, job = self._child, self._turn.job if self._turn else JobLink()
+        stdout, stderr = _Output(job, limit, on_output), _Output(job, OUTPUT_LIMIT)
         may_leave_daemons, outside, survivors = False, [], []
         assert child.stdout and child.stderr
         with self._lifeline, child.stdout, child.stderr, selectors.PollSelector() as pipes:
@@ -288,6 +290,8 @@ class Process:
                     if not may_leave_daemons:
                         survivors = strays.end(outside, self._tag, signal.SIGTERM, _GRACE / 2)
             read_until(is_over, _GRACE)
+        stdout.end_line()
+        stderr.end_line()
         if self._turn:
             ended = [] if stop.is_set() or survivors else outside
             _note_strays(self._turn, "were ended with its turn", ended)
@@ -322,9 +326,13 @@ def _lifeline() -> tuple[UninheritedFile, int]:
 
 
 class _Output:
-    """The start and the end of a stream, in bounded memory."""
+    """The start and the end of a stream, in bounded memory. All of it goes to the job's record."""
 
-    def __init__(self, limit: int, listener: Callable[[bytes], object] | None = None) -> None:
+    def __init__(
+        self, job: JobLink, limit: int, listener: Callable[[bytes], object] | None = None
+    ) -> None:
+        self._job, self._line = job, ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._limit, self._half, self._listener = limit, limit // 2 - 64, listener
         self._start, self._end = bytearray(), bytearray()
         self._size = 0
@@ -332,11 +340,24 @@ class _Output:
     def add(self, chunk: bytes) -> None:
         if self._listener:
             self._listener(chunk)
+        self._record(self._decoder.decode(chunk))
         self._size += len(chunk)
         room = self._half - len(self._start)
         self._start += chunk[:room]
         self._end += chunk[room:]
         del self._end[: -self._half]
+
+    def _record(self, text: str) -> None:
+        # Two streams share the record, so each gives it whole lines, unless a line is very long.
+        text = self._line + text
+        end = len(text) if len(text) > OUTPUT_LIMIT else text.rfind("\n") + 1
+        self._line = text[end:]
+        if end:
+            self._job.record(text[:end])
+
+    def end_line(self) -> None:
+        if self._line:
+            self._record("\n")
 
     def text(self) -> str:
         mark = f"\n[… cut from {self._size:,} bytes …]\n" if self._size > 2 * self._half else ""

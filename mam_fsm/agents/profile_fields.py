@@ -113,6 +113,10 @@ class EventRule:
     text: str | None = _paths()
     more_text: str | None = _paths()
     clears_text: bool = _flag()
+    #: For `mam-fsm logs` alone: another message, a tool's call, and that call's output.
+    says: str | None = _paths()
+    runs: str | None = _paths()
+    output: str | None = _paths()
     #: That the turn has come to its proper end.
     ends: bool = _flag()
     #: That the turn has failed, and why.

@@ -39,6 +39,12 @@ class JobLink:
     def note(self, text: str) -> None:
         """Keep `text` in the job's history, such as a tool call that was denied."""
 
+    def record(self, text: str) -> None:
+        """Add `text` to what the agent has printed in this turn, which `mam-fsm logs` shows.
+
+        It returns at once, and a failure to store the text does not fail the turn.
+        """
+
     def beat(self) -> None:
         """Show that work goes on. It is cheap enough to call for every sign of life."""
 

@@ -54,6 +54,7 @@ class Registry(Twin[sync.Registry]):
     clocks = awaited(sync.Registry.clocks)
     log = awaited(sync.Registry.log)
     spec = awaited(sync.Registry.spec)
+    printed = awaited(sync.Registry.printed)
     history = awaited(sync.Registry.history)
     notes = awaited(sync.Registry.notes)
     jobs = awaited(sync.Registry.jobs)

@@ -5,12 +5,14 @@ exits, so a child that opens the registry reads the file at once, and writes one
 """
 
 import atexit
+import json
 import os
 import re
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import parse_qsl, quote, unquote, urlencode
+from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlencode
 
 from mam_fsm import inside, locks
 from mam_fsm.errors import RegistryError
@@ -95,6 +97,28 @@ def pane_variables() -> dict[str, str | None]:
     return changes
 
 
+def spellings(where: Path | str) -> list[str]:
+    """Return a registry's passwords as a program may print them, the longest first."""
+    if isinstance(where, Path):
+        return []
+    taken = {"password": os.environ.get("PGPASSWORD", "")} | split(where)[1]
+    found = set()
+    for secret in filter(None, map(taken.get, _SECRETS)):
+        for form in (secret, quote(secret, safe=""), quote_plus(secret), _for_pgpass(secret)):
+            found |= {form, json.dumps(form, ensure_ascii=False)[1:-1]}
+    return sorted(found, key=len, reverse=True)
+
+
+def masked(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "***")
+    return text
+
+
+def _for_pgpass(password: str) -> str:
+    return re.sub(r"[:\\]", r"\\\g<0>", password)
+
+
 def _reveals(name: str, value: str, secret: str) -> bool:
     if len(secret) >= _UNMISTAKABLE:
         return secret in value
@@ -111,7 +135,7 @@ def _with_parameters(url: str, parameters: dict[str, str]) -> str:
 def _with_file(bare: str, taken: dict[str, str], is_detached: bool) -> str:
     content = f"{_HEADER}{urlencode(taken)}\n"
     if password := taken.get("password"):
-        content += "*:*:*:*:" + re.sub(r"[:\\]", r"\\\g<0>", password) + "\n"
+        content += f"*:*:*:*:{_for_pgpass(password)}\n"
     try:
         path = _lasting_file(bare, content) if is_detached else _own_file(content)
     except OSError as error:

@@ -21,6 +21,7 @@ from mam_fsm.registry import (
     limits,
     listing,
     log,
+    printed,
     pruning,
     rows,
     waits,
@@ -232,6 +233,11 @@ class Registry:
         """All that happened to a job, in order: steps, notes, turns, reports and usage."""
         row = self.core.current(id)
         return self.core.read(log.entries, row)
+
+    def printed(self, id: str) -> dict[str, str]:
+        """What a job's agents printed, keyed by the fact `turn` of each turn's entry in the log."""
+        row = self.core.current(id)
+        return printed.by_turn(self.core.read(printed.pieces, row), {})
 
     def history(self, id: str) -> list[Transition]:
         """The steps in a job's log."""

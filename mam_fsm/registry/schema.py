@@ -101,15 +101,18 @@ _TABLES: Tables = {
         "CREATE INDEX entries_job ON entries (job, version)",
     ],
     # What agents printed, in pieces. `turn` is the id that the log gives the turn.
+    # `job_size` is the length of all the job's pieces once this one's batch was stored.
     "printed": [
         """CREATE TABLE printed (
             seq {log_key},
             job BIGINT NOT NULL,
             turn TEXT NOT NULL,
-            at DOUBLE PRECISION NOT NULL,
-            text TEXT NOT NULL
+            position BIGINT NOT NULL,
+            text TEXT NOT NULL,
+            job_size BIGINT NOT NULL
         )""",
-        "CREATE INDEX printed_turn ON printed (job, turn, seq)",
+        "CREATE INDEX printed_job ON printed (job, seq)",
+        "CREATE INDEX printed_turn ON printed (job, turn, position)",
     ],
     # The keys that `send` has been given, so that a second send with one does nothing.
     "send_keys": [

@@ -18,7 +18,7 @@ from mam_fsm.agents import verdicts
 from mam_fsm.agents.turn import VERDICTS, Agent, JobLink, Report, Resumption, Role, Turn
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition, MamError
 from mam_fsm.numbers import MAX_DEADLINE
-from mam_fsm.registry import limits, log, rules, turns
+from mam_fsm.registry import limits, log, printed, rules, turns
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.turns import Earlier, TurnRef
 from mam_fsm.running.adapters import as_base_agent, blocks, is_async
@@ -95,6 +95,7 @@ class AgentTurn(JobLink):
         self._ref = TurnRef(
             visit.ownership.token, request.seat, request.key, request.answer_key, facts
         )
+        self._recorder = printed.Recorder(self._core, self._id, facts["turn"])
         self._saved: dict[str, Any] = {}
         self._next_beat = 0.0
         self._is_counted = self._has_usage = self._has_cost = False
@@ -111,7 +112,7 @@ class AgentTurn(JobLink):
                 raise AgentError("injection_failed", "stopped while waiting for the agent")
             await runtime.call(lambda: self._begin(turn, before))
             try:
-                report = await self._ask(runtime, turn)
+                report = await self._ask_on_record(runtime, turn)
             except AgentError as error:
                 fault = error
                 with suppress(MamError):  # the job's own step will meet the same trouble
@@ -200,6 +201,13 @@ class AgentTurn(JobLink):
         self._core.attempt(turns.begin, *place, turn.prompt, facts, before, counted)
         self._is_counted = is_counted
 
+    async def _ask_on_record(self, runtime: Runtime, turn: Turn) -> Report:
+        try:
+            return await self._ask(runtime, turn)
+        finally:
+            if self._recorder.writer:
+                await runtime.call(self._recorder.close)
+
     async def _ask(self, runtime: Runtime, turn: Turn) -> Report:
         agent, name = self.request.agent, self.request.name
 
@@ -265,6 +273,9 @@ class AgentTurn(JobLink):
 
     def note(self, text: str) -> None:
         self._core.change(self._id, log.add, "note", text)
+
+    def record(self, text: str) -> None:
+        self._recorder.add(text)
 
     def beat(self) -> None:
         row = self._ownership.row

@@ -20,7 +20,7 @@ from mam_fsm.agents.tmux import collecting
 from mam_fsm.agents.tmux.injection import AT_REST, Injection, can_clear, time_limit
 from mam_fsm.agents.tmux.pane import ADDRESS, NoAnswer, Pane, Refused, Server, as_path
 from mam_fsm.agents.tmux.reservations import is_reserved, reserved
-from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch
+from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Transcript, Watch
 from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.files import StrPath
@@ -184,8 +184,11 @@ class TmuxAgent(BaseAgent):
         pane = self._found()
         # Plain words come first, so that a "/" or "!" never starts the input.
         words = f"Task:\n{turn.prompt}"
-        sent = Injection(Watch(pane, self.profile), turn, words, self.settle, cwd=self._cwd)
+        transcript = Transcript(turn.job.record)
+        watch = Watch(pane, self.profile, transcript)
+        sent = Injection(watch, turn, words, self.settle, cwd=self._cwd)
         with ExitStack() as ending:
+            ending.callback(transcript.flush)
             ending.enter_context(reserved(pane, turn, "turn"))
             with suppress(OSError):  # no turn is lost for want of this file
                 ending.enter_context(

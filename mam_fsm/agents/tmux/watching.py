@@ -10,8 +10,9 @@ import struct
 import subprocess
 import termios
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import attrs
@@ -82,11 +83,40 @@ class Sight:
         return self.reading.why
 
 
+class Transcript:
+    """Gives `record` the rows that appear on a pane's screen after the first look at it."""
+
+    def __init__(self, record: Callable[[str], object]) -> None:
+        self._record = record
+        self._rows: list[str] | None = None
+        self._new: list[str] = []
+
+    def see(self, screen: str) -> None:
+        rows = [row for row in screen.split("\n") if row.strip()]
+        before = rows if self._rows is None else self._rows
+        if rows[:1] == before[:1]:
+            # Nothing has scrolled, so a row that has gone again was a spinner, or half drawn.
+            self._new = [row for row in self._new if row in rows]
+        self.flush()
+        for change, _, _, start, end in SequenceMatcher(None, before, rows, False).get_opcodes():
+            if change != "equal":
+                self._new += rows[start:end]
+        self._rows = rows
+
+    def flush(self) -> None:
+        if self._new:
+            self._record("\n".join(self._new) + "\n")
+        self._new = []
+
+
 class Watch:
     """One turn's view of its pane. `sight` is the latest, and `profile` the one that was found."""
 
-    def __init__(self, pane: Pane, profile: Profile | None) -> None:
+    def __init__(
+        self, pane: Pane, profile: Profile | None, transcript: Transcript | None = None
+    ) -> None:
         self.pane = pane
+        self._transcript = transcript
         self.profile = profile
         self.sight: Sight | None = None
         #: Seconds for which the verdict and the draft, and the whole screen, have not changed.
@@ -154,6 +184,8 @@ class Watch:
 
     def see(self, sight: Sight) -> None:
         """Take a sight as the latest."""
+        if self._transcript:
+            self._transcript.see(sight.text)
         now, last = time.monotonic(), self.sight
         if last is not None and self._looked_at:
             elapsed = now - self._looked_at
