@@ -114,6 +114,8 @@ def caption(table: Table, state: State) -> str:
         own = f"on the clock of {timed[-1].name}"
     else:
         own = "no deadline" if table.deadline is None else "on the clock of the job"
+    if state.backoff is not None:
+        own = f"{own}, waits {' to '.join(map(_span, state.backoff))}"
     return own if state.heartbeat is None else f"{own}, a beat every {_span(state.heartbeat)}"
 
 

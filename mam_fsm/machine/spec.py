@@ -31,7 +31,7 @@ _Part = State | Group | Edge
 _CACHED_STEPS = 4096
 _REQUIRED_KEYS = ("name", "initial", "states", "edges")
 _KEYS = (*_REQUIRED_KEYS, "deadline", "groups", "takeovers")
-_DURATION_KEYS = ("deadline", "heartbeat")
+_DURATION_KEYS = ("deadline", "heartbeat", "backoff")
 
 
 def _state_list(states: Iterable[State]) -> tuple[State, ...]:
@@ -61,7 +61,7 @@ class Spec:
     edges: tuple[Edge, ...] = attrs.field(converter=_edge_list)
     deadline: float | None = attrs.field(default=None, converter=plain_number)
     groups: tuple[Group, ...] = attrs.field(default=(), converter=_group_list)
-    takeovers: int = 0
+    takeovers: int = attrs.field(default=0, converter=plain_number)
     #: The same parts, checked and indexed. For the library's own use.
     table: Table = attrs.field(init=False, eq=False, repr=False)
     _steps: dict[tuple[str, Used, str], Position] = attrs.field(
@@ -244,7 +244,7 @@ def diagram(spec: Spec, format: str = "mermaid", *, path: Iterable[str] = ()) ->
 def _part_to_dict(part: _Part) -> dict[str, Any]:
     """Return a part's fields, without those that have their default."""
     fields = attrs.asdict(part, filter=lambda field, value: bool(value != field.default))
-    return fields | {"states": list(part.states)} if isinstance(part, Group) else fields
+    return {key: [*value] if isinstance(value, tuple) else value for key, value in fields.items()}
 
 
 def _read_parts(kind: type[_Part], items: Any, what: str) -> list[_Part]:
@@ -269,10 +269,15 @@ def _read_fields(
         if key not in value:
             raise SpecError(f"{what} lacks the key {quoted(key)}")
     fields = dict(value)
-    for key in _DURATION_KEYS:
-        if isinstance(fields.get(key), str):
-            try:
-                fields[key] = parse_duration(fields[key])
-            except ValueError as error:
-                raise SpecError(f"the {key} of {what}: {error}") from None
+    for key in fields.keys() & _DURATION_KEYS:
+        try:
+            fields[key] = _in_seconds(fields[key])
+        except ValueError as error:
+            raise SpecError(f"the {key} of {what}: {error}") from None
     return fields
+
+
+def _in_seconds(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [parse_duration(item) if isinstance(item, str) else item for item in value]
+    return parse_duration(value) if isinstance(value, str) else value

@@ -113,6 +113,10 @@ class Table:
             for state, edges in self.edges.items()
         }
 
+    def allows_takeover(self, state: str) -> bool:
+        """Say whether a dead owner can leave a job in this live state, for the next owner."""
+        return bool(self.takeovers) and "owner_lost" not in self.edges[state]
+
     def timed_groups(self, state: str) -> tuple[Group, ...]:
         """Return the groups with a clock that hold a state, outermost first."""
         return tuple(group for group in self.enclosing[state] if group.deadline is not None)
@@ -250,9 +254,20 @@ def _check_state(state: State) -> None:
     # A machine that is only stepped, never stored, can have states that take no time.
     _check_clock("deadline", state.deadline, above_zero=False)
     _check_clock("heartbeat", state.heartbeat)
-    for clock in ("deadline", "heartbeat"):
+    if state.backoff is not None:
+        _check_backoff(state.backoff)
+    for clock in ("deadline", "heartbeat", "backoff"):
         if state.outcome is not None and getattr(state, clock) is not None:
             raise SpecError(f"a terminal state is never left; remove its {clock} or its outcome")
+
+
+def _check_backoff(backoff: object) -> None:
+    if not isinstance(backoff, tuple) or len(backoff) != 2 or None in backoff:
+        raise SpecError(f"backoff must be two times, (first, most), not {quoted(backoff)}")
+    for seconds in backoff:
+        _check_clock("each time of backoff", seconds)
+    if backoff[0] > backoff[1]:
+        raise SpecError(f"backoff is (first, most), so {quoted(backoff)} is the wrong way round")
 
 
 def _index_groups(groups: tuple[Group, ...], states: Mapping[str, State]) -> dict[str, Group]:

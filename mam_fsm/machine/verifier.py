@@ -82,9 +82,23 @@ def _prove(spec: Spec) -> Proof:
     warnings = _by_cause(spec, _warnings(spec.table))
     if violations:
         return Proof(violations, None, False, None, warnings)
+    if spec.takeovers:
+        run = _run_that_waits_for_an_owner(spec)
+        return Proof((), float(spec.deadline or 0), run is not None, run, warnings)
     if (longest := bound.longest_run(spec.table)) is None:
         return Proof((), bound.upper_bound(spec.table), False, None, warnings)
     return Proof((), longest[0], True, longest[1], warnings)
+
+
+def _run_that_waits_for_an_owner(spec: Spec) -> tuple[str, ...] | None:
+    """Return a run whose owner dies, and which no other owner takes before the job's deadline."""
+    table = spec.table
+    for name in _reached(table):
+        state = table.states[name]
+        if not (state.outcome or state.backoff) and table.allows_takeover(name):
+            route = _routes(spec).to(name)
+            return None if route is None else (*route, "fail")
+    return None
 
 
 def is_safe(spec: Spec) -> bool:
@@ -146,7 +160,7 @@ def _no_deadline(table: Table) -> Iterator[_Finding]:
         if state.deadline is None and not covered:
             lacks.append("a deadline")
         if "timeout" not in table.edges[name] and (
-            not covered or state.deadline is not None or state.heartbeat is not None
+            not covered or state.deadline is not None or state.heartbeat or state.backoff
         ):
             lacks.append('a "timeout" edge')
         if covered and lacks:
@@ -193,11 +207,12 @@ def _no_group_exit(table: Table) -> Iterator[_Finding]:
 def _silent_success(table: Table) -> Iterator[_Finding]:
     for state in table.live:
         of_groups = (group.event for group in table.timed_groups(state) if group.event != "fail")
-        for event in dict.fromkeys(("timeout", "owner_lost", *of_groups)):
+        for event in dict.fromkeys(("timeout", "owner_lost", "fault", *of_groups)):
             edge = table.edges[state].get(event)
+            what = "a fault" if event == "fault" else "silence"
             for dst in _leading_to(table, edge, ("success",)):
                 words = (
-                    f"counts silence in {_STATE} as success: {quoted(event)} can lead to "
+                    f"counts {what} in {_STATE} as success: {quoted(event)} can lead to "
                     f"{quoted(dst)}. Send it to a failure, or to a state that checks the work."
                 )
                 yield _Finding("silent_success", state, (edge, dst), words)

@@ -124,11 +124,11 @@ class Explorer:
         broken = set()
         for state in self.live:
             edges = self.edges[state]
-            own = self.states[state].keys() & {"deadline", "heartbeat"}
+            own = self.states[state].keys() & {"deadline", "heartbeat", "backoff"}
             is_bounded = "deadline" in own or self.clocks_over(state)
             if not is_bounded or (own and "timeout" not in edges):
                 broken.add(("no_deadline", state))
-            silences = {"timeout", "owner_lost"}
+            silences = {"timeout", "owner_lost", "fault"}
             for group in self.clocks_over(state).keys() - {"*"}:
                 if (event := self.groups[group].get("event", "fail")) != "fail":
                     silences.add(event)

@@ -86,14 +86,12 @@ def test_the_same_on_many_more_specs(on_sqlite, clock):
         check_bound(on_sqlite, clock, data)
 
 
-def restarts_every_clock(spec, name, now, before=(), within=None, real=clocks.on_entering):
-    return real(spec, name, now, (), within)
+def restarts_every_clock(spec, name, now, before=(), *rest, real=clocks.on_entering):
+    return real(spec, name, now, (), *rest)
 
 
-def forgets_groups(spec, name, now, before=(), within=None, real=clocks.on_entering):
-    return [c for c in real(spec, name, now, before, within) if c.kind != "group"] or real(
-        spec, name, now
-    )
+def forgets_groups(spec, name, now, *rest, real=clocks.on_entering):
+    return [c for c in real(spec, name, now, *rest) if c.kind != "group"] or real(spec, name, now)
 
 
 def beats_extend_everything(running, spec, now):
