@@ -29,24 +29,42 @@ def headline(job: Job, now: datetime) -> Text:
     """One line on how a job stands, such as `job 7f3a completed in 5m`."""
     line = Text.assemble("job ", (job.id, "bold"), " ", state_cell(job.state, job.outcome))
     if job.deadline_at is not None:
-        owner = "" if job.owned else ", with no owner"
-        return line.append(f" for {roughly(job.entered_at, now)}{owner}")
+        return line.append(f" {_how_long(job, now)}")
     if job.reason:
         line.append(f" ({cell(job.reason).plain})")
     word = "in" if job.outcome == "success" else "after"
     return line.append(f" {word} {between(job.created_at, job.entered_at)}")
 
 
+def _how_long(job: Job, now: datetime) -> str:
+    since = roughly(job.entered_at, now)
+    if job.owned:
+        return f"for {since}"
+    # A takeover is a step, so `entered_at` is then when the owner was lost.
+    return (
+        f"with no owner for {since}"
+        if job.reason == "owner_lost"
+        else f"for {since}, with no owner"
+    )
+
+
+def step_detail(row: Transition) -> str | None:
+    """A step's detail. A takeover's also says that the job has not failed."""
+    if row.event == "owner_lost" and row.src == row.dst:
+        return f"{row.detail or 'its owner went away'}; the next owner goes on from there"
+    return row.detail
+
+
 def step_line(row: Transition, *, with_id: bool = False) -> Text:
     """One transition: when, the new state, and why."""
     cause = row.event if row.reason in (None, row.event) else f"{row.event} ({row.reason})"
     # After one job's progress, the command prints the detail of a failure in full.
-    has_detail = row.detail and (with_id or row.outcome in (None, "success"))
+    detail = step_detail(row) if with_id or row.outcome in (None, "success") else None
     parts = [
         layout.clock(row.at),
         *([cell(row.job_id)] if with_id else []),
         layout.padded(state_cell(row.dst, row.outcome), 9),
-        cell(f"{cause}: {row.detail}" if has_detail else cause, "dim"),
+        cell(f"{cause}: {detail}" if detail else cause, "dim"),
     ]
     return Text("  ").join(parts)
 
@@ -152,7 +170,7 @@ def _report(reg: Registry, id: str, done: threading.Event) -> None:
                         cast(Text, spinner.render(time.monotonic())),
                         " ",
                         state_cell(job.state, job.outcome),
-                        f" for {roughly(job.entered_at, now)}",
+                        f" {_how_long(job, now)}",
                         (f", times out in {roughly(now, job.deadline_at)}", "dim"),
                     )
                     status_line(fitted(line))

@@ -57,6 +57,7 @@ def report_command(since: float, full: bool, as_json: bool) -> None:
 def _record(line: Line) -> dict[str, Any]:
     return record(line.job) | {
         "rounds": line.rounds,
+        "takeovers": line.takeovers,
         "seconds": line.seconds,
         "branch": line.job.data.get("branch"),
         "changed": line.job.data.get("changed"),
@@ -86,6 +87,8 @@ def _headline(lines: list[Line], since: float) -> Text:
         text.append(f" ({retried:,} retried)", "not bold")
     if totals["rounds"]:
         text.append(f" · {counted(totals['rounds'], 'round')}", "not bold")
+    if takeovers := sum(line.takeovers for line in lines):
+        text.append(f" · {counted(takeovers, 'takeover')}", "not bold")
     if used := usage_words(totals["usage"]):
         text.append(f" · {used}", "not bold")
     return text

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from mam_fsm.cli import layout, options, orphans, summary
-from mam_fsm.cli.job_lines import headline, task_of, usage_words
+from mam_fsm.cli.job_lines import headline, step_detail, task_of, usage_words
 from mam_fsm.cli.layout import between, cell, clock, padded, quoted, state_cell
 from mam_fsm.cli.opening import command_prefix, existing_registry
 from mam_fsm.cli.output import record, say_json
@@ -148,7 +148,7 @@ class Story:
                 line.append(f" ({cell(row.reason).plain})")
             yield line
             if row.outcome in (None, "success"):
-                yield from self._quoted(row.detail, margin)
+                yield from self._quoted(step_detail(row), margin)
             if row.event == "revise" and row.outcome is None:
                 rounds += 1
                 yield Text(f"round {rounds}", "bold")
@@ -160,7 +160,8 @@ class Story:
         job = self.job
         line = Text.assemble(clock(job.entered_at), "  ", state_cell(job.state, job.outcome))
         if job.deadline_at is not None:
-            return line.append(f"  times out in {layout.roughly(self.now, job.deadline_at)}")
+            owner = "no owner yet, " if job.reason == "owner_lost" and not job.owned else ""
+            return line.append(f"  {owner}times out in {layout.roughly(self.now, job.deadline_at)}")
         return line.append(f": {cell(job.reason).plain}" if job.reason else "")
 
     def _quoted(self, text: str | None, margin: str) -> Iterator[Text]:

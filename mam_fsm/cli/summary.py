@@ -20,7 +20,7 @@ from mam_fsm.usage import Usage
 
 log = logging.getLogger("mam_fsm")
 
-_NOT_A_WAY_ON = ("timeout", "fail", "cancel", "owner_lost")
+_NOT_A_WAY_ON = ("timeout", "fail", "cancel", "owner_lost", "fault", *PAUSES)
 
 
 class Waiting(NamedTuple):
@@ -40,7 +40,7 @@ def waiting(core: Core, row: Row) -> Waiting | None:
     if row.unmet:
         needed = core.read(families.unmet_needs, row)
         return Waiting(f"{abridged([job.id for job in needed])} to succeed")
-    panes = list(core.read(turns.open_addresses, row).values())
+    panes = list(core.read(turns.open_addresses, row))
     # A takeover in the blocked state is a step too, so the job's own `reason` does not tell.
     if row.reason and core.read(job_log.reason_for_state, row) == "agent_blocked":
         where = f" in {panes[0]}" if panes else ""
@@ -50,15 +50,20 @@ def waiting(core: Core, row: Row) -> Waiting | None:
     spec = core.spec(row)
     edges, clock = spec.table.edges[row.state], clocks.first_due(read_clocks(row))
     events = tuple(event for event in edges if event not in _NOT_A_WAY_ON)
-    needs_a_turn = bool({"continue", "inject"} & {*events})
+    # Only an agent's turn meets a limit, so a state with an edge for one has a handler that asks.
+    was_cut_short = row.reason in ("timeout", "owner_lost") and bool(edges.keys() & PAUSES)
+    needs_a_turn = was_cut_short or bool({"continue", "inject"} & {*events})
     if (needs_a_turn or row.reason == "daily_limit") and (held := _held_by_a_limit(core, row)):
         return held
     if row.reason in PAUSES:
         return Waiting(f"the {row.reason.replace('_', ' ')} to reset")
     if not events:
         return Waiting(f"the clock of {clock.name}")
-    if row.state == spec.initial or row.reason == "owner_lost" or needs_a_turn:
-        return Waiting(f"an owner that has {abridged(panes)}" if panes else "an owner")
+    owner = f"an owner that has {abridged(panes)}" if panes else "an owner"
+    if row.reason == "owner_lost":
+        return Waiting(f"{owner} to take it over")
+    if row.state == spec.initial or needs_a_turn or row.state in rows.read_map(row, row.resumable):
+        return Waiting(owner)
     return Waiting(f"someone to send {abridged(list(events), ' or ')}", True, events)
 
 
@@ -95,6 +100,8 @@ class Line:
     job: Job
     #: How often its worker was given the task. A pause or a takeover does not begin a round.
     rounds: int
+    #: How often it has outlived an owner.
+    takeovers: int
     #: From its first step until its end, or until now.
     seconds: float
     waiting: Waiting | None
@@ -136,4 +143,5 @@ def _line(core: Core, row: Row, now: float) -> Line:
     started, events = core.read(job_log.count_steps, row)
     has_worked = "inject" in events or "delivered" in events
     seconds = 0 if started is None else (row.entered_at if row.outcome else now) - started
-    return Line(as_job(row), has_worked + events.get("revise", 0), seconds, waiting(core, row))
+    rounds = has_worked + events.get("revise", 0)
+    return Line(as_job(row), rounds, events.get("owner_lost", 0), seconds, waiting(core, row))

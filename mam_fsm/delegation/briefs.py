@@ -146,9 +146,12 @@ def last_worker_turn(entries: Sequence[Entry]) -> Mapping[str, Any]:
 
 def last_result(job: Job, entries: Sequence[Entry]) -> str:
     """Return the worker's last report: from the log if it is there, since the data's may be cut."""
-    turn = last_worker_turn(entries).get("turn")
-    logged = [e.text for e in entries if e.kind == "report" and e.facts["turn"] == turn]
-    result = logged[-1] if logged else job.data.get("result")
+    turn, result = last_worker_turn(entries).get("turn"), job.data.get("result")
+    for entry in entries:
+        if entry.kind == "report" and entry.facts["turn"] == turn:
+            result = entry.text
+        elif entry.kind == "step" and entry.facts["event"] == "delivered":
+            result = job.data.get("result")  # later work may have been done with no turn
     # Before its first step, a retry has the result of the try before.
     return result if isinstance(result, str) and job.version else ""
 

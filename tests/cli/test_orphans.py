@@ -25,12 +25,13 @@ def agent(tmux):
 
 @pytest.fixture
 def orphan(tmux, agent, jobs):
-    """Give the pane job "j", and kill its owner."""
+    """Give the pane job "j", kill its owner, and wait until that death is on record."""
 
     def orphan(*options):
         pane = ("--worker", "%0", "--socket", tmux.socket)
         with started("delegate", "Fix it.", "--id", "j", *pane, *options):
             reaches(jobs, "j", "running")
+        until(lambda: not jobs.get("j").owned, 60)
 
     return orphan
 

@@ -7,10 +7,12 @@ from contextlib import closing
 
 import pytest
 
-from mam_fsm import Governor, Registry
+from mam_fsm import Governor, Registry, unattended_lifecycle
+from mam_fsm.cli.job_lines import step_line
 from mam_fsm.registry import log
 from mam_fsm.testing import FakeClock
 from tests.cli.shell import Terminal, started
+from tests.support import until
 
 NASTY = "[bold]x[/] :smile: \x1b]0;title\x07\x1b[2J"
 SPELLED = r"[bold]x[/] :smile: \x1b]0;title\x07\x1b[2J"
@@ -53,6 +55,37 @@ def test_show_tells_each_state_its_time_its_report_and_the_cause(mam, two_rounds
         "│",
         "│ $",
     ]
+
+
+def test_a_takeover_is_told_plainly(mam, jobs):
+    told = "its owner went away while it was running; the next owner goes on from there"
+    with jobs.job(unattended_lifecycle(), "j") as job:
+        job.send("inject"), job.send("delivered")
+        job.ownership.walk_away()
+    until(lambda: not jobs.get("j").owned)
+    shown = mam("show", "j").out
+    assert shown.startswith("job j running with no owner for ")
+    assert "waits    for an owner to take it over, until" in shown
+    assert f"owner_lost\n          │ {told}\n" in shown
+    assert "running  no owner yet, times out in" in shown
+    assert step_line(jobs.history("j")[-1]).plain.endswith(f"running    owner_lost: {told}")
+    assert "running, waits for an owner to take it over" in mam("report").out
+
+    with jobs.own("j") as job:
+        assert "no owner" not in mam("show", "j").out
+        job.send("complete")
+    assert mam("report").out.startswith("Last 1d: 1 completed · 1 round · 1 takeover\n")
+    assert json.loads(mam("report", "--json").out)["jobs"][0]["takeovers"] == 1
+
+
+def test_a_review_whose_pause_is_over_waits_for_an_owner_and_not_for_a_person(mam, jobs):
+    with Registry(clock=FakeClock(time.time() - 60)) as reg:
+        reg.create(unattended_lifecycle(), "j")
+        for event in ("inject", "delivered", "review", "usage_limit"):
+            reg.send("j", event)
+    [line] = json.loads(mam("report", "--json").out)["jobs"]
+    assert line["state"] == "reviewing"
+    assert (line["waits_for"], line["needs_a_person"]) == ("an owner", False)
 
 
 def test_show_points_to_a_report_that_came_late(mam, jobs, here):

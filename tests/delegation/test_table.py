@@ -24,6 +24,7 @@ from mam_fsm.testing import ScriptedAgent
 from mam_fsm.testing.fakes import pass_deadline
 from tests.agents.panes import private_tmux
 from tests.running.test_run import events, reaches
+from tests.support import until
 
 MAM = f"{sys.executable} -m mam_fsm"
 
@@ -171,7 +172,7 @@ def test_the_checks_run_in_the_workers_folder_and_name_it(reg, tmp_path, monkeyp
     ("role", "story"),
     [
         ("worker", "inject delivered usage_limit timeout inject delivered review approve"),
-        ("reviewer", "inject delivered review usage_limit timeout continue approve"),
+        ("reviewer", "inject delivered review usage_limit timeout approve"),
     ],
 )
 @pytest.mark.parametrize("retry_in", [None, 7200])
@@ -183,13 +184,61 @@ def test_a_usage_limit_pauses_the_job_with_no_round_spent(timed, clock, role, st
         running = pool.submit(delegate, timed, "Go", worker=team["worker"], **options)
         paused = reaches(timed, "paused" if role == "worker" else "review_paused")
         assert (paused.deadline_at.timestamp() - clock.now, paused.owned) == (
-            retry_in or 900,
+            retry_in or 5,
             False,
         )
         pass_deadline(clock, paused)
         assert running.result(30).state == "completed"
     assert events(timed) == story
     assert [(turn.round, turn.resumes) for turn in team[role].turns] == [(1, None), (1, "pause")]
+
+
+@pytest.mark.parametrize("role", ["worker", "reviewer"])
+@pytest.mark.parametrize(
+    ("waits", "stays", "end"),
+    [
+        (None, [5, 10, 20, 40, 80, 160, 320, 640, 1280, 1800, 1800], ("completed", None)),
+        (2, [5, 10], ("error", "usage_limit")),
+    ],
+    ids=["by default", "past their limit"],
+)
+def test_pauses_back_off_and_spend_no_round(timed, clock, pool, role, waits, stays, end):
+    team = {"worker": ScriptedAgent(), "reviewer": ScriptedAgent()}
+    team[role] = ScriptedAgent(*[AgentError("usage_limit", "Later.")] * 11, "yes")
+    options = {"reviewers": [team["reviewer"]], "spec": unattended_lifecycle(1, waits=waits)}
+    running = pool.submit(delegate, timed, "Go", worker=team["worker"], id="j", **options)
+    for stay in stays:
+        paused = reaches(timed, "paused" if role == "worker" else "review_paused")
+        assert (paused.deadline_at - paused.entered_at).total_seconds() == pytest.approx(stay)
+        pass_deadline(clock, paused)
+        until(lambda paused=paused: timed.get("j").version > paused.version)
+    job = running.result(30)
+    assert (job.state, job.reason) == end
+    assert [turn.round for turn in team[role].turns] == [1] * (len(stays) + 1)
+
+
+@pytest.mark.parametrize(
+    ("role", "timeouts", "state", "story"),
+    [
+        ("worker", 1, "completed", "inject delivered timeout inject delivered review approve"),
+        ("worker", 2, "error", "inject delivered timeout inject delivered timeout"),
+        ("reviewer", 1, "completed", "inject delivered review timeout approve"),
+        ("reviewer", 2, "error", "inject delivered review timeout timeout"),
+    ],
+)
+def test_an_unattended_timeout_gets_one_more_try(timed, clock, role, timeouts, state, story):
+    def slow(turn):
+        rounds.append(turn.round)
+        if len(rounds) <= timeouts:
+            pass_deadline(clock, timed.get("j"))
+            turn.stop.wait(30)
+        return ScriptedAgent()(turn)
+
+    rounds, team = [], {"worker": ScriptedAgent(), "reviewer": ScriptedAgent(), role: slow}
+    options = {"reviewers": [team["reviewer"]], "spec": unattended_lifecycle(1), "id": "j"}
+    job = delegate(timed, "Go", worker=team["worker"], **options)
+    assert (job.state, events(timed), rounds) == (state, story, [1, 1])
+    assert job.reason == ("timeout" if state == "error" else None)
 
 
 def test_a_daily_limit_pauses_the_job_until_the_day_has_room(timed, clock):

@@ -152,7 +152,8 @@ def test_a_trees_turns_are_shared_by_all_its_jobs_and_retries_and_outlast_prune(
     refused = delegate(timed, "Go", worker=done, id=retry.id)
     assert refused.detail.endswith("its tree of jobs has had 2 turns (tree_turns=2)")
 
-    assert timed.prune(60) == 4
+    # The root goes. The retry has had no turn, so it keeps the try that it is to learn from.
+    assert (timed.prune(60), [job.id for job in timed.jobs()]) == (3, ["made-2", retry.id])
     assert delegate(timed, "Go", worker=done, id=timed.retry(retry.id).id).reason == "over_budget"
     assert delegate(timed, "Another tree", worker=done).state == "completed"
 
@@ -256,17 +257,19 @@ def costs_five(turn):
 
 
 def test_retries_share_their_jobs_money_even_after_prune(timed, clock):
-    timed.set_limits(Limits(usd_per_job=5))
+    timed.set_limits(Limits(usd_per_job=15))
     job = delegate(timed, "T", worker=costs_five)
-    for _ in range(3):
+    for _ in range(2):
         clock.advance(100)
         job = delegate(timed, "T", worker=costs_five, id=timed.retry(job.id).id)
+        assert (job.reason, timed.prune(50)) == ("agent_failed", 1)
+    for _ in range(3):
+        job = delegate(timed, "T", worker=costs_five, id=timed.retry(job.id).id)
         assert (job.reason, job.usage.usd) == ("over_budget", None)
-        assert timed.prune(50) == 1
 
 
 def test_a_childs_budget_outlives_its_pruned_root(timed, clock):
-    timed.set_limits(Limits(usd_per_job=5))
+    timed.set_limits(Limits(usd_per_job=10))
     timed.create(id="root")
     child = delegate(timed, "T", worker=costs_five, parent="root")
     timed.cancel("root")
