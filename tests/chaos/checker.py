@@ -82,8 +82,10 @@ def live_past_its_bound(evidence):
         if job.outcome is None:
             yield f"job {id} never ended: it is {job.state}"
         times = [job.created_at, *(step.at for step in stored.history)]
-        for step, (start, end) in zip(stored.history, pairwise(times), strict=True):
-            deadline = spec.state(step.src).deadline
+        before = [None, *stored.history]
+        for last, step, (start, end) in zip(before, stored.history, pairwise(times), strict=False):
+            # After a takeover the state's clock starts with the next owner, whenever that comes.
+            deadline = None if last and _is_takeover(spec, last) else spec.state(step.src).deadline
             if deadline and (end - start).total_seconds() > deadline + ROUNDING:
                 yield f"job {id} was {step.src} for {end - start}, past that state's deadline"
 
@@ -135,7 +137,7 @@ def terminal_state_changed(evidence):
 
 
 def two_owners(evidence):
-    """A lost scope takes its job with it, and a takeover is a step, so it begins a new visit."""
+    """A lost scope takes its job with it, and a takeover is a step, so it makes a new version."""
     for id, entries in evidence.owners.items():
         holder = None
         for entry in entries:
@@ -266,14 +268,21 @@ def _overspent(policy, spawns, steady_clock, where):
             yield f"more than {limit} spawns {where} fell within {window} s"
 
 
+def _is_takeover(spec, step):
+    return step.event == "owner_lost" and "owner_lost" not in spec.events(step.src)
+
+
 def _replays(stored):
-    at = stored.spec.start()
+    at, takeovers_left = stored.spec.start(), stored.spec.takeovers
     for version, step in enumerate(stored.history, 1):
         if (step.version, step.src) != (version, at.state):
             return False
-        if step.event not in stored.spec.events(at.state):
+        if takeovers_left and _is_takeover(stored.spec, step):
+            takeovers_left -= 1
+        elif step.event in stored.spec.events(at.state):
+            at = stored.spec.step(at, step.event)
+        else:
             return False
-        at = stored.spec.step(at, step.event)
         if step.dst != at.state:
             return False
     return (at.state, len(stored.history)) == (stored.job.state, stored.job.version)

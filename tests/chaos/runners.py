@@ -29,6 +29,7 @@ def relay(deadline):
         "relay",
         initial="working",
         deadline=deadline,
+        takeovers=2,
         states=[
             State("working"),
             State("checking"),
@@ -43,7 +44,8 @@ def relay(deadline):
             Edge("checking", "passed", "done"),
             # Sent from outside. It begins a new visit in which the old answer would still fit.
             Edge("working", "restart", "working", limit=5, otherwise="failed"),
-            Edge("attempt", "owner_lost", "working", limit=3, otherwise="failed", budget="lost"),
+            # A death in `working` has no edge, and so is one of the spec's takeovers.
+            Edge("checking", "owner_lost", "working", limit=3, otherwise="failed"),
             Edge("attempt", "exception", "backoff", limit=2, otherwise="failed", budget="raised"),
             Edge("backoff", "timeout", "working"),
             Edge("*", "fail", "failed"),

@@ -3,9 +3,10 @@
 import attrs
 import pytest
 
-from mam_fsm import Governor, Policy, Registry
+from mam_fsm import Governor, Policy, Registry, unattended_lifecycle
 from tests.chaos import checker, planted, scenarios
 from tests.chaos.scenarios import Stage
+from tests.properties.owners import die
 
 
 @pytest.fixture
@@ -65,4 +66,23 @@ def test_message_that_was_stored_and_reported_as_refused_is_caught(evidence):
     refusal = {"who": "a", "what": "refused", "t": 4, "mark": "<a.1>"}
     assert checker.violations(attrs.evolve(evidence, entries=[refusal])) == [
         ("transition_lost", "message <a.1> was refused, and is in the history")
+    ]
+
+
+def test_a_takeover_is_a_step_only_as_often_as_the_spec_allows(timed, clock):
+    timed.create(spec := unattended_lifecycle(takeovers=2), "j")
+    timed.send("j", "inject")
+    for _ in range(2):
+        die(timed.own("j").__enter__())
+        timed.sweep()
+        clock.advance(10 * spec.state("injecting").deadline)
+    job = timed.cancel("j")
+
+    def violations(spec):
+        stored = {"j": checker.Stored(job, spec, timed.history("j"))}
+        return checker.violations(checker.Evidence(entries=[], stored=stored, policy=Policy()))
+
+    assert violations(spec) == []
+    assert violations(unattended_lifecycle(takeovers=1)) == [
+        ("transition_lost", "the history of job j does not lead to its state")
     ]

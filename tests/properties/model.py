@@ -1,5 +1,6 @@
 """What a registry should do, in memory. It imports nothing from the library, and must stay so."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -28,6 +29,10 @@ class ModelJob:
         self.steps = []
         self.uses = Counter()
         self.owner = None  # "alive" or "dead" while it has one
+        self.takeovers_left = spec.get("takeovers", 0)
+        self.job_due = now + spec.get("deadline", math.inf)
+        self.stays = Counter([self.state])
+        self.state_due = now + self.length_of_stay()
 
     @property
     def outcome(self):
@@ -39,7 +44,7 @@ class ModelJob:
 
     @property
     def deadline_at(self):
-        return None if self.outcome else self.entered_at + self.states[self.state]["deadline"]
+        return None if self.outcome else min(self.job_due, self.state_due)
 
     @property
     def waiting(self):
@@ -50,7 +55,30 @@ class ModelJob:
         own = {edge["event"]: edge for edge in self.edges if edge["src"] == self.state}
         return {} if self.outcome else shared | own
 
-    def take(self, event, at, reason=None, by_library=False):
+    def length_of_stay(self, within=None):
+        state = self.states[self.state]
+        if "backoff" in state:
+            first, most = state["backoff"]
+            within = max(min(first * 2 ** (self.stays[self.state] - 1), most), within or 0)
+        return min(state.get("deadline", math.inf), within or math.inf)
+
+    def can_be_taken_over(self):
+        return self.takeovers_left > 0 and not self.outcome and "owner_lost" not in self.exits()
+
+    def take_over(self, at):
+        """A backoff is a wait, so it runs on. Any other clock of the state stops."""
+        self.takeovers_left -= 1
+        self.owner, self.entered_at = None, at
+        if "backoff" not in self.states[self.state]:
+            self.state_due = math.inf
+        self.steps.append(Step("owner_lost", self.state, self.state, "owner_lost", at))
+
+    def get_owner(self, now):
+        self.owner = "alive"
+        if self.state_due == math.inf:
+            self.state_due = now + self.length_of_stay()
+
+    def take(self, event, at, reason=None, by_library=False, within=None):
         asked = event
         if event == "cancel" and event not in self.exits():
             event = "fail"
@@ -60,6 +88,8 @@ class ModelJob:
         self.uses[src, event] += 1
         spent = "limit" in edge and self.uses[src, event] > edge["limit"]
         self.state, self.entered_at = edge["otherwise" if spent else "dst"], at
+        self.stays[self.state] += 1
+        self.state_due = at + self.length_of_stay(within)
         if spent and not by_library:
             reason = "limit"
         if reason is None and self.outcome in ("failure", "cancelled"):
@@ -71,8 +101,11 @@ class ModelJob:
     def settle(self, now):
         """Catch up with the time, and return whether that moved the job."""
         before = len(self.steps)
+        if self.owner == "dead" and self.can_be_taken_over():
+            self.take_over(min(now, self.deadline_at))
         while not self.outcome and self.deadline_at <= now:
-            self.take("timeout", self.deadline_at, "timeout", by_library=True)
+            event = "fail" if self.job_due <= self.state_due else "timeout"
+            self.take(event, self.deadline_at, "timeout", by_library=True)
         if self.owner == "dead":
             self.take("fail", now, "owner_lost", by_library=True)
         return len(self.steps) > before
@@ -114,7 +147,7 @@ class Model:
     def own(self, id):
         if self.live(id).owner:
             raise Refused("JobOwned")
-        self.jobs[id].owner = "alive"
+        self.jobs[id].get_owner(self.clock())
         return id
 
     def claim(self):
@@ -123,11 +156,11 @@ class Model:
                 return self.own(id)
         raise Refused("WaitTimeout")
 
-    def send(self, id, event, reason, data, version):
+    def send(self, id, event, reason, data, version, within=None):
         job = self.live(id)
         if version not in (None, len(job.steps)):
             raise Refused("StaleVersion")
-        job.take(event, self.clock(), reason)
+        job.take(event, self.clock(), reason, within=within)
         job.data |= data or {}
         return job
 

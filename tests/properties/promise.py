@@ -17,6 +17,9 @@ def assert_ended_once_and_in_time(reg, id):
     replayed = ModelJob(spec.to_dict(), now=0)
     for row in history:
         assert row.src == replayed.state
-        replayed.take(row.event, at=0)
+        if row.event == "owner_lost" and replayed.can_be_taken_over():
+            replayed.take_over(at=0)
+        else:
+            replayed.take(row.event, at=0)
         assert row.dst == replayed.state
     assert (replayed.state, replayed.outcome) == (job.state, job.outcome)

@@ -23,6 +23,7 @@ from mam_fsm.testing import FakeClock, safe_specs
 from tests.properties.model import Model, ModelJob, Refused, Step
 from tests.properties.owners import die
 from tests.properties.promise import assert_ended_once_and_in_time
+from tests.properties.tables import surviving
 
 EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 25))
 # Under the mutation run, only the verdict matters.
@@ -172,7 +173,8 @@ class Histories(RuleBasedStateMachine):
             ]
             if events:
                 event = data.draw(st.sampled_from(events), label="event")
-                self.send(id, event, None, values, None, *owners)
+                within = data.draw(st.sampled_from([None, None, 0.25, 5]), label="within")
+                self.send(id, event, None, values, None, *owners, within=within)
 
     @precondition(has_blocks)
     @rule(data=st.data())
@@ -198,14 +200,15 @@ class Histories(RuleBasedStateMachine):
         else:
             self.send(block.scope.id, event, reason, None, None, block)
 
-    def send(self, id, event, reason, values, version, block=None):
+    def send(self, id, event, reason, values, version, block=None, within=None):
         def real():
+            options = {"data": values, "version": version, "within": within}
             if block:
-                return block.scope.send(event, reason, data=values, version=version)
-            return self.reg.send(id, event, reason, data=values, version=version)
+                return block.scope.send(event, reason, **options)
+            return self.reg.send(id, event, reason, **options)
 
         def model():
-            job = self.model.send(id, event, reason, values, version)
+            job = self.model.send(id, event, reason, values, version, within)
             if block and job.outcome:
                 block.ended_it = job.reason != "limit"
             return job
@@ -239,12 +242,26 @@ class Histories(RuleBasedStateMachine):
     @precondition(has_blocks)
     @rule(data=st.data())
     def lose_an_owner(self, data):
-        block = self.draw_block(data)
+        self.kill(self.draw_block(data))
+
+    def kill(self, block):
         self.blocks.remove(block)
         job = self.model.jobs[block.scope.id]
         die(block.scope)
         if job.owner and not block.released:
             job.owner = "dead"
+
+    @precondition(lambda self: self.spec.takeovers)
+    @rule(data=st.data(), pauses=st.lists(st.sampled_from([0, 0.25, 1, 30]), max_size=4))
+    def lose_one_owner_after_another(self, data, pauses):
+        """Single steps seldom give a job its next owner, or use up its takeovers."""
+        id = self.draw_id(data)
+        for seconds in pauses:
+            agree(lambda: self.enter(self.reg.own(id)), lambda: self.model.own(id))
+            self.look_at(id, "get")
+            for block in [block for block in self.blocks if block.scope.id == id]:
+                self.kill(block)
+            self.clock.advance(seconds)
 
     @rule(seconds=st.sampled_from([0.25, 1, 30, 400, 5000]))
     def pass_time(self, seconds):
@@ -318,8 +335,8 @@ class Histories(RuleBasedStateMachine):
 
 @pytest.mark.parametrize(
     "specs",
-    [st.builds(job_lifecycle, st.integers(1, 3)), safe_specs(4)],
-    ids=["lifecycle", "generated"],
+    [st.builds(job_lifecycle, st.integers(1, 3)), safe_specs(4), surviving(safe_specs(3))],
+    ids=["lifecycle", "generated", "surviving"],
 )
 def test_after_any_history_the_registry_matches_the_model_and_every_job_ends(location, specs):
     run_state_machine_as_test(

@@ -4,19 +4,24 @@ import queue
 import threading
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from mam_fsm import WAIT, AgentError, InvalidTransition, Registry, Step, serve, verify
 from mam_fsm.running import runner
 from mam_fsm.testing import FakeClock, safe_specs
+from mam_fsm.testing.fakes import pass_deadline
+from tests.properties.asking import TROUBLES, Witness, scripts
 from tests.properties.owners import die
+from tests.properties.tables import surviving
 from tests.support import until
 
 picks = st.integers(0, 99)
+TABLES = safe_specs(4, clocks=True)
 
 
 class Runners(RuleBasedStateMachine):
@@ -29,11 +34,11 @@ class Runners(RuleBasedStateMachine):
         self.hanging, self.begun, self.threads = [], [], []
 
     @initialize(
-        spec=safe_specs(4, clocks=True), waits=st.sets(st.sampled_from(["s1", "s2"]), max_size=1)
+        spec=TABLES | surviving(TABLES), waits=st.sets(st.sampled_from(["s1", "s2"]), max_size=1)
     )
     def start(self, spec, waits):
-        self.spec, self.waits = spec, waits
-        table = {state: WAIT if state in waits else self.handle for state in spec.table.live}
+        self.spec, self.waits = spec, waits | {state.name for state in spec.states if state.backoff}
+        table = {state: WAIT if state in self.waits else self.handle for state in spec.table.live}
         options = {"concurrency": 3, "stop": self.stop}
         for _ in range(2):
             self.threads += [
@@ -44,7 +49,7 @@ class Runners(RuleBasedStateMachine):
 
     def handle(self, visit):
         orders = queue.SimpleQueue()
-        self.begun.append(visit)
+        self.begun.append((visit.job, visit.number))
         self.hanging.append((visit, orders))
         return "fail" if self.stop.is_set() else orders.get()()
 
@@ -85,7 +90,7 @@ class Runners(RuleBasedStateMachine):
             )
 
         if how == "die" and not is_late:
-            die(visit._stay)
+            die(visit._state)
         orders.put(order)
         self.seen[how, is_late] += 1
         if not is_late:
@@ -131,24 +136,81 @@ class Runners(RuleBasedStateMachine):
                 if "from " in (step.detail or "")[-9:]:
                     assert step.detail.endswith(f"from {step.version - 1}")
         # Each visit had one handler, and so one runner, which was told its number rightly.
-        assert len({(visit.job.id, visit.job.version) for visit in self.begun}) == len(self.begun)
-        for visit in self.begun:
-            states = [self.spec.initial, *(step.dst for step in self.reg.history(visit.job.id))]
-            assert visit.number == states[: visit.job.version + 1].count(visit.state)
+        assert len({(job.id, job.version) for job, _ in self.begun}) == len(self.begun)
+        for job, number in self.begun:
+            steps = self.reg.history(job.id)[: job.version]
+            entries = [step for step in steps if step.event in self.spec.events(step.src)]
+            states = [self.spec.initial, *(step.dst for step in entries)]
+            assert number == states.count(job.state)
 
 
-@pytest.mark.parametrize(
-    "examples", [12, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(1800)])]
-)
-@pytest.mark.parametrize("store", ["sqlite", "postgres"])
-def test_each_step_lands_in_its_own_visit_and_every_job_ends(
-    request, tmp_path_factory, monkeypatch, store, examples
-):
+class Askers(Runners):
+    """A handler can also be told to ask its agents, and each of their turns can meet trouble."""
+
+    @initialize(spec=surviving(safe_specs(2)), script=scripts(), troubles=TROUBLES)
+    def start(self, spec, script, troubles):
+        self.witness = Witness(self.reg, self.clock, script)
+        super().start(spec, set())
+        self.ask(0, troubles)
+
+    @rule(pick=picks, troubles=TROUBLES)
+    def ask(self, pick, troubles):
+        """One job's handlers ask, one after another, so that some of them are resumed."""
+        self.create()
+        live = self.reg.jobs(live=True)
+        id = live[pick % len(live)].id
+        for trouble, n in troubles:
+            while (job := self.reg.get(id)).state in self.waits:
+                pass_deadline(self.clock, job)
+            self.come_to_rest()
+            for visit, orders in list(self.hanging):
+                if (visit.job.id, visit.job.version) == (id, job.version):
+                    self.hanging.remove((visit, orders))
+                    orders.put(partial(self.witness.handle, visit, trouble, n))
+                    until(lambda visit=visit: self.witness.has_returned(visit))
+                    until(lambda job=job: self.reg.get(id).version > job.version)
+        self.come_to_rest()
+
+    def check_the_record(self):
+        super().check_the_record()
+        self.seen += self.witness.check()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def play(request, tmp_path_factory, monkeypatch):
+    """Runs a machine, and returns how often it saw each kind of thing."""
     monkeypatch.setattr(runner, "GRACE", 0.02)
     monkeypatch.setattr(runner, "_NOTICE", 0.01)
     new_location, seen = lambda: tmp_path_factory.mktemp("registry"), Counter()
-    if store == "postgres":
+    if request.param == "postgres":
         new_location = request.getfixturevalue("cluster").new_registry
-    options = settings(max_examples=examples, stateful_step_count=25)
-    run_state_machine_as_test(lambda: Runners(new_location, seen), settings=options)
+
+    def run(machine, examples, steps):
+        # Threads race, so a failure need not come again, and shrinking it would take minutes.
+        options = settings(
+            max_examples=examples, stateful_step_count=steps, phases=[Phase.generate]
+        )
+        run_state_machine_as_test(lambda: machine(new_location, seen), settings=options)
+        return seen
+
+    return run
+
+
+quick_or_long = pytest.mark.parametrize(
+    "examples", [12, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(1800)])]
+)
+
+
+@quick_or_long
+def test_each_step_lands_in_its_own_visit_and_every_job_ends(play, examples):
+    seen = play(Runners, examples, steps=25)
     assert seen["event", False] and seen["event", True] and seen["die", False]
+
+
+@quick_or_long
+def test_a_finished_turn_is_reused_by_a_resumed_handler_alone_and_no_prompt_is_sent_twice(
+    play, examples
+):
+    seen = play(Askers, examples, steps=8)
+    print(seen)
+    assert seen["reused"] and seen["asked anew"] and seen["picked up"] and seen["uncertain"]
