@@ -199,12 +199,18 @@ def _fill_in_visits(tx: Tx) -> None:
         visits[job][state] = count
     _update(tx, "jobs", "visits", "TEXT", {job: _json(counts) for job, counts in visits.items()})
     tx.execute("UPDATE jobs SET visit_version = version WHERE outcome IS NULL AND version > 0")
+    cut_short = tx.query(
+        "SELECT job, src, history.version - 1 FROM history JOIN jobs ON jobs.seq = job "
+        "WHERE jobs.version = history.version AND jobs.outcome IS NULL AND event = 'owner_lost'"
+    )
+    resumable = {job: _json({state: since}) for job, state, since in cut_short}
+    _update(tx, "jobs", "resumable", "TEXT", resumable)
 
 
 def _fill_in_turns(tx: Tx) -> None:
     """What a seat had saved, and whether its last turn was unfinished, were read from the log."""
     seats: dict[tuple[int, str], dict[str, Any]] = {}
-    unfinished: dict[tuple[int, str], dict[str, Any]] = {}
+    last_turns: dict[tuple[int, str], dict[str, Any]] = {}
     for job, version, kind, stored in tx.query(
         "SELECT job, version, kind, facts FROM entries WHERE facts IS NOT NULL AND job IN "
         "(SELECT seq FROM jobs WHERE outcome IS NULL OR reason IN ('owner_lost', 'timeout'))"
@@ -215,26 +221,25 @@ def _fill_in_turns(tx: Tx) -> None:
             place = (job, facts["seat"])
             saved = seats.setdefault(place, {})
             if kind == "turn":
-                unfinished[place] = facts | {"version": version, "left_by": "takeover"}
+                turn = {name: facts[name] for name in ("turn", "role", "address", "key")}
+                last_turns[place] = turn | {"version": version, "left_by": "takeover"}
                 if not facts["resumes"]:
                     saved.pop("report", None)
             elif kind == "saved":
                 saved |= facts["saved"]
-            elif facts["turn"] == unfinished[place]["turn"]:
-                unfinished[place]["left_by"] = facts.get("left_by")
-    for (job, seat), saved in seats.items():
-        if saved:
-            tx.execute("INSERT INTO seats VALUES (?, ?, ?)", (job, seat, _json(saved)))
-    for (job, seat), turn in unfinished.items():
+            elif facts["turn"] == last_turns[place]["turn"]:
+                last_turns[place]["left_by"] = facts.get("left_by")
+    for (job, old_seat), turn in last_turns.items():
+        kept, role, address = _json(seats[job, old_seat]), turn["role"], turn["address"]
+        # Other than the standard worker's, a seat knew its agent by the label alone.
+        seat = old_seat if old_seat == "worker" else f"{old_seat} *"
+        place = (job, f"{role} {address}" if address else seat)
+        tx.execute("INSERT INTO seats VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (*place, kept))
         if turn["left_by"]:
-            role, address, saved = turn["role"], turn["address"], seats[job, seat]
             # 0.3 ended a job whose owner died during a delivery, so a live job's prompt arrived.
             tx.execute(
                 "INSERT INTO open_turns VALUES (?, ?, ?, ?, ?, ?, 1, ?, ?) ON CONFLICT DO NOTHING",
-                (
-                    *(job, f"{role} {address}" if address else seat, turn["key"], role, address),
-                    *(turn["version"], _json(saved), turn["left_by"]),
-                ),
+                (*place, turn["key"], role, address, turn["version"], kept, turn["left_by"]),
             )
 
 

@@ -45,8 +45,11 @@ class Earlier(NamedTuple):
 
 def earlier(tx: Tx, row: Row, seat: str, request: str | None) -> Earlier:
     """Look for an open turn of this request, and else for what the seat has saved."""
-    sql = f"SELECT saved, left_by, version, is_delivered FROM open_turns WHERE {_THE_TURN}"
-    for saved, left_by, version, is_delivered in tx.query(sql, (row.seq, seat, request or "")):
+    for saved, left_by, version, is_delivered in tx.query(
+        "SELECT saved, left_by, version, is_delivered FROM open_turns "
+        "WHERE job = ? AND seat IN (?, ?) AND request = ?",
+        (row.seq, *_names_of(seat), request or ""),
+    ):
         return Earlier(orjson.loads(saved), left_by, version, bool(is_delivered))
     saved = _saved_in_seat(tx, row, seat)
     saved.pop("report", None)  # each turn has a report file of its own
@@ -54,8 +57,14 @@ def earlier(tx: Tx, row: Row, seat: str, request: str | None) -> Earlier:
 
 
 def _saved_in_seat(tx: Tx, row: Row, seat: str) -> dict[str, Any]:
-    found = tx.query("SELECT saved FROM seats WHERE job = ? AND seat = ?", (row.seq, seat))
+    sql = "SELECT saved FROM seats WHERE job = ? AND seat IN (?, ?) ORDER BY length(seat) DESC"
+    found = tx.query(sql, (row.seq, *_names_of(seat)))
     return dict(orjson.loads(found[0][0])) if found else {}
+
+
+def _names_of(seat: str) -> tuple[str, str]:
+    """A seat's last word tells agents with one label apart. A stored `*` there fits any of them."""
+    return seat, f"{seat.rpartition(' ')[0]} *"
 
 
 def begin(
@@ -80,8 +89,8 @@ def begin(
     log.add(tx, row, "turn", prompt, {**ref.facts, **facts})
     # The seat's turns from before another's step will never be asked for again.
     tx.execute(
-        "DELETE FROM open_turns WHERE job = ? AND seat = ? AND (request = ? OR version < ?)",
-        (row.seq, ref.seat, ref.request, rows.reusable_since(row)),
+        "DELETE FROM open_turns WHERE job = ? AND seat IN (?, ?) AND (request = ? OR version < ?)",
+        (row.seq, *_names_of(ref.seat), ref.request, rows.reusable_since(row)),
     )
     # Unless the turn says otherwise at its end, it was left by its owner's death.
     tx.execute(

@@ -1,5 +1,6 @@
 """A registry of an older format: migrated whole when it is opened, or else read through a copy."""
 
+import hashlib
 import os
 import pwd
 import shutil
@@ -25,7 +26,9 @@ from mam_fsm import (
     WaitTimeout,
     delegate,
     locks,
+    run,
 )
+from mam_fsm.agents.turn import BaseAgent
 from mam_fsm.registry import stored_specs
 from mam_fsm.testing import FakeClock
 from tests.formats import night
@@ -417,6 +420,79 @@ def test_work_finishes_a_night_that_0_3_left_in_mid_turn(server, tmp_path):
         assert committed("docs", "draft.txt") == "half a parser\n"
         assert committed("lint-r1", "lint.txt") == "x\n"
         assert "Line 3 is too long" in committed("lint-r1", "lint-r1.prompt")
+
+
+class Recorder(BaseAgent):
+    def __init__(self, address):
+        self._address, self.turns = address, []
+
+    def address(self):
+        return self._address
+
+    def deliver(self, turn):
+        self.turns.append(turn)
+
+    def collect(self, turn):
+        return Report("done" if turn.role == "worker" else "approve")
+
+
+def restore_night_with(tmp_path, server, **facts):
+    """Return the night's location. The turn that `parser` was left in has these facts."""
+    location = night.restore(tmp_path, server)
+    for seq, stored in sql(location, server, "SELECT seq, facts FROM notes WHERE seq IN (21, 22)"):
+        new = orjson.loads(stored) | facts
+        if "saved" in new:
+            new["saved"] |= {"session": "s1", "report": "r.md"}
+        sql(location, server, f"UPDATE notes SET facts = '{as_json(new)}' WHERE seq = {seq}")
+    sql(location, server, "UPDATE jobs SET data = '{\"task\":\"Go\"}' WHERE id = 'parser'")
+    return location
+
+
+def as_json(value):
+    return orjson.dumps(value).decode()
+
+
+@pytest.mark.parametrize("address", [None, "pane"])
+def test_a_workers_open_turn_and_its_conversation_go_on(server, tmp_path, address):
+    worker, verdicts = Recorder(address), ["approve", "revise"]
+    with Registry(restore_night_with(tmp_path, server, address=address)) as reg:
+        team = {"worker": worker, "reviewers": [lambda turn: Report(verdicts.pop())]}
+        assert delegate(reg, "Go", id="parser", **team).state == "completed"
+    seen = [(t.round, t.resumes, t.saved["session"], t.saved.get("report")) for t in worker.turns]
+    assert seen[0] == (1, "takeover", "s1", "r.md")
+    assert seen[1:] == [(2, None, "s1", None)]
+
+
+@pytest.mark.parametrize(("address", "role"), [(None, "worker"), ("pane", "reviewer")])
+def test_a_handlers_open_turn_conversation_and_count_of_visits_go_on(
+    server, tmp_path, address, role
+):
+    agent, key = Recorder(address), hashlib.sha256(b"Go").hexdigest()[:16]
+    facts = {"seat": f"running {role} {agent.label()}", "role": role, "key": key}
+    location = restore_night_with(tmp_path, server, address=address, **facts)
+    # A table of the user's leads back to `running` after a death, and 0.3 has recorded one.
+    sql(
+        location,
+        server,
+        "UPDATE notes SET version = 2 WHERE seq = 21",
+        "UPDATE jobs SET version = 3, owner = NULL, lease_until = NULL WHERE id = 'parser'",
+        "INSERT INTO history (seq, job, version, event, src, dst, at, reason) "
+        "SELECT 1000, job, 3, 'owner_lost', dst, dst, at, 'owner_lost' FROM history "
+        "WHERE job = 2 AND version = 2",
+    )
+    if server:
+        sql(location, server, "SELECT setval('history_seq_seq', 1000)")
+
+    def handler(visit):
+        visit.ask(agent, "Go", role), visit.ask(agent, "Go on", role)
+        return "complete"
+
+    with Registry(location) as reg:
+        spec, left = reg.spec("parser"), "SELECT seat FROM open_turns"
+        job = run(reg, spec, dict.fromkeys(spec.table.live, handler), id="parser")
+        assert (job.state, reg.core.read(lambda tx: tx.query(left))) == ("completed", [])
+    seen = [(turn.round, turn.resumes, turn.saved["session"]) for turn in agent.turns]
+    assert seen == [(2, "takeover", "s1"), (2, None, "s1")]
 
 
 def test_a_spec_that_cannot_be_read_is_that_jobs_problem_alone(timed, clock, caplog):
