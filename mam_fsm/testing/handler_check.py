@@ -83,7 +83,8 @@ class _HandlersRun:
         #: The fault at the last turn of each role in each state, if there was one.
         self._last_faults: dict[Point, str] = {}
         self._crashes: list[str] = []
-        handling.Program.with_every_state(spec, self._actions())
+        if not trial.plan:  # handlers that do not fit the spec are bad input, and have no story
+            handling.Program.with_every_state(spec, self._actions())
         self._reg.create(spec, _ID, data)
         trial.resources.callback(self._stop_blocked_handler)
 

@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -20,7 +21,7 @@ from mam_fsm.errors import BadInput, InvalidTransition, JobFinished, RegistryErr
 from mam_fsm.numbers import check_count
 from mam_fsm.registry import Job, Registry
 from mam_fsm.registry.core import Core
-from mam_fsm.registry.rows import Row
+from mam_fsm.registry.rows import Progress, Row
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
 from mam_fsm.registry.watcher import Wait, Watcher
@@ -198,6 +199,9 @@ class _PlannedAgent(ScriptedAgent):
         job = None if turn.job_id else self._live_job(turn)
         return self._loop.trial.reach(Point("turn", turn.role), job.id if job else turn.job_id)
 
+    def wait_until_unblocked(self, turn: Turn) -> None:
+        """A person answers each dialog at once."""
+
     def _never_asked(self, turn: Turn) -> NoReturn:
         self._loop.collected_undelivered = True
         super()._never_asked(turn)
@@ -251,6 +255,21 @@ class _InstantWatcher(Watcher):
                 self._pass_time(wait, end)
             else:
                 time.sleep(min(wait.time_left(real_end), 0.002))
+
+    @contextmanager
+    def watch(
+        self,
+        jobs: Collection[str] | None,
+        wake: Callable[[], object],
+        since: Progress | None = None,
+    ) -> Iterator[None]:
+        """With `since`, a runner waits for its job's next step. A backoff then passes at once."""
+        trial = self._loop.trial
+        for job in map(trial.registry.get, jobs if jobs and since else ()):
+            if not job.owned and trial.registry.spec(job.id).state(job.state).backoff:
+                pass_deadline(trial.clock, job)
+        with super().watch(jobs, wake, since):
+            yield
 
     def _pass_time(self, wait: Wait[T], end: float) -> None:
         trial = self._loop.trial

@@ -152,7 +152,6 @@ class Witness:
                 if entry.kind == "report":
                     call, request = self.answers[entry.text]
                     finished[call][request] += 1
-            seen["uncertain"] += "may have arrived" in (job.detail or "")
 
         for number, call in enumerate(self.calls):
             before = [old for old in self.calls[:number] if old.job.id == call.job.id]

@@ -6,6 +6,7 @@ import pytest
 from mam_fsm import WAIT, AgentError, MamError, Step
 from mam_fsm.testing import LoopFailed, check_handlers
 from tests.machine.samples import PIPELINE
+from tests.running.test_resuming import FIX
 
 
 def real_agent(turn):
@@ -112,3 +113,33 @@ def test_a_handler_that_blocks_is_reported_and_stopped():
         check_handlers(PIPELINE, blocks, timeout=1)
     assert raised.value.rule == "never_stops"
     assert stopped.wait(30)
+
+
+def test_a_table_with_takeovers_a_fault_edge_and_a_backoff_is_checked():
+    def new_owner():
+        def coding(visit):
+            numbers.add(visit.number)
+            return visit.ask(real_agent, "Code it") and "coded"
+
+        return {"coding": coding, "checking": checking, "resting": WAIT}
+
+    def checking(visit):
+        return visit.ask(real_agent, "Review it", role="reviewer").verdict
+
+    numbers = set()
+    check_handlers(FIX, new_owner)
+    assert numbers == {1, 2, 3, 4}  # a fault that lasts is rested after three times
+
+
+def test_a_handler_that_a_takeover_breaks_is_found():
+    def new_owner():
+        kept = {}
+        return {
+            "coding": lambda visit: kept.update(verdict="approve") or "coded",
+            "checking": lambda visit: kept["verdict"],
+            "resting": WAIT,
+        }
+
+    with pytest.raises(LoopFailed, match="checking -owner_lost-> checking") as raised:
+        check_handlers(FIX, new_owner)
+    assert (raised.value.rule, raised.value.faults) == ("mistake", ("owner_lost",))

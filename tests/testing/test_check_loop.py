@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from mam_fsm import (
+    WAIT,
     AgentError,
     BadInput,
     JobFailed,
@@ -18,9 +19,12 @@ from mam_fsm import (
     aio,
     ask,
     delegate,
+    run,
+    unattended_lifecycle,
 )
 from mam_fsm.testing import LoopFailed, ScriptedAgent, check_loop, loop_check
 from mam_fsm.testing.harness import Harness
+from tests.running.test_resuming import FIX
 
 KINDS = [kind for faults in loop_check.LOOP_FAULTS.values() for kind in faults]
 
@@ -302,3 +306,25 @@ def test_a_loop_that_uses_no_job_or_no_agent_cannot_pass(loop):
 def test_bad_options_are_refused(options):
     with pytest.raises(BadInput):
         check_loop(with_ask, **options)
+
+
+def test_a_backoff_takes_no_real_time():
+    def loop(reg, agent):
+        handlers = {
+            "coding": lambda visit: visit.ask(agent, "Code it") and "coded",
+            "checking": lambda visit: "approve",
+            "resting": WAIT,
+        }
+        ends.append(run(reg, FIX, handlers))
+
+    ends = []
+    check_loop(loop, without=all_but("agent_exited"), runs=0)
+    # No fault; one fault and a rest; and a fault that lasts until its limit is used up.
+    assert [(job.state, job.version) for job in ends] == [("done", 2), ("done", 4), ("failed", 7)]
+
+
+def test_a_loop_on_the_unattended_lifecycle_passes():
+    def loop(reg, agent):
+        delegate(reg, "Fix it", worker=agent, reviewers=[agent], spec=unattended_lifecycle(waits=2))
+
+    assert check_loop(loop, runs=0) > 2 * len(loop_check.LOOP_FAULTS["turn"])
