@@ -6,7 +6,7 @@ No CLI is described here: the meaning of each event is in `profiles/*.toml`.
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -91,9 +91,8 @@ class Account:
             self.add(event)
 
     def add(self, event: Event) -> None:
-        for rule in self._profile.events:
-            if all(_has(event, path, wanted) for path, wanted in rule.when.items()):
-                self._apply(rule, event)
+        for rule in _rules_for(event, self._profile):
+            self._apply(rule, event)
 
     def _apply(self, rule: EventRule, event: Event) -> None:
         # An id goes back on a command line, so one that could be an option is not taken.
@@ -127,6 +126,57 @@ class Account:
                 is_edit = editing_tools and re.fullmatch(editing_tools, tool)
                 if is_edit and len(self.denied_edits) < _MOST_DENIALS:
                     self.denied_edits[_text(holder, file_path)] = tool
+
+
+class Narrator:
+    """Retells one turn's output for a person. What is no event of these CLIs stays as it is."""
+
+    def __init__(self, clis: Sequence[HeadlessProfile]) -> None:
+        self._clis = clis
+        #: The first of them to know one of the turn's events. Its other events are passed over.
+        self._cli: HeadlessProfile | None = None
+        self._unfinished_line = self._last_told = ""
+
+    def tell(self, text: str, *, is_last: bool) -> str:
+        """Take the next part of the output, and return what it adds to the story."""
+        *lines, self._unfinished_line = (self._unfinished_line + text).split("\n")
+        if is_last and self._unfinished_line:
+            lines.append(self._unfinished_line)
+        return "".join(map(self._retold, lines)) + (self._on_new_line("") if is_last else "")
+
+    def _retold(self, line: str) -> str:
+        event = _event_of(line.encode())
+        if event is not None and self._cli is None:
+            knowing = (c for c in self._clis if any(rule.when for rule in _rules_for(event, c)))
+            self._cli = next(knowing, None)
+        if event is None or self._cli is None:
+            return self._on_new_line(f"{line}\n")
+        told = ""
+        for rule in _rules_for(event, self._cli):
+            if piece := _text(event, rule.more_text):
+                told, self._last_told = told + piece, piece
+            for mark, paths in (
+                ("", rule.says or rule.text),
+                ("$ ", rule.runs),
+                ("  ", rule.output),
+                ("error: ", rule.error),
+            ):
+                lines = _text(event, paths).splitlines()
+                words = "".join(f"{mark}{line}\n" for line in lines)
+                # A CLI's last event repeats its last message.
+                if words and not (rule.ends and words == self._last_told):
+                    told += self._on_new_line(words)
+        return told
+
+    def _on_new_line(self, words: str) -> str:
+        is_in_a_line, self._last_told = self._last_told[-1:] not in ("", "\n"), words
+        return f"\n{words}" if is_in_a_line else words
+
+
+def _rules_for(event: Event, cli: HeadlessProfile) -> Iterator[EventRule]:
+    for rule in cli.events:
+        if all(_has(event, path, wanted) for path, wanted in rule.when.items()):
+            yield rule
 
 
 def _event_of(line: bytes | bytearray) -> Event | None:

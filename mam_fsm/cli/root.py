@@ -20,7 +20,7 @@ from mam_fsm.text import describe, suggest
 SECTIONS = {
     "Run jobs": ["delegate", "exec", "work"],
     "Drive a job": ["create", "send", "beat", "status", "wait", "cancel", "retry"],
-    "Look": ["list", "show", "watch", "report", "doctor"],
+    "Look": ["list", "show", "logs", "watch", "report", "doctor"],
     "Govern spawns": ["limits", "govern", "pickup"],
     "Machines": ["verify", "diagram"],
     "Upkeep": ["sweep", "prune"],
@@ -31,6 +31,7 @@ MODULES = {
     "doctor": ["doctor"],
     "driving": SECTIONS["Drive a job"],
     "govern": ["govern"],
+    "logs": ["logs"],
     "looking": ["list", "watch"],
     "machines": ["verify", "diagram"],
     "report": ["report"],
