@@ -4,6 +4,7 @@ import codecs
 import fcntl
 import math
 import os
+import re
 import selectors
 import shlex
 import shutil
@@ -15,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import attrs
@@ -32,6 +34,8 @@ STOP_LIMIT = 5.0
 #: Bytes kept of each output. A longer one loses its middle.
 OUTPUT_LIMIT = MIB // 4
 
+#: The lines kept at each end of a cut output. Reading a verdict costs 350 bytes for each line.
+_END_LINES = 20_000
 _GRACE = 0.5
 _LONG_PROMPT = 16 * 1024
 _POLL = 0.05
@@ -360,5 +364,13 @@ class _Output:
             self._record("\n")
 
     def text(self) -> str:
-        mark = f"\n[… cut from {self._size:,} bytes …]\n" if self._size > 2 * self._half else ""
-        return fit((self._start + mark.encode() + self._end).decode(errors="replace"), self._limit)
+        start, mark, end = bytes(self._start), "", bytes(self._end)
+        if self._size > 2 * self._half:
+            mark = f"\n[… cut from {self._size:,} bytes …]\n"
+            start, end = _first_lines(start), _first_lines(end[::-1])[::-1]
+        return fit((start + mark.encode() + end).decode(errors="replace"), self._limit)
+
+
+def _first_lines(output: bytes) -> bytes:
+    last_kept = next(islice(re.finditer(rb"[\r\n]", output), _END_LINES, None), None)
+    return output[: last_kept.end()] if last_kept else output
