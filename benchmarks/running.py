@@ -23,8 +23,12 @@ def throughput(lab):
         }
         if lab.peers:
             contenders["DBOS"] = ["dbos.Workflows", new_place(), store == "SQLite"]
+        if has_langgraph := lab.peers and store == "SQLite":
+            contenders["LangGraph"] = ["langgraph.Graphs", new_place()]
         found = leads(lab, contenders, rounds=15)
         lab.judge(f"{store}, against {BY_HAND}", found[BY_HAND], "at least", 0.7)
+        if has_langgraph:
+            lab.judge("SQLite, against LangGraph", found["LangGraph"], "above", 1)
 
 
 def takeover(lab):
@@ -67,15 +71,40 @@ def takeover(lab):
         "a waiting `serve`": ["runners.Takeover"],
         "a waiting `serve`, with no pidfd": ["runners.Takeover", False],
     }
-    restarted = {"a new process that calls `serve`": ["runners.Takeover"]}
+    ours, peers = "a new process that calls `serve`", {}
     if lab.peers:
-        restarted["a new process that launches DBOS"] = ["dbos.Recovery", True]
+        peers["a new process that launches DBOS"] = ["dbos.Recovery", True]
+        peers["a new process that invokes LangGraph"] = ["langgraph.Recovery"]
+    restarted = {ours: ["runners.Takeover"], **peers}
     samples = in_turns(waiting, lab.size(11, 1), anew(to_a_waiting_server))
     samples |= in_turns(restarted, lab.size(5, 1), anew(to_a_new_process))
     for name, found in samples.items():
         lab.show(name, f"{figure(median(found)):>7} ms, at worst {figure(max(found))} ms")
     for name in waiting:
         lab.judge(f"{name}, at worst", max(samples[name]), "under", 100, " ms")
+    for name in peers:
+        lab.judge(f"sooner than {name}", median(samples[name]) / median(samples[ours]), "above", 1)
+
+
+def rerun(lab):
+    """from SIGKILL of a script until its next run is in the handler, on PostgreSQL"""
+    lease = lab.size(15, 1)
+
+    def seconds_lost(is_same_host):
+        place = lab.database()
+        owner = lab.start("runners.Script", place, lease, None if is_same_host else lab.path())
+        owner.call("run")
+        killed = time.monotonic()
+        owner.kill()
+        with lab.start("runners.Script", place, lease) as again:
+            return again.call("run") - killed
+
+    here = [seconds_lost(True) for _ in range(lab.size(5, 1))]
+    lab.show("on the same host", f"{figure(median(here))} s")
+    lab.judge("on the same host, at worst", max(here), "under", 1, " s")
+    lab.judge(
+        f"on another, with a lease of {lease} s", seconds_lost(False), "under", lease + 1, " s"
+    )
 
 
 def crowd(lab):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import queue
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -60,6 +61,23 @@ class Takeover:
     def _start(self, runner, handler):
         args = (self.registry, ONE_STEP, {"working": handler})
         threading.Thread(target=runner, args=args, daemon=True).start()
+
+
+class Script:
+    """Runs one named job. With its own `temporary` folder, it is as on another host."""
+
+    def __init__(self, location, lease, temporary=None):
+        if temporary:
+            Path(temporary).mkdir()
+            tempfile.tempdir = temporary
+        self.registry, self.started = Registry(location, lease=lease), queue.Queue()
+
+    def run(self):
+        """Return the instant at which its handler starts."""
+        handlers = {"working": lambda visit: self.started.put(time.monotonic()) or time.sleep(600)}
+        args = (self.registry, ONE_STEP, handlers)
+        threading.Thread(target=run, args=args, kwargs={"id": "job"}, daemon=True).start()
+        return self.started.get()
 
 
 class Crowd:
