@@ -48,6 +48,13 @@ class JobLink:
     def beat(self) -> None:
         """Show that work goes on. It is cheap enough to call for every sign of life."""
 
+    def is_handed_on(self) -> bool:
+        """Say whether `stop` is set because the job is being left for its next owner.
+
+        An agent that has an `address` should then be left at work, for that owner to pick up.
+        """
+        return False
+
     def spend(self, usage: Usage) -> None:
         """Count the `usage` of a turn that gives no `Report`, because it fails or is stopped."""
 

@@ -65,7 +65,7 @@ async def serve(
     until_idle: bool = False,
     stop: Stoppable | None = None,
 ) -> None:
-    """`mam_fsm.serve`, awaited. Cancelling it cancels the jobs that it is running."""
+    """`mam_fsm.serve`, awaited. Cancelling it leaves its jobs for the next owner."""
     if not isinstance(reg, Registry):
         raise BadInput(f"aio.serve needs an aio.Registry, not {reg!r:.80}")
     queue = await reg.call(lambda sync: Queue.of_spec(sync, spec, handlers, reg))
@@ -137,7 +137,7 @@ async def work(
     stop: Stoppable | None = None,
     on_end: Callable[[Job], object] | None = None,
 ) -> None:
-    """`mam_fsm.work`, awaited. Cancelling it cancels the jobs that it is running."""
+    """`mam_fsm.work`, awaited. Cancelling it leaves its jobs for the next owner."""
     if not isinstance(reg, Registry):
         raise BadInput(f"aio.work needs an aio.Registry, not {reg!r:.80}")
 

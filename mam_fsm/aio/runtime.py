@@ -10,13 +10,14 @@ import functools
 import inspect
 import os
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from mam_fsm.running.runtime import Flag, Procedure, Task, Threads, in_thread
+from mam_fsm.running.runtime import Flag, Procedure, Task, Threads, in_thread, start_thread
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -39,34 +40,57 @@ async def finish(future: "asyncio.Future[T]") -> T:
 
 def in_own_thread(work: Callable[[], T]) -> "Future[T]":
     """Start work that is too long for a pool."""
+    return _submitted(work, start_thread)
+
+
+def _submitted(work: Callable[[], T], start: Callable[[Callable[[], None]], None]) -> "Future[T]":
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
+    context = contextvars.copy_context()
 
     def run() -> None:
         try:
-            future.set_result(work())
+            future.set_result(context.run(work))
         except BaseException as error:
             future.set_exception(error)
 
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(run,), name="mam-fsm task", daemon=True).start()
+    start(run)
     return future
 
 
 class Pool:
-    """Our own threads, so that a program's slow work in the loop's pool cannot hold up a job."""
+    """Our own threads, so that a program's slow work in the loop's pool cannot hold up a job.
 
+    The standard library's pool refuses work once the main thread has ended, though a loop in
+    another thread goes on.
+    """
+
+    _THREADS = 4
     _pid: int | None = None
 
-    def submit(self, work: Callable[[], T]) -> "Future[T]":
-        # A forked child inherits the executor without its threads, and would wait for ever.
+    def _enqueue(self, work: Callable[[], None]) -> None:
+        # A forked child inherits the count without the threads, and would wait for ever.
         if self._pid != os.getpid():
-            self._executor = ThreadPoolExecutor(4, "mam-fsm")
+            self._lock, self._threads = threading.Lock(), 0
+            self._waiting: deque[Callable[[], None]] = deque()
             self._pid = os.getpid()
-        return self._executor.submit(contextvars.copy_context().run, work)
+        with self._lock:
+            if self._threads < self._THREADS:
+                start_thread(self._work_through)
+                self._threads += 1
+            self._waiting.append(work)
+
+    def _work_through(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._threads -= 1
+                    return
+                work = self._waiting.popleft()
+            work()
 
     async def call(self, work: Callable[[], T]) -> T:
-        return await finish(asyncio.wrap_future(self.submit(work)))
+        return await finish(asyncio.wrap_future(_submitted(work, self._enqueue)))
 
 
 class Twin(Generic[S]):
@@ -129,6 +153,8 @@ class Tasks:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._loop = asyncio.get_running_loop()
+        self._caller = asyncio.current_task()
+        self._earlier_cancels = self._caller.cancelling() if self._caller else 0
 
     async def call(self, work: Callable[[], T]) -> T:
         return await self._pool.call(work)
@@ -145,12 +171,20 @@ class Tasks:
 
         if any(flag.is_set() for flag in flags):
             return True
-        with ExitStack() as listening, suppress(TimeoutError):
+        with ExitStack() as listening:
             for flag in flags:
                 listening.enter_context(flag.calling(wake))
-            async with asyncio.timeout(timeout):
-                await woken.wait()
-        return woken.is_set()
+            # `asyncio.timeout` works by cancelling the task, which `is_cancelled` would see.
+            if timeout is not None:
+                listening.callback(self._loop.call_later(timeout, woken.set).cancel)
+            await woken.wait()
+        return any(flag.is_set() for flag in flags)
+
+    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        return await finish(self._loop.create_task(work))
+
+    def is_cancelled(self) -> bool:
+        return self._caller is not None and self._caller.cancelling() > self._earlier_cancels
 
     def start(self, work: Procedure[T], *, blocks: bool) -> Task[T]:
         if blocks:

@@ -296,7 +296,7 @@ def work_command(
 
     It takes the jobs that have a task and a built-in spec, as create --task makes them.
     Repeat --worker for each pane. Any other worker can run several jobs at once, with --worktree.
-    The first Ctrl-C or SIGTERM lets running jobs finish, and the second cancels them.
+    The first Ctrl-C or SIGTERM lets running jobs finish, and the second stops them at once.
 
     \b
     Examples:
@@ -316,7 +316,7 @@ def work_command(
         stop.set()
         # A signal can interrupt a write to `sys.stderr`, which must not be entered twice.
         with suppress(OSError):
-            os.write(2, b"stopping once running jobs end; signal again to cancel\n")
+            os.write(2, b"stopping once running jobs end; signal again to stop them now\n")
 
     def on_end(job: Job) -> None:
         outcomes.add(job.outcome)

@@ -14,7 +14,7 @@ from mam_fsm.machine import Spec
 from mam_fsm.registry import Job, Registry, Scope
 from mam_fsm.registry.creating import NewJob
 from mam_fsm.registry.rows import Row, as_job
-from mam_fsm.running.handlers import Handlers, Program, as_actions
+from mam_fsm.running.handlers import Handlers, Program, as_actions, check_fit
 from mam_fsm.running.run import run_to_end
 from mam_fsm.running.runner import Runner
 from mam_fsm.running.runtime import Procedure, Runtime, Threads, check_callback, drive
@@ -89,6 +89,8 @@ def prepare_delegation(
     """Check all that can be checked before a job is touched, and return the run for a runtime."""
     check_request(task, what="the task")
     check_callback("on_start", on_start)
+    # The standard handlers follow any table. The caller's own were written for the given one.
+    written_for = spec if handlers else None
     if isinstance(target, Scope):
         if needs or any(given is not None for given in (spec, id, data, max_rounds, parent)):
             raise BadInput(
@@ -109,6 +111,8 @@ def prepare_delegation(
     repository = worktrees.Repository.for_team(team) if worktree else None
 
     def program_for(its_spec: Spec, start: str | None = None) -> Program:
+        if written_for:
+            check_fit(written_for, its_spec)
         program = Delegation(its_spec, team, task, own, start)
         return worktrees.in_worktree(program, repository) if repository else program
 

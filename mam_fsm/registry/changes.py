@@ -102,6 +102,13 @@ def send_if_unowned(tx: Tx, row: Row, message: Message) -> Row:
     return row if row.owner else send(tx, row, message)
 
 
+def lose_owner(tx: Tx, row: Row, owner: str) -> Row:
+    """Record this owner's death now, if the job is still this owner's."""
+    if row.owner != owner:
+        return row
+    return send(tx, row, rules.owner_lost(row, stored_specs.load(tx, row)))
+
+
 def _passed_on(tx: Tx, row: Row) -> Row:
     if row.outcome is None or not row.has_dependents:
         return row

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 
-from mam_fsm.errors import BadInput, InvalidTransition, JobNotFound, RegistryError
-from mam_fsm.registry import changes, rules
+from mam_fsm.errors import BadInput, InvalidTransition, JobNotFound, MamError, RegistryError
+from mam_fsm.machine import Spec
+from mam_fsm.registry import changes, rules, stored_specs
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import Row
 from mam_fsm.registry.rules import Message
@@ -25,16 +26,21 @@ Take = Callable[[Tx, str], Row | None]
 class Phase(Enum):
     NEW = "it has no job yet"
     OWNING = "it owns its job"
-    LOST = "its lease has run out, so others take it for dead"
+    LOST = "its lease has run out, or its service has stopped, so others take it for dead"
     RELEASED = "it has handed its job on"
     LEFT = "it has ended its job, or left that to the next reader"
 
 
 class Ownership:
-    """One owner's hold on one job, from taking it to letting go. It is used once."""
+    """One owner's hold on one job, from taking it to letting go. It is used once.
 
-    def __init__(self, core: Core) -> None:
+    A service gives `is_stopping`. Stopping a service hands its job on, if the job can survive that.
+    """
+
+    def __init__(self, core: Core, is_stopping: Callable[[], bool] | None = None) -> None:
         self.core = core
+        self._is_a_service = is_stopping is not None
+        self.is_stopping = is_stopping or (lambda: False)
         self.phase = Phase.NEW
         #: The job as this owner last saw it.
         self.last_seen: Row | None = None
@@ -62,6 +68,14 @@ class Ownership:
     def is_shared(self) -> bool:
         """Whether the job's real owner is a process that started this one."""
         return self.sign_of_life is not None and self.token != self.sign_of_life.token
+
+    @property
+    def is_handing_on(self) -> bool:
+        """Whether its service is stopping, and the job is left for a next owner."""
+        row = self.row
+        if row.outcome or not self.is_stopping():
+            return False
+        return row.owner != self.token or _survives_death(row, self.core.spec(row))
 
     def take(self, take: Take) -> bool:
         """Try to become a job's owner."""
@@ -159,7 +173,7 @@ class Ownership:
         if self.sign_of_life is None or self._pid != os.getpid():
             return False  # released, or a forked child that leaves its parent's block
         try:
-            return self.row.outcome is None and self._end(_last_message(error))
+            return self.row.outcome is None and self._end(error)
         except Exception:
             if error is None:
                 raise
@@ -168,15 +182,28 @@ class Ownership:
         finally:
             self.walk_away()
 
+    def stop(self, error: BaseException) -> None:
+        """Take the last step as `leave` does, and wake the runner, which then lets go."""
+        try:
+            self._end(error)
+        except MamError as fault:
+            log.warning("job %s is left for the next reader to settle: %s", self.row.id, fault)
+        self._lose()
+
     def walk_away(self) -> None:
         """Let go without a step. If the job is still ours, readers will find its owner lost."""
         self._let_go(Phase.LEFT, reusable=self.row.owner != self.token)
 
-    def _end(self, message: Message) -> bool:
+    def _end(self, error: BaseException | None) -> bool:
+        is_stop = self._is_a_service and stops_a_service(error)
+        message = interrupted_by(error) if is_stop and error is not None else _last_message(error)
+
         def end(tx: Tx) -> tuple[Row, bool]:
             row = changes.settled(tx, self.row.id)
             if row.owner != self.token:
                 return row, False
+            if is_stop and _survives_death(row, stored_specs.load(tx, row)):
+                return changes.lose_owner(tx, row, self.token), True
             detail = message.detail or f"its scope was left while it was still {row.state}"
             return changes.send(tx, row, message._replace(detail=detail)), True
 
@@ -202,7 +229,7 @@ class Ownership:
             callback()
 
 
-def is_interruption(error: BaseException) -> bool:
+def is_interruption(error: BaseException | None) -> bool:
     """Whether it is Ctrl-C, or the cancelling of a task."""
     kinds: tuple[type[BaseException], ...] = (KeyboardInterrupt, GeneratorExit)
     # Importing these is slow, and a program that has not imported one cannot raise its error.
@@ -210,6 +237,14 @@ def is_interruption(error: BaseException) -> bool:
         if cancelled := getattr(sys.modules.get(module), "CancelledError", None):
             kinds += (cancelled,)
     return isinstance(error, kinds)
+
+
+def stops_a_service(error: BaseException | None) -> bool:
+    return is_interruption(error) or isinstance(error, SystemExit)
+
+
+def _survives_death(row: Row, spec: Spec) -> bool:
+    return rules.receive(row, spec, rules.owner_lost(row, spec), row.entered_at)[1].outcome is None
 
 
 def interrupted_by(error: BaseException) -> Message:

@@ -66,6 +66,31 @@ class Program:
         return None
 
 
+def misfit(written_for: Spec, stored: Spec) -> str | None:
+    """Say why handlers that were written for one table cannot run a job that has another."""
+    ours, its = written_for.table, stored.table
+    found = [f"has no state {quoted(state)}" for state in ours.live if state not in its.live]
+    found += [f"also has the state {quoted(state)}" for state in its.live if state not in ours.live]
+    found += [
+        f"has no {quoted(event)} in {quoted(state)}"
+        for state in ours.live
+        for event in ours.edges[state]
+        if state in its.live and event not in its.edges[state]
+    ]
+    if not found:
+        return None
+    differences = abridged(found, ", and it ")
+    return (
+        f"the stored spec {quoted(stored.name)} does not fit these handlers: it {differences}; "
+        "finish its jobs with the program that made them, or cancel them"
+    )
+
+
+def check_fit(written_for: Spec, stored: Spec) -> None:
+    if stored is not written_for and (problem := misfit(written_for, stored)):
+        raise SpecError(problem)
+
+
 def as_actions(
     handlers: object, spec: Spec, reg: Registry, aio_reg: object = None
 ) -> dict[str, Action | None]:

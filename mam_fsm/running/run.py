@@ -7,14 +7,17 @@ from functools import partial
 from mam_fsm import inside
 from mam_fsm.errors import BadInput, JobOwned, MamError
 from mam_fsm.machine import Spec
-from mam_fsm.registry import Job, Registry, changes, creating
+from mam_fsm.registry import Job, Registry, changes, creating, process_locks
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.creating import NewJob
 from mam_fsm.registry.ownership import Ownership, interrupted_by, is_interruption
 from mam_fsm.registry.rows import Row, as_job
-from mam_fsm.running.handlers import Handlers, Program, as_actions
+from mam_fsm.running.handlers import Handlers, Program, as_actions, check_fit
 from mam_fsm.running.runner import Runner, until_moved
-from mam_fsm.running.runtime import Procedure, Runtime, Threads, drive
+from mam_fsm.running.runtime import Flag, Procedure, Runtime, Threads, drive
+
+#: The seconds between looks at another owner's lease.
+_LEASE_POLL = 0.1
 
 
 def run(
@@ -51,7 +54,11 @@ def prepare_run(
 ) -> Procedure[Job]:
     """Check the handlers before any job is touched, and return the run for a runtime to do."""
     actions = as_actions(handlers, new.spec, reg, aio_reg)
-    program_for = partial(Program.with_every_state, actions=actions)
+
+    def program_for(its_spec: Spec) -> Program:
+        check_fit(new.spec, its_spec)
+        return Program.with_every_state(its_spec, actions)
+
     return partial(run_to_end, reg.core, new.made_here(reg.location), program_for)
 
 
@@ -75,8 +82,21 @@ async def run_to_end(
         on_start(row)
         return program, row
 
+    def leave(error: BaseException) -> None:
+        ownership.leave(error)
+        if has_started and is_interruption(error):
+            # Ctrl-C cancels a job that is in a `WAIT` too, unless another runner has it by now.
+            with suppress(MamError):
+                core.change(new.id, changes.send_if_unowned, interrupted_by(error))
+
     try:
-        program, row = await runtime.call(start)
+        try:
+            program, row = await runtime.call(start)
+        except JobOwned:
+            if has_started:
+                raise
+            await _until_lease_is_renewed_or_lost(runtime, core, new.id)
+            program, row = await runtime.call(start)
         while True:
             if ownership.has_job:
                 await Runner(ownership, program, owns_waits=ownership.is_shared).run_and_leave(
@@ -90,13 +110,19 @@ async def run_to_end(
             if not ownership.has_job and not row.outcome:
                 await until_moved(runtime, core, row)
     except BaseException as error:
-        await runtime.call(partial(ownership.leave, error))
-        if has_started and is_interruption(error):
-            # Ctrl-C cancels a job that is in a `WAIT` too, unless another runner has it by now.
-            with suppress(MamError):
-                cancel = interrupted_by(error)
-                await runtime.call(partial(core.change, new.id, changes.send_if_unowned, cancel))
+        await runtime.call(partial(leave, error))
         raise
+
+
+async def _until_lease_is_renewed_or_lost(runtime: Runtime, core: Core, id: str) -> None:
+    """A killed owner's lease looks alive until it runs out. Only a renewal shows life."""
+    row = first = await runtime.call(partial(core.current, id))
+    while row.owner and row.lease_until is not None and row.lease_until == first.lease_until:
+        if await runtime.call(partial(process_locks.has_died, row.owner)):
+            await runtime.call(partial(core.change, id, changes.lose_owner, row.owner))
+        else:
+            await runtime.wait([Flag()], _LEASE_POLL)
+        row = await runtime.call(partial(core.current, id))
 
 
 def _create_or_resume(

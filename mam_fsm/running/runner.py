@@ -14,7 +14,7 @@ from mam_fsm.registry.ownership import Ownership, Phase, interrupted_by, is_inte
 from mam_fsm.registry.rows import Progress, Row
 from mam_fsm.registry.rules import Message
 from mam_fsm.running.handlers import Action, Program
-from mam_fsm.running.runtime import Flag, Runtime, exiting_if_forked
+from mam_fsm.running.runtime import Flag, Runtime, Task, exiting_if_forked
 from mam_fsm.running.turns import stop_all
 from mam_fsm.running.visit_state import VisitState, as_message
 from mam_fsm.text import one_line, traced
@@ -64,7 +64,9 @@ class Runner:
                 raise self._error
             if row.outcome or row.owner != ownership.token or ownership.phase is Phase.LOST:
                 return
-            if row.unmet or (row.state in program.waits and self._owns_waits):
+            if ownership.is_stopping():
+                await runtime.wait([Flag()], _BEFORE_WATCHING)  # `serve` is about to stop this job
+            elif row.unmet or (row.state in program.waits and self._owns_waits):
                 await until_moved(runtime, ownership.core, row, ownership)
             elif row.state in program.waits:
                 with suppress(StaleVersion, JobFinished):
@@ -89,11 +91,9 @@ class Runner:
                 is_over = is_over or await runtime.call(visit.has_moved)
         finally:
             visit.stop.set()
-            await stop_all(runtime, list(visit.turns))
-            if not await runtime.wait([task.finished], _NOTICE):
-                task.cancel()
-                await runtime.wait([task.finished], 0 if action.blocks else _NOTICE)
-        if not task.finished.is_set() and not ownership.row.outcome:
+            if visit.turns or not task.finished.is_set():
+                await runtime.shield(_stop_handler(runtime, visit, task, action))
+        if not (task.finished.is_set() or ownership.row.outcome or ownership.is_stopping()):
             await self._wait_for_late_handler(runtime, task.finished)
         if isinstance(task.error, Exception | KeyboardInterrupt):
             raise task.error
@@ -114,7 +114,8 @@ class Runner:
             with inside.entered(variables), exiting_if_forked():
                 message = self._message_for(visit, await action.call(runtime, visit))
         except BaseException as error:
-            if visit.stop.is_set() or await runtime.call(visit.has_moved):
+            is_over = visit.stop.is_set() or self.ownership.is_stopping()
+            if is_over or await runtime.call(visit.has_moved):
                 return  # the end of its visit is the likely cause
             message = self._message_for_error(visit, error)
             if isinstance(error, KeyboardInterrupt) or (
@@ -160,6 +161,15 @@ class Runner:
         data = message.data and orjson.dumps(message.data).decode()
         text = "\n".join(filter(None, (text, message.reason, message.detail, data or None)))
         self.ownership.core.change(visit.row.id, log.add, "note", text)
+
+
+async def _stop_handler(
+    runtime: Runtime, visit: VisitState, task: Task[None], action: Action
+) -> None:
+    await stop_all(runtime, list(visit.turns))
+    if not await runtime.wait([task.finished], _NOTICE):
+        task.cancel()
+        await runtime.wait([task.finished], 0 if action.blocks else _NOTICE)
 
 
 def fault(visit: VisitState, reason: object, detail: object, data: object = None) -> Message:

@@ -74,6 +74,12 @@ class Runtime(Protocol):
     async def wait(self, flags: Sequence[Flag], timeout: float | None = None) -> bool:
         """Wait until one of the flags is set, and say whether one is."""
 
+    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await tidying up. Even a repeated cancellation waits until it is done."""
+
+    def is_cancelled(self) -> bool:
+        """Say whether the caller's task has been cancelled, even if it has not yet been woken."""
+
     def start(self, work: "Procedure[T]", *, blocks: bool) -> Task[T]:
         """Start work with a runtime of its own. If it `blocks`, that is always a thread's."""
 
@@ -102,6 +108,12 @@ class Threads:
                 listening.enter_context(flag.calling(woken.set))
             return woken.wait(timeout)
 
+    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        return await work
+
+    def is_cancelled(self) -> bool:
+        return False
+
     def start(self, work: Procedure[T], *, blocks: bool) -> Task[T]:
         return in_thread(work, self)
 
@@ -109,7 +121,7 @@ class Threads:
 def in_thread(work: Procedure[T], runtime: Runtime) -> Task[T]:
     task: Task[T] = Task()
     enter = contextvars.copy_context().run
-    _start_thread(lambda: enter(lambda: drive(task.run(work, runtime))))
+    start_thread(lambda: enter(lambda: drive(task.run(work, runtime))))
     return task
 
 
@@ -169,7 +181,7 @@ _idle: list[_Inbox] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _start_thread(work: Callable[[], object]) -> None:
+def start_thread(work: Callable[[], object]) -> None:
     """Run work at once, in a thread that has nothing else to do."""
     try:
         inbox = _idle.pop()

@@ -4,18 +4,18 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
 from typing import Protocol
 
-from mam_fsm.errors import BadInput, JobNotFound, MamError, RegistryError, RegistryReplaced
+from mam_fsm.errors import BadInput, JobNotFound, RegistryError, RegistryReplaced
 from mam_fsm.machine import Spec
 from mam_fsm.numbers import check_count
 from mam_fsm.registry import Registry, claiming, families, rules, stored_specs
 from mam_fsm.registry.core import Core
-from mam_fsm.registry.ownership import Ownership, interrupted_by, is_interruption
+from mam_fsm.registry.ownership import Ownership, stops_a_service
 from mam_fsm.registry.rows import DamagedJob, Row, read_data
-from mam_fsm.running.handlers import Handlers, Program, as_actions
+from mam_fsm.running.handlers import Handlers, Program, as_actions, misfit
 from mam_fsm.running.runner import GRACE, Runner
 from mam_fsm.running.runtime import Flag, Runtime, Task, Threads, drive
 from mam_fsm.text import describe
@@ -43,7 +43,10 @@ def serve(
     until_idle: bool = False,
     stop: Stoppable | None = None,
 ) -> None:
-    """Run unowned jobs, oldest first, and wait for more. Ctrl-C cancels those that it is running.
+    """Run unowned jobs, oldest first, and wait for more.
+
+    Ctrl-C or `SystemExit` stops the handlers at once, and leaves their jobs for the next owner. A
+    job that cannot be taken over is cancelled.
 
     Args:
         reg: Where the jobs are stored.
@@ -100,7 +103,17 @@ class Queue:
         spec = stored_specs.admit(spec)
         actions = as_actions(handlers, spec, reg, aio_reg)
         Program.with_every_state(spec, actions)
-        return cls(reg.core, lambda its: Program(its, actions) if its.name == spec.name else None)
+        warn_once = cache(partial(log.warning, "leaving jobs alone, since %s"))
+
+        def program_for(its: Spec) -> Program | None:
+            if its.name != spec.name:
+                return None
+            if problem := misfit(spec, its):
+                warn_once(problem)
+                return None
+            return Program(its, actions)
+
+        return cls(reg.core, program_for)
 
     def has_handler(self, spec: Spec, state: str) -> bool:
         program = self.program_for(spec)
@@ -167,8 +180,11 @@ async def serve_from(
     is_stopped = stop.is_set if stop is not None else lambda: False
     core, woken = source.core, Flag()
     running: dict[Ownership, Task[None]] = {}
+    is_interrupted = False
+    # `asyncio.run` cancels every task at once, so a handler may learn of it before this task.
+    new_ownership = partial(Ownership, core, lambda: is_interrupted or runtime.is_cancelled())
     # An interruption can come between taking a job and starting its runner.
-    taking = Ownership(core)
+    taking = new_ownership()
 
     async def start_all() -> None:
         nonlocal taking
@@ -177,7 +193,7 @@ async def serve_from(
                 return
             running[taking] = runtime.start(Runner(taking, program).run_and_leave, blocks=False)
             running[taking].finished.call_when_set(woken.set)
-            taking = Ownership(core)
+            taking = new_ownership()
 
     def reap() -> None:
         for ownership, task in list(running.items()):
@@ -196,11 +212,15 @@ async def serve_from(
         ):
             reap()
 
-    def cancel_all(error: BaseException) -> None:
+    def stop_jobs(error: BaseException) -> None:
         taking.leave(error)
         for ownership in running:
-            with suppress(MamError):
-                ownership.send(interrupted_by(error))
+            ownership.stop(error)
+
+    async def stop_at_once(error: BaseException) -> None:
+        await runtime.call(partial(stop_jobs, error))
+        with suppress(Exception):
+            await finish_all(2 * GRACE)
 
     try:
         await runtime.call(core.settle_all)
@@ -219,20 +239,21 @@ async def serve_from(
                     # A job that was taken just before the fault is left as a death would leave it.
                     if taking.has_job:
                         taking.walk_away()
-                    taking = Ownership(core)
+                    taking = new_ownership()
                     await runtime.wait([Flag()], _STOP_POLL)
                 while not (await runtime.wait([woken], _STOP_POLL) or is_stopped()):
                     pass
         await finish_all(None)
     except BaseException as error:
-        if is_interruption(error):
-            await runtime.call(partial(cancel_all, error))
-        # Cancelled jobs, and those of a registry that has gone, stop their agents soon.
-        is_brief = is_interruption(error) or isinstance(error, RegistryReplaced)
+        if is_interrupted := stops_a_service(error):
+            await runtime.shield(stop_at_once(error))
+            raise
         try:
             with suppress(Exception):
-                await finish_all(2 * GRACE if is_brief else None)
-        except KeyboardInterrupt as interrupt:
-            await runtime.call(partial(cancel_all, error if is_brief else interrupt))
+                # The jobs of a registry that has gone stop their agents soon.
+                await finish_all(2 * GRACE if isinstance(error, RegistryReplaced) else None)
+        except BaseException as interrupt:
+            is_interrupted = True
+            await runtime.shield(stop_at_once(interrupt))
             raise
         raise

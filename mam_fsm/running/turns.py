@@ -239,6 +239,8 @@ class AgentTurn(JobLink):
             self.stop.set()  # the visit is over, so `collect` is to interrupt the agent
 
     def _store_report(self, report: Report) -> None:
+        if self.stop.is_set() and self.is_handed_on():
+            return  # the agent may have given up, so the turn stays open
         facts = {"verdict": report.verdict, "usage": report.usage and attrs.asdict(report.usage)}
         ending = (self._visit.version, self._ref, report.text, facts)
         self._core.change(self._id, turns.add_report, *ending, is_wanted=not self.stop.is_set())
@@ -250,6 +252,8 @@ class AgentTurn(JobLink):
             logger.warning("%s", words)
 
     def _store_fault(self, error: AgentError) -> None:
+        if self.is_handed_on():
+            return  # the turn stays open, as a death leaves it
         facts = {
             "reason": str(error.reason)[:200],
             "retry_in": error.retry_in and min(error.retry_in, MAX_DEADLINE),
@@ -283,6 +287,9 @@ class AgentTurn(JobLink):
         if heartbeat is not None and time.monotonic() >= self._next_beat:
             self._next_beat = time.monotonic() + min(heartbeat / 20, 1)
             self._ownership.beat(self._visit.version)
+
+    def is_handed_on(self) -> bool:
+        return self._ownership.is_handing_on
 
     def spend(self, usage: Usage) -> None:
         self._core.spend(self._id, usage, int(self._is_counted and not self._has_usage))

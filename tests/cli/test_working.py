@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from mam_fsm import Governor, Policy, Registry
+from mam_fsm import Governor, Policy, Registry, unattended_lifecycle
 from tests.cli.shell import MAM, reaches, started
 from tests.machine.samples import DEPLOY
 from tests.support import until
@@ -49,7 +49,24 @@ def test_work_keeps_to_its_limit_and_the_first_signal_lets_running_jobs_finish(j
     assert not jobs.get("d").owned
 
 
-def test_the_second_signal_cancels_running_jobs(jobs):
+def test_the_second_signal_leaves_a_pane_at_work_for_the_next_owner(jobs, tmux, mam):
+    pane = tmux.misbehaving("works-until-go")
+    words = ["work", "--worker", pane.target, "--socket", tmux.socket]
+    jobs.create(unattended_lifecycle(), "a", {"task": "Go"})
+    with started(*words) as process:
+        reaches(jobs, "a", "running")
+        process.terminate()
+        next(line for line in process.stderr if "signal again" in line)
+        process.terminate()
+        assert process.wait(60) == 1
+    assert (jobs.get("a").state, jobs.get("a").reason) == ("running", "owner_lost")
+    tmux.go()
+    assert mam(*words, "--until-idle").status == 0
+    assert jobs.get("a").state == "completed"
+    assert (len(tmux.prompts(pane)), tmux.logged(pane, "event")) == (1, [])
+
+
+def test_the_second_signal_cancels_a_job_that_cannot_be_taken_over(jobs):
     with started("work", "--worker-cmd", GATED) as process:
         queue(jobs, "a")
         reaches(jobs, "a", "running")

@@ -127,33 +127,6 @@ def test_awaited_handlers_ask_beat_and_spend_beside_plain_ones(location):
         assert (job.state, job.data, job.usage.usd) == ("merged", {"said": "Hello"}, 1)
 
 
-@pytest.mark.parametrize("how", ["run", "serve"])
-def test_cancelling_the_task_cancels_the_job_and_its_handler(location, how):
-    async def main():
-        began, tidied = asyncio.Event(), []
-
-        async def code(visit):
-            try:
-                began.set()
-                await asyncio.sleep(600)
-            finally:
-                tidied.append(visit.stop.is_set())
-
-        async with aio.Registry(location) as reg:
-            await reg.create(PIPELINE, "j")
-            options = {"id": "j"} if how == "run" else {}
-            task = asyncio.create_task(
-                getattr(aio, how)(reg, PIPELINE, async_handlers(coding=code), **options)
-            )
-            await began.wait()
-            task.cancel()
-            with pytest.raises(asyncio.CancelledError):
-                await task
-            return (await reg.get("j")).reason, tidied
-
-    assert asyncio.run(main()) == ("interrupted", [True])
-
-
 def test_many_awaited_jobs_at_once_take_few_threads(tmp_path):
     async def main():
         count, before = 150, threading.active_count()

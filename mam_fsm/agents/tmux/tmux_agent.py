@@ -255,7 +255,8 @@ def agents_in_panes(socket: StrPath | None, profile: Profile | None) -> dict[str
 
 
 def _interrupt_if_stopped(sent: Injection) -> None:
-    if sent.turn.stop.is_set():
+    is_for_next_owner = sent.progress == "entered" and sent.turn.job.is_handed_on()
+    if sent.turn.stop.is_set() and not is_for_next_owner:
         collecting.interrupt(sent)
 
 

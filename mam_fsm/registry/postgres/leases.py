@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from mam_fsm.locks import holding
+from mam_fsm.registry import process_locks
 from mam_fsm.registry.postgres.connection import Connection
 from mam_fsm.registry.postgres.pool import Pool
 from mam_fsm.registry.postgres.schema import CLOCK, EVICT
@@ -37,7 +38,7 @@ class Lease:
     """One owner's lease. It is renewed until it is dropped, or nothing refers to it."""
 
     def __init__(self, leases: "Leases", on_lost: Callable[[], None], expires_at: float) -> None:
-        self.token = f"{os.getpid()}-{os.urandom(8).hex()}"
+        self.token = process_locks.new_token()
         self.on_lost = on_lost
         #: Monotonic. It counts from before a renewal is sent, so it is earlier than the row's.
         self.expires_at = expires_at
