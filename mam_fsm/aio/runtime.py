@@ -51,6 +51,8 @@ def _submitted(work: Callable[[], T], start: Callable[[Callable[[], None]], None
     def run() -> None:
         try:
             future.set_result(context.run(work))
+        except StopIteration as error:  # asyncio cannot pass this one on, and would wait for ever
+            future.set_exception(RuntimeError(f"the call raised {error!r}"))
         except BaseException as error:
             future.set_exception(error)
 

@@ -303,6 +303,11 @@ async def stop_all(runtime: Runtime, started: Sequence[AgentTurn]) -> None:
     for turn in running:
         turn.stop.set()
         turn.task.cancel()
+    if running:
+        await runtime.shield(_until_stopped(runtime, running))
+
+
+async def _until_stopped(runtime: Runtime, running: Sequence[AgentTurn]) -> None:
     start = time.monotonic()
     for turn in running:
         agent = turn.request.agent

@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import contextmanager
 
 import anyio
@@ -168,6 +169,32 @@ def test_a_cancelled_task_returns_once_its_handler_is_cancelled(reg, cancel, how
     reg.create(FIX, "j")
     assert asyncio.run(main()) == [True]
     assert reg.get("j").reason == reason
+
+
+@pytest.mark.parametrize("cancel", [cancel_again_and_again, cancel_an_anyio_scope])
+def test_a_cancelled_ask_returns_once_its_agent_has_stopped(tmp_path, cancel):
+    async def main():
+        loop, began, stopped = asyncio.get_running_loop(), asyncio.Event(), []
+
+        def slow_to_stop(turn):
+            loop.call_soon_threadsafe(began.set)
+            turn.stop.wait(30)
+            time.sleep(0.1)
+            stopped.append(True)
+
+        async def ask():
+            async with aio.Registry(tmp_path).job() as job:
+                await aio.ask(job, slow_to_stop, "Go")
+
+        await cancel(ask(), began)
+        return list(stopped)
+
+    assert asyncio.run(main()) == [True]
+
+
+def test_a_stop_iteration_off_the_loop_is_raised(tmp_path):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(aio.Registry(tmp_path).call(lambda reg: next(iter(()))))
 
 
 def test_a_loop_in_a_thread_outlives_the_main_thread(tmp_path):
