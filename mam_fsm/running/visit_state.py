@@ -89,6 +89,8 @@ class VisitState:
     _asked: Counter[str] = attrs.Factory(Counter)
     #: The results of `once` and the ends of turns, by key. None until they have been read.
     _stored: dict[str, Entry] | None = None
+    #: What cut one of its own steps short. That step may be stored, so the visit cannot go on.
+    _step_error: BaseException | None = None
     _lock: threading.RLock = attrs.Factory(threading.RLock)
 
     @cached_property
@@ -123,8 +125,13 @@ class VisitState:
         return self.spec.step(at, event).state
 
     def has_moved(self) -> bool:
-        """Say whether someone else has moved the job, or has become its owner."""
+        """Say whether someone else has moved the job, or has become its owner.
+
+        After an own step that was cut short, nobody can tell: that step's error is raised.
+        """
         with self._lock:
+            if self._step_error:
+                raise self._step_error
             return Progress.of(self.ownership.refresh()) != Progress.of(self.row)
 
     def send(self, message: Message, *, is_a_turns: bool = False) -> None:
@@ -133,7 +140,13 @@ class VisitState:
             if self.stop.is_set():
                 self.refuse(f'"{message.event}"')
             message = message._replace(version=self.version, unowned_in=self.unowned_in)
-            self._move_to(self.ownership.send(message))
+            try:
+                self._move_to(self.ownership.send(message))
+            except (InvalidTransition, BadInput):
+                raise
+            except BaseException as error:
+                self._step_error = error
+                raise
             self._stored = {}
             if not is_a_turns:  # a turn that is in flight keeps its number
                 self._asked.clear()

@@ -11,8 +11,8 @@ from mam_fsm.delegation import standard
 from mam_fsm.testing import ScriptedAgent
 from mam_fsm.testing.fakes import pass_deadline
 from tests.formats import night
+from tests.running.test_resuming import record_death
 from tests.running.test_run import events, reaches
-from tests.support import until
 
 
 def test_they_take_only_public_names_from_the_runner_and_the_registry():
@@ -59,7 +59,8 @@ def test_a_job_goes_on_under_the_table_of_0_3(
         for event in before.split():
             job.send(event)
         job.ownership.walk_away()
-    until(lambda: reg.get("j").state == state)
+        record_death(job.ownership)
+    assert reg.get("j").state == state
     worker, reviewer = ScriptedAgent(), ScriptedAgent()
     if by == "work":
         work(reg, workers=[worker], reviewers=[reviewer], until_idle=True, shared_folder=True)

@@ -24,6 +24,7 @@ from mam_fsm import (
     aio,
     run,
 )
+from mam_fsm.registry import changes
 from tests.running.test_run import events, reaches
 from tests.support import python
 
@@ -55,9 +56,15 @@ def fix(reg, coding, checking=lambda visit: "approve", spec=FIX):
     return run(reg, spec, {"coding": coding, "checking": checking, "resting": WAIT}, id="j")
 
 
+def record_death(ownership):
+    """Spare the wait for a lease to run out, which is what tells PostgreSQL of a death."""
+    ownership.core.change(ownership.row.id, changes.lose_owner, ownership.token)
+
+
 def die(visit):
     """End this owner as a lost lease does, and wait to be stopped."""
     visit._state.ownership._lose()
+    record_death(visit._state.ownership)
     visit.stop.wait(30)
 
 
@@ -304,6 +311,7 @@ def test_only_the_jobs_clock_runs_until_the_next_owner(timed, clock):
     with timed.job(FIX, "j") as job:
         clock.advance(1000)
         job.ownership.walk_away()
+        record_death(job.ownership)
     next(timed.follow(job="j"))
     clock.advance(3000)
     assert [c.kind for c in timed.clocks("j")] == ["job"]
