@@ -18,6 +18,7 @@ _HOMES = {
     "registry": "Clock Entry Job JobAbandoned JobFailed Limits Note Registry Scope Transition",
     "agents.turn": "Agent AgentLike BaseAgent Report Turn",
     "agents.subprocess_agents": "CommandAgent HeadlessAgent",
+    "agents.verdicts": "read_verdict",
     "agents.profile": "Profile",
     "agents.screen": "Reading",
     "agents.tmux": "TmuxAgent",
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from mam_fsm.agents.turn import BaseAgent as BaseAgent
     from mam_fsm.agents.turn import Report as Report
     from mam_fsm.agents.turn import Turn as Turn
+    from mam_fsm.agents.verdicts import read_verdict as read_verdict
     from mam_fsm.delegation import Brief as Brief
     from mam_fsm.delegation import ask as ask
     from mam_fsm.delegation import delegate as delegate

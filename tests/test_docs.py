@@ -70,14 +70,37 @@ def test_reference_has_every_public_name_and_method():
     assert names - set(re.findall(r"\w+", code)) == set()
 
 
+TYPED_ANSWERS = """
+from typing import Any, assert_type
+
+import mam_fsm.aio
+
+
+def answers(visit: mam_fsm.Visit, agent: mam_fsm.Agent) -> None:
+    assert_type(visit.ask(agent, "Go"), mam_fsm.Report)
+    assert_type(visit.ask(agent, "Go", returns=mam_fsm.Usage), mam_fsm.Usage)
+    assert_type(visit.ask(agent, "Go", "reviewer", returns=list[str], session="s"), list[str])
+    assert_type(visit.ask_all({"a": agent}, "Go", returns=int), dict[str, int])
+    either: Any = visit.ask(agent, "Go", returns=int | None)
+    assert_type(mam_fsm.read_verdict(str(either), "worker"), mam_fsm.Report)
+
+
+async def awaited_answers(visit: mam_fsm.aio.Visit, agent: mam_fsm.Agent) -> None:
+    assert_type(await visit.ask(agent, "Go"), mam_fsm.Report)
+    assert_type(await visit.ask(agent, "Go", returns=list[str]), list[str])
+    assert_type(await visit.ask_all({"a": agent}, "Go", returns=int), dict[str, int])
+"""
+
+
 @pytest.mark.parametrize(
     "checker",
     [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]],
     ids=lambda c: c[0],
 )
-def test_strict_type_checkers_accept_the_pipeline(checker, tmp_path):
+def test_strict_type_checkers_accept_the_pipeline_and_infer_typed_answers(checker, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(snippets(ROOT / "docs" / "pipeline.md")))
+    (tmp_path / "answers.py").write_text(TYPED_ANSWERS)
     (tmp_path / "pyrightconfig.json").write_text('{"typeCheckingMode": "strict"}')
-    argv = [sys.executable, "-m", *checker, "page.py"]
+    argv = [sys.executable, "-m", *checker, "page.py", "answers.py"]
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -101,10 +101,10 @@ class Account:
         if rule.clears_text:
             self.text = ""
         if rule.text:
-            self.text = fit(_text(event, rule.text), TEXT_LIMIT)
+            self.text = _text(event, rule.text)
         self.text += _text(event, rule.more_text)
-        if len(self.text) > 2 * TEXT_LIMIT:
-            self.text = fit(self.text, TEXT_LIMIT)
+        if len(self.text) > 4 * TEXT_LIMIT:
+            self.text = fit(self.text, 2 * TEXT_LIMIT)  # still too long to pass for a whole answer
         self.has_ended |= rule.ends
         if rule.error:
             self.error = fit(_text(event, rule.error), 4096) or as_text(event)

@@ -8,15 +8,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from mam_fsm.agents import verdicts
+from mam_fsm.agents import typed, verdicts
 from mam_fsm.agents.turn import Report, Turn
 from mam_fsm.errors import AgentError
 from mam_fsm.files import private_folder, restrict
 from mam_fsm.text import MIB, fit, one_line
 
 FOLDER = ".mam-fsm-reports"
-#: A longer report loses its middle before it is read.
-READ_LIMIT = 16 * MIB
 
 _MEANINGS = {
     "worker": '"done" if you did the task, or "failed" if you could not',
@@ -67,17 +65,21 @@ def remove(path: Path) -> bool:
     return False
 
 
-def instructions(role: str, path: Path | None) -> str:
+def instructions(turn: Turn, path: Path | None) -> str:
     """Return the words that end a prompt. With no `path`, the report is the final message."""
     if path is None:
         where = "give your report as your final message. "
     else:
         where = f"write your report to this file.\nReport file: {as_text(path)}\n"
+    if turn.schema is None:
+        form = f"Its first line must be one word: {_MEANINGS[turn.role]}. Put the details"
+    else:
+        form = (
+            "It must be the JSON that was asked for, and nothing else. If you could not do the "
+            'task, its first line must be the one word "failed" instead, with the reason'
+        )
     # They end in plain words, since a path under the cursor opens some agents' completion menus.
-    return (
-        f"When you have finished, {where}"
-        f"Its first line must be one word: {_MEANINGS[role]}. Put the details below that line."
-    )
+    return f"When you have finished, {where}{form} below that line."
 
 
 def as_text(path: Path) -> str:
@@ -85,14 +87,18 @@ def as_text(path: Path) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
-def second_question(answer: str, request: str | None = None) -> str:
-    """Ask for the verdict that an answer left in doubt. Give `request` if it has been forgotten."""
-    asked = f"The request was:\n{_quoted(request, MIB // 2)}\n\n" if request else ""
+def second_question(turn: Turn, doubt: verdicts.Unclear, *, remembers: bool) -> str:
+    """Ask for an answer that is not in doubt. Unless the agent `remembers`, repeat the request."""
+    answer = doubt.answer
+    asked = "" if remembers else f"The request was:\n{_quoted(turn.prompt, MIB // 2)}\n\n"
     said = f"You answered:\n{_quoted(answer, 32 * 1024)}" if answer else "No answer reached me."
-    return (
-        "I could not tell your verdict on my last request. Do not start the work again.\n\n"
-        f"{asked}{said}\n\nGive your report once more, with one verdict and no other."
-    )
+    if turn.schema is None:
+        trouble = "I could not tell your verdict on my last request."
+        wanted = "Give your report once more, with one verdict and no other."
+    else:
+        trouble = f"I could not use your answer to my last request, because {doubt.problem}."
+        wanted = "Give your answer once more, as JSON that fits the schema."
+    return f"{trouble} Do not start the work again.\n\n{asked}{said}\n\n{wanted}"
 
 
 def _quoted(text: str, limit: int) -> str:
@@ -119,12 +125,12 @@ class WatchedReport:
             self._state, self._since = state, time.monotonic()
         return time.monotonic() - self._since
 
-    def is_whole(self, role: str, seconds: float) -> bool:
-        """Say whether the file holds a verdict, and has not changed for so long."""
+    def is_whole(self, turn: Turn, seconds: float) -> bool:
+        """Say whether the file holds an answer, and has not changed for so long."""
         if (self.quiet_for() or 0) <= seconds or self._state == self._unreadable_state:
             return False
         try:
-            _parse(_read(self.path), role, self.path)
+            _parse(self.path, turn)
         except AgentError:
             self._unreadable_state = self._state
             return False
@@ -139,18 +145,17 @@ def has_text(path: Path) -> bool:
         return False
 
 
-def take(path: Path, role: str) -> Report:
-    """Read a report file, and delete it unless it was bad or had to be cut."""
+def take(path: Path, turn: Turn) -> Report:
+    """Read a report file, and delete it unless it was bad."""
     keep_private(path)
-    raw = _read(path)
-    report = _parse(raw, role, path)
-    if len(raw) <= verdicts.TEXT_LIMIT:
-        remove(path)
+    report = _parse(path, turn)
+    remove(path)
     return report
 
 
-def _parse(raw: bytes, role: str, path: Path) -> Report:
-    return verdicts.read(raw.decode(errors="replace"), role, str(path), is_file=True)
+def _parse(path: Path, turn: Turn) -> Report:
+    text = verdicts.whole(_read(path).decode(errors="replace"), str(path))
+    return typed.read(text, turn, str(path), is_file=True)
 
 
 def _read(path: Path) -> bytes:
@@ -159,11 +164,6 @@ def _read(path: Path) -> bytes:
         if not stat.S_ISREG(path.lstat().st_mode):
             raise AgentError("bad_report", f"{path} is not a plain file")
         with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size <= READ_LIMIT:
-                return file.read(READ_LIMIT) or b""
-            start = file.read(READ_LIMIT // 2)
-            file.seek(size - READ_LIMIT // 2)
-            return start + b"\n" + file.read(READ_LIMIT // 2)
+            return file.read(verdicts.TEXT_LIMIT + 1) or b""  # one more byte shows it too long
     except OSError as error:
         raise AgentError("bad_report", f"cannot read {path}: {error.strerror}") from error

@@ -18,7 +18,7 @@ from typing import Any
 import attrs
 
 from mam_fsm import inside
-from mam_fsm.agents import cli_events, process, reports, verdicts
+from mam_fsm.agents import cli_events, process, reports, typed, verdicts
 from mam_fsm.agents.cli_events import USAGE_FIELDS, Account, EventStream
 from mam_fsm.agents.process import Finished, Process
 from mam_fsm.agents.profile import BUILT_IN, Profile
@@ -112,9 +112,8 @@ class SubprocessAgent(BaseAgent, ABC):
             if turn.role not in self._asked_again:
                 raise
             turn.job.note(f"Asked once more, because {doubt.detail}")
-            # A run with no conversation to resume remembers nothing, so it is shown the request.
-            request = None if exchange.session else turn.prompt
-            self._ask(exchange, reports.second_question(doubt.answer, request))
+            question = reports.second_question(turn, doubt, remembers=bool(exchange.session))
+            self._ask(exchange, question)
         return self._answer(exchange)
 
     def _ask(self, exchange: _Exchange, request: str) -> None:
@@ -198,7 +197,7 @@ class CommandAgent(SubprocessAgent):
         turn = exchange.turn
         path = exchange.report_file = reports.new_path(folder, turn)
         exchange.marker_file = reports.new_marker_file(path)
-        exchange.prompt = f"{request}\n\n{reports.instructions(turn.role, path)}\n{_OR_PRINT}\n"
+        exchange.prompt = f"{request}\n\n{reports.instructions(turn, path)}\n{_OR_PRINT}\n"
         return [], {**self.env, **turn.variables(), inside.REPORT: str(path)}
 
     def _answer(self, exchange: _Exchange) -> Report:
@@ -209,7 +208,7 @@ class CommandAgent(SubprocessAgent):
         def lingers() -> bool:
             file.quiet_for()  # a change to the file is timed from the look that finds it
             is_silent = time.monotonic() > exchange.process.last_output + LINGER_LIMIT
-            return is_silent and file.is_whole(turn.role, LINGER_LIMIT)
+            return is_silent and file.is_whole(turn, LINGER_LIMIT)
 
         try:
             finished = exchange.process.wait(turn.stop, lingers, limit=_READ_BYTES)
@@ -224,25 +223,25 @@ class CommandAgent(SubprocessAgent):
             raise _failed_exit(name, finished, exchange.prompt, path)
         answer = _final_message(name, finished.stdout, turn, path) or finished.stdout
         if os.path.lexists(path):
-            return reports.take(path, turn.role)
+            return reports.take(path, turn)
 
         source = "the output" if could_report else f"{path.parent} was lost, so the output"
-        if turn.role != "worker":
-            return verdicts.read(answer, turn.role, source, prompt=exchange.prompt)
+        is_plain_work = turn.role == "worker" and turn.schema is None
         # A lost report may have said "failed", so then the exit status is not enough.
-        trusts_status = not self.require_report and could_report
+        trusts_status = is_plain_work and not self.require_report and could_report
         try:
-            report = verdicts.read(answer, turn.role, source, prompt=exchange.prompt)
+            report = typed.read(answer, turn, source, prompt=exchange.prompt)
         except verdicts.Unclear as doubt:
-            if doubt.says_no or not could_report:
+            if doubt.says_no or not could_report or not is_plain_work:
                 raise
             if not trusts_status:
                 raise AgentError("bad_report", f"{doubt.detail}\n{_HOW_TO_ANSWER}") from doubt
             report = Report("done")
         # An ordinary program's output is its result, and keeps a line that happens to be "done".
         if report.verdict == "done" and trusts_status:
-            return Report("done", fit(finished.stdout.strip(), verdicts.TEXT_LIMIT))
-        return report
+            report = Report("done", finished.stdout.strip())
+        # What a program prints around its verdict is a log, and a long log is no fault.
+        return Report(report.verdict, fit(report.text, verdicts.TEXT_LIMIT))
 
 
 def _known_clis() -> list[HeadlessProfile]:
@@ -297,8 +296,8 @@ class HeadlessAgent(SubprocessAgent):
     which is started by the words `program`, by default its name. It runs in `cwd`, or else where
     the job's work is. `env` is added to its environment, and a value of None unsets.
 
-    A worker may edit its folder, and keeps its conversation for the whole job. A reviewer may only
-    read.
+    A worker may edit its folder, and keeps its conversation. A reviewer may only read, and starts
+    afresh unless its turn names a session.
     """
 
     def __init__(
@@ -329,8 +328,8 @@ class HeadlessAgent(SubprocessAgent):
         return {"usd" if field == "usd" else "tokens" for field in fields}
 
     def _new_exchange(self, turn: Turn) -> _Exchange:
-        # A reviewer looks afresh each time, and another program's conversation cannot be resumed.
-        if turn.role != "worker" or turn.saved.get("agent") != self.name:
+        # Another program's conversation cannot be resumed.
+        if not _keeps_conversation(turn) or turn.saved.get("agent") != self.name:
             return _Exchange(turn)
         session = turn.saved.get("session") if self._profile.resume else None
         return _Exchange(turn, session=session, totals=dict(turn.saved.get("totals") or {}))
@@ -340,7 +339,7 @@ class HeadlessAgent(SubprocessAgent):
     ) -> tuple[list[str], dict[str, str | None]]:
         turn, profile, session = exchange.turn, self._profile, exchange.session
         # Plain words come first, so that a "/", "!" or "@" never starts the input.
-        exchange.prompt = f"Task:\n{request}\n\n{reports.instructions(turn.role, None)}\n"
+        exchange.prompt = f"Task:\n{request}\n\n{reports.instructions(turn, None)}\n"
         pattern = profile.own_permissions
         has_own_permissions = pattern and any(re.match(pattern, arg) for arg in self.args)
         lists = {
@@ -364,8 +363,10 @@ class HeadlessAgent(SubprocessAgent):
             return self._answer(exchange)
         if problem:
             raise self._fault(problem, account, finished)
-        report = verdicts.read(account.text, turn.role, "the final message", prompt=exchange.prompt)
-        if report.verdict == "done" and (tool := exchange.denied_tool):
+        source = "the final message"
+        answer = verdicts.whole(account.text, source)
+        report = typed.read(answer, turn, source, prompt=exchange.prompt)
+        if turn.role == "worker" and report.verdict == "done" and (tool := exchange.denied_tool):
             detail = f"{self.name} says that it is done, but was not allowed to use {tool}"
             raise AgentError("agent_failed", f"{detail}\n{report.text}".rstrip())
         return report
@@ -413,7 +414,7 @@ class HeadlessAgent(SubprocessAgent):
                 self._save(exchange)
 
     def _save(self, exchange: _Exchange) -> None:
-        if exchange.turn.role == "worker":
+        if _keeps_conversation(exchange.turn):
             facts = {"agent": self.name, "session": exchange.session, "totals": exchange.totals}
             exchange.turn.job.save(facts)
 
@@ -432,6 +433,10 @@ class HeadlessAgent(SubprocessAgent):
         return AgentError(
             "usage_limit", detail, seconds + 1 if seconds > 0 else retry_after(problem)
         )
+
+
+def _keeps_conversation(turn: Turn) -> bool:
+    return turn.role == "worker" or turn.session is not None
 
 
 def _problem(account: Account, finished: Finished) -> str | None:

@@ -81,6 +81,10 @@ class Turn:
     saved: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
     #: The conversation that the handler has named for this turn, if any.
     session: str | None = attrs.field(default=None, kw_only=True)
+    #: The JSON Schema that the answer must fit, if the handler gave `returns`.
+    schema: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, repr=False)
+    #: With `schema`: returns the value in JSON text, or raises `ValueError` if it does not fit.
+    parse: Callable[[str], object] | None = attrs.field(default=None, kw_only=True, repr=False)
     #: Set if this turn was begun before, to why it was left. `prompt` is still the whole request.
     resumes: Resumption | None = attrs.field(default=None, kw_only=True)
     #: Whether the job can wait for a person. If so, a dialog is reported at once, as the fault

@@ -10,11 +10,13 @@ from contextlib import suppress
 import attrs
 import orjson
 
-from mam_fsm.agents.turn import VERDICTS, Report, Verdict
-from mam_fsm.errors import AgentError
-from mam_fsm.text import MIB, fit
+from mam_fsm.agents.turn import VERDICTS, Report, Role, Verdict
+from mam_fsm.errors import AgentError, BadInput
+from mam_fsm.registry.inputs import DETAIL_LIMIT
+from mam_fsm.text import fit
 
-TEXT_LIMIT = MIB // 4
+#: The longest answer. A registry stores this much whole, so a resumed handler gets the same text.
+TEXT_LIMIT = DETAIL_LIMIT
 
 _NAMES = "verdict|decision|conclusion|recommendation|outcome|result|status"
 _LABEL = rf"(?:(?:my |final |overall |review )*(?:{_NAMES})[\s*_`]*(?::|is\b:?|[-\u2013\u2014]))"
@@ -102,13 +104,39 @@ _LINE_LIMIT = 2000
 
 
 class Unclear(AgentError):
-    """An answer whose verdict is in doubt. `says_no` means that one of its lines is a no."""
+    """An answer that is in doubt. With `says_no` a line of it is a no; with `hedges`, may be."""
 
-    def __init__(self, problem: str, answer: str, *, says_no: bool = False) -> None:
+    def __init__(
+        self, problem: str, answer: str, *, says_no: bool = False, hedges: bool = False
+    ) -> None:
         said = f"it says:\n{fit(answer, 4096)}" if answer else "it is empty"
         super().__init__("bad_report", f"{problem}; {said}")
-        self.answer = answer
-        self.says_no = says_no
+        self.problem, self.answer = problem, answer
+        self.says_no, self.hedges = says_no, hedges
+
+
+def whole(text: str, source: str) -> str:
+    """Return an answer as a registry will store it, or raise if a part would be lost."""
+    storable = fit(text, 2 * TEXT_LIMIT)
+    if len(storable.encode()) > TEXT_LIMIT:
+        raise AgentError("bad_report", f"{source} is longer than the limit, {TEXT_LIMIT >> 10} KiB")
+    return storable
+
+
+def read_verdict(text: str, role: Role) -> Report:
+    """Return the report in the `text` of a "worker" or a "reviewer", as the built-in agents do.
+
+    If its verdict is missing or in doubt, raise `AgentError` with the reason `bad_report`.
+    """
+    if not isinstance(text, str):
+        raise BadInput(f"an answer must be text, not {text!r:.80}")
+    check_role(role)
+    return read(text, role, "the answer")
+
+
+def check_role(role: object) -> None:
+    if not isinstance(role, str) or role not in VERDICTS:
+        raise BadInput(f'role must be "worker" or "reviewer", not {role!r}')
 
 
 def verdict_of(word: str, role: str) -> Verdict | None:
@@ -126,7 +154,9 @@ def read(text: str, role: str, source: str, *, is_file: bool = False, prompt: st
     quote or list mark before it. If the answer repeats `prompt`, those lines are not its own.
     """
     answer = _plain(text)
-    lines = _json_as_lines(answer).split("\n")
+    json_text = _JSON_FENCE.sub(r"\1", answer)
+    as_lines = _json_as_lines(json_text)
+    lines = (as_lines or answer).split("\n")
     own = _own_lines(lines, _plain(prompt))
     if is_file or len(lines) == 1:
         own[0] = _Line(lines[0].lstrip().lstrip(">+-"), may_be_yes=not _FENCE.match(lines[0]))
@@ -136,19 +166,24 @@ def read(text: str, role: str, source: str, *, is_file: bool = False, prompt: st
     noes = list(reasons)
     yeses = [n for n in own if _is_firm_yes(lines, own, n, wording)]
 
+    def report(verdict: Verdict, without: int | None) -> Report:
+        """The details are a JSON answer whole, or else all but the line that is only a verdict."""
+        kept = "\n".join(line for n, line in enumerate(lines) if n != without)
+        return Report(verdict, json_text if as_lines else kept.lstrip("\n").rstrip())
+
     if noes and (not yeses or (noes[0] < yeses[0] and _opens(lines, noes[0]))):
         has_reason = re.search(r"\w", reasons[noes[0]])
-        return Report(no, _text(lines, without=None if has_reason else noes[0]))
+        return report(no, without=None if has_reason else noes[0])
     if noes:
         raise Unclear(f'{source} says both "{yes}" and "{no}"', answer, says_no=True)
     if any(wording.hedge.search(re.sub("[*`]", "", line.text)) for line in own.values()):
-        raise Unclear(f'{source} does not say "{no}", but may mean it', answer)
+        raise Unclear(f'{source} does not say "{no}", but may mean it', answer, hedges=True)
     if not yeses and _opens_with_remark(lines, own, wording):
-        return Report(yes, _text(lines, without=None))
+        return report(yes, without=None)
     if not yeses:
         problem = f'{source} must start or end with a line that is "{yes}" or "{no}"'
         raise Unclear(problem, answer)
-    return Report(yes, _text(lines, without=yeses[0]))
+    return report(yes, without=yeses[0])
 
 
 @attrs.frozen
@@ -219,25 +254,19 @@ def _opens(lines: list[str], n: int) -> bool:
     return all(not lines[k].strip() or _TITLE.fullmatch(lines[k]) for k in range(n))
 
 
-def _json_as_lines(answer: str) -> str:
+def _json_as_lines(answer: str) -> str | None:
     """Write an answer that is one JSON object with a "verdict" as the lines that it stands for."""
     with suppress(orjson.JSONDecodeError):
-        fields = orjson.loads(_JSON_FENCE.sub(r"\1", answer))
+        fields = orjson.loads(answer)
         if isinstance(fields, dict) and isinstance(verdict := fields.pop("verdict", None), str):
             details = (
                 v if isinstance(v, str) else orjson.dumps(v).decode() for v in fields.values()
             )
             return "\n".join([f"Verdict: {verdict}", *details])
-    return answer
+    return None
 
 
 def _plain(text: str) -> str:
     text = _COLOUR.sub("", text.removeprefix("\ufeff")).replace("\r\n", "\n").replace("\r", "\n")
     # The first line keeps its indent, which may show that it is quoted.
     return re.sub(r"\A\s*\n", "", text.rstrip())
-
-
-def _text(lines: list[str], without: int | None) -> str:
-    """The report's details: all of the answer but the line that is only its verdict."""
-    kept = "\n".join(line for n, line in enumerate(lines) if n != without)
-    return fit(kept.lstrip("\n").rstrip(), TEXT_LIMIT)

@@ -43,18 +43,22 @@ async def take_turn(
     while (row := await _live(runtime, ownership)).unmet and ownership.phase is Phase.OWNING:
         await until_moved(runtime, core, row, ownership)
     ownership.worker_turns += role == "worker"
+    base = as_base_agent(agent)
     options: AskOptions = {
         "round": max(ownership.worker_turns, 1) if round is None else round,
-        "session": f"{role} {await runtime.call(as_base_agent(agent).label)}",
         # A loop of the caller's own starts each turn afresh, so no two have one key.
         "key": os.urandom(8).hex(),
     }
     if role == "worker":
-        options |= {"on_free": "inject", "on_delivered": "delivered"}
+        # A worker keeps its conversation in its folder, whatever state the job is in.
+        session = await runtime.call(lambda: f"worker {base.label()} in {base.folder()}")
+        options |= {"session": session, "on_free": "inject", "on_delivered": "delivered"}
     visit = VisitState(ownership, job.spec, row, job.spec.table.live, is_pinned=False)
     try:
         with job.on_end(visit.stop.set):
-            reports = await visit.ask(runtime, {role: agent}, prompt, role, True, **options)
+            reports: dict[str, Report] = await visit.ask(
+                runtime, {role: agent}, prompt, role, True, **options
+            )
     except AgentFailed as error:
         await _fail(runtime, ownership, error, result_data(read_data(row), error.report.text))
     except AgentError as error:

@@ -8,13 +8,14 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, cast
 
 import attrs
 
 from mam_fsm import inside
-from mam_fsm.agents import verdicts
+from mam_fsm.agents import reports, typed, verdicts
 from mam_fsm.agents.turn import VERDICTS, Agent, JobLink, Report, Resumption, Role, Turn
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition, MamError
 from mam_fsm.numbers import MAX_DEADLINE
@@ -38,8 +39,7 @@ _INTERRUPTED = (
 
 
 def check_request(prompt: object, role: object = "worker", what: str = "the prompt") -> None:
-    if not isinstance(role, str) or role not in VERDICTS:
-        raise BadInput(f'role must be "worker" or "reviewer", not {role!r}')
+    verdicts.check_role(role)
     if not isinstance(prompt, str) or not prompt.strip():
         raise BadInput(f"{what} must be text that is not blank, not {prompt!r:.80}")
     if (size := len(prompt.encode(errors="replace"))) > PROMPT_LIMIT:
@@ -58,6 +58,7 @@ class Request:
     name: str
     session: str | None
     folder: Path | None
+    answer_type: typed.AnswerType | None
     #: These three are as in `TurnRef`.
     seat: str
     key: str
@@ -153,6 +154,8 @@ class AgentTurn(JobLink):
             },
             saved=before.saved,
             session=request.session,
+            schema=request.answer_type.schema if request.answer_type else None,
+            parse=request.answer_type.parse if request.answer_type else None,
             resumes=cast(Resumption | None, before.left_by),
             can_block=request.role == "worker" and self._visit.can_block,
             job=self,
@@ -209,6 +212,31 @@ class AgentTurn(JobLink):
                 await runtime.call(self._recorder.close)
 
     async def _ask(self, runtime: Runtime, turn: Turn) -> Report:
+        """Return the agent's report. A typed answer that does not fit gets one follow-up.
+
+        The built-in agents ask their own follow-up and then raise, so they never get a second.
+        """
+        first = await self._exchange(runtime, turn)
+        try:
+            return self._fitting(first, turn)
+        except verdicts.Unclear as doubt:
+            if self.stop.is_set():
+                raise
+            await runtime.call(partial(self.note, f"Asked once more, because {doubt.detail}"))
+            question = reports.second_question(turn, doubt, remembers=False)
+        again = attrs.evolve(turn, prompt=question, resumes=None, saved=dict(self._saved))
+        second = await self._exchange(runtime, again, is_follow_up=True)
+        usage = first.usage + second.usage if first.usage and second.usage else None
+        return self._fitting(attrs.evolve(second, usage=usage or first.usage or second.usage), turn)
+
+    def _fitting(self, report: Report, turn: Turn) -> Report:
+        if turn.schema is None or report.verdict == "failed":
+            return report
+        with blame("agent_failed", self.request.name):
+            read = typed.read(report.text, turn, f"the {self.request.name}'s answer")
+        return attrs.evolve(read, usage=report.usage)
+
+    async def _exchange(self, runtime: Runtime, turn: Turn, is_follow_up: bool = False) -> Report:
         agent, name = self.request.agent, self.request.name
 
         async def call(method: Callable[[Turn], Any], reason: str) -> Any:
@@ -218,7 +246,8 @@ class AgentTurn(JobLink):
 
         path = await call(agent.deliver, "injection_failed")
         try:
-            await runtime.call(lambda: self._store_delivery(path))
+            if not is_follow_up:
+                await runtime.call(lambda: self._store_delivery(path))
         except BaseException:
             # The agent has a prompt that nobody wants an answer to. Collecting interrupts it.
             self.stop.set()
@@ -228,7 +257,7 @@ class AgentTurn(JobLink):
         answer = await call(agent.collect, "agent_failed")
         if isinstance(usage := getattr(answer, "usage", None), Usage):
             await runtime.call(lambda: self.spend(usage))
-        return _checked(answer, turn.role, name)
+        return _checked(answer, turn, name)
 
     def _store_delivery(self, path: object) -> None:
         if path:
@@ -341,11 +370,15 @@ def blame(reason: str, name: str) -> Iterator[None]:
         raise AgentError(reason, f"the {name} raised {traced(error)}") from error
 
 
-def _checked(answer: object, role: Role, name: str) -> Report:
+def _checked(answer: object, turn: Turn, name: str) -> Report:
+    # A typed answer comes with "done" or "failed" in either role, or with the role's own verdict.
+    role = turn.role if turn.schema is None else "worker"
     if isinstance(answer, Report) and isinstance(answer.text, str):
-        verdict = isinstance(answer.verdict, str) and verdicts.verdict_of(answer.verdict, role)
+        word = answer.verdict if isinstance(answer.verdict, str) else ""
+        verdict = verdicts.verdict_of(word, role) or verdicts.verdict_of(word, turn.role)
         if verdict and isinstance(answer.usage, Usage | None):
-            return Report(verdict, fit(answer.text, verdicts.TEXT_LIMIT), answer.usage)
+            text = verdicts.whole(answer.text, f"the {name}'s answer")
+            return Report(verdict, text, answer.usage)
     yes, no = VERDICTS[role]
     raise AgentError(
         "bad_report",

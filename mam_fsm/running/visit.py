@@ -4,7 +4,7 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping
 from enum import Enum
 from functools import partial
-from typing import Any, Final, TypeVar, Unpack, cast
+from typing import Any, Final, TypeVar, Unpack, cast, overload
 
 from mam_fsm.agents.turn import AgentLike, AnyAgent, Report, Role
 from mam_fsm.errors import BadInput
@@ -65,12 +65,12 @@ class _BaseVisit:
         return f"<Visit {self.number} of job {self._state.row.id} to {self.state}>"
 
     async def _ask_all(
-        self, agents: object, prompt: str, role: Role, options: AskOptions
-    ) -> dict[str, Report]:
+        self, agents: object, prompt: str, role: Role, returns: object, options: AskOptions
+    ) -> dict[str, Any]:
         if not isinstance(agents, Mapping):
             raise BadInput(f"agents must be a dict of agents by name, not {agents!r:.80}")
         state, runtime = self._state, self._runtime
-        return await state.ask(runtime, agents, prompt, role, self._allow_async, **options)
+        return await state.ask(runtime, agents, prompt, role, self._allow_async, returns, **options)
 
     def _log(self) -> list[Entry]:
         return self._state.ownership.core.read(log.entries, self._state.row)
@@ -93,10 +93,46 @@ class Visit(_BaseVisit):
     #: The job's registry.
     registry: Registry
 
+    @overload
     def ask(
-        self, agent: AgentLike, prompt: str, role: Role = "worker", **options: Unpack[AskOptions]
-    ) -> Report:
-        """Give an agent one turn, and return its report.
+        self,
+        agent: AgentLike,
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: None = None,
+        **options: Unpack[AskOptions],
+    ) -> Report: ...
+    @overload
+    def ask(
+        self,
+        agent: AgentLike,
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: type[T],
+        **options: Unpack[AskOptions],
+    ) -> T: ...
+    @overload
+    def ask(
+        self,
+        agent: AgentLike,
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: object,
+        **options: Unpack[AskOptions],
+    ) -> Any: ...
+    def ask(
+        self,
+        agent: AgentLike,
+        prompt: str,
+        role: Role = "worker",
+        *,
+        returns: object = None,
+        **options: Unpack[AskOptions],
+    ) -> Any:
+        """Give an agent one turn, and return its report, or with `returns` its answer as that type.
 
         A fault, a worker's `failed` included, raises `AgentError`. Once the visit is over, the
         agent is interrupted and `InvalidTransition` is raised.
@@ -105,6 +141,7 @@ class Visit(_BaseVisit):
             agent: Who is asked.
             prompt: What it is asked.
             role: "worker", who says done or failed, or "reviewer", who says approve or revise.
+            returns: A type that pydantic's `TypeAdapter` takes. The agent answers with its JSON.
             session: Turns that name one session share a conversation, in any state.
             key: What a resumed handler knows this request by, if its prompt can differ by then.
             round: The turn's `round`; by default the visit's `number`.
@@ -113,17 +150,49 @@ class Visit(_BaseVisit):
             on_delivered: One to send once the agent has the prompt. Each of these two is sent only
                 if the state has an edge for it.
         """
-        return drive(self._ask_all({role: agent}, prompt, role, options))[role]
+        return drive(self._ask_all({role: agent}, prompt, role, returns, options))[role]
 
+    @overload
+    def ask_all(
+        self,
+        agents: Mapping[str, AgentLike],
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: None = None,
+        **options: Unpack[AskOptions],
+    ) -> dict[str, Report]: ...
+    @overload
+    def ask_all(
+        self,
+        agents: Mapping[str, AgentLike],
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: type[T],
+        **options: Unpack[AskOptions],
+    ) -> dict[str, T]: ...
+    @overload
+    def ask_all(
+        self,
+        agents: Mapping[str, AgentLike],
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: object,
+        **options: Unpack[AskOptions],
+    ) -> dict[str, Any]: ...
     def ask_all(
         self,
         agents: Mapping[str, AgentLike],
         prompt: str,
         role: Role = "worker",
+        *,
+        returns: object = None,
         **options: Unpack[AskOptions],
-    ) -> dict[str, Report]:
-        """`ask` several `agents` at once, and return their reports by name. A fault stops all."""
-        return drive(self._ask_all(agents, prompt, role, options))
+    ) -> dict[str, Any]:
+        """`ask` several `agents` at once, and return their answers by name. A fault stops all."""
+        return drive(self._ask_all(agents, prompt, role, returns, options))
 
     def once(self, name: str, function: Callable[[], T]) -> T:
         """Call `function`, and store its result, which must be JSON, under `name`.
@@ -160,21 +229,89 @@ class AsyncVisit(_BaseVisit):
     #: The job's `aio.Registry`.
     registry: Any
 
+    @overload
     async def ask(
-        self, agent: AnyAgent, prompt: str, role: Role = "worker", **options: Unpack[AskOptions]
-    ) -> Report:
+        self,
+        agent: AnyAgent,
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: None = None,
+        **options: Unpack[AskOptions],
+    ) -> Report: ...
+    @overload
+    async def ask(
+        self,
+        agent: AnyAgent,
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: type[T],
+        **options: Unpack[AskOptions],
+    ) -> T: ...
+    @overload
+    async def ask(
+        self,
+        agent: AnyAgent,
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: object,
+        **options: Unpack[AskOptions],
+    ) -> Any: ...
+    async def ask(
+        self,
+        agent: AnyAgent,
+        prompt: str,
+        role: Role = "worker",
+        *,
+        returns: object = None,
+        **options: Unpack[AskOptions],
+    ) -> Any:
         """`mam_fsm.Visit.ask`, awaited. The agent may be a coroutine function."""
-        return (await self._ask_all({role: agent}, prompt, role, options))[role]
+        return (await self._ask_all({role: agent}, prompt, role, returns, options))[role]
 
+    @overload
+    async def ask_all(
+        self,
+        agents: Mapping[str, AnyAgent],
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: None = None,
+        **options: Unpack[AskOptions],
+    ) -> dict[str, Report]: ...
+    @overload
+    async def ask_all(
+        self,
+        agents: Mapping[str, AnyAgent],
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: type[T],
+        **options: Unpack[AskOptions],
+    ) -> dict[str, T]: ...
+    @overload
+    async def ask_all(
+        self,
+        agents: Mapping[str, AnyAgent],
+        prompt: str,
+        role: Role = ...,
+        *,
+        returns: object,
+        **options: Unpack[AskOptions],
+    ) -> dict[str, Any]: ...
     async def ask_all(
         self,
         agents: Mapping[str, AnyAgent],
         prompt: str,
         role: Role = "worker",
+        *,
+        returns: object = None,
         **options: Unpack[AskOptions],
-    ) -> dict[str, Report]:
+    ) -> dict[str, Any]:
         """`mam_fsm.Visit.ask_all`, awaited."""
-        return await self._ask_all(agents, prompt, role, options)
+        return await self._ask_all(agents, prompt, role, returns, options)
 
     async def once(self, name: str, function: Callable[[], Awaitable[T] | T]) -> T:
         """`mam_fsm.Visit.once`, awaited. A `function` that is not `async def` runs in a thread."""

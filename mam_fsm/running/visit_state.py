@@ -17,6 +17,7 @@ import attrs
 import orjson
 
 from mam_fsm.agents.turn import Report, Role
+from mam_fsm.agents.typed import AnswerType
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition, StaleVersion
 from mam_fsm.machine import Spec
 from mam_fsm.registry import Entry, Job, Transition, changes, inputs, log, rows, rules
@@ -213,14 +214,16 @@ class VisitState:
         prompt: str,
         role: Role,
         allow_async: bool,
+        returns: object = None,
         **options: Unpack[AskOptions],
-    ) -> dict[str, Report]:
-        """Ask these agents at once, and return their reports by name. A fault stops them all."""
+    ) -> dict[str, Any]:
+        """Ask these agents at once, and return their answers by name. A fault stops them all."""
         check_request(prompt, role)
         if unknown := options.keys() - AskOptions.__annotations__.keys():
             raise TypeError(f"ask() got an unexpected keyword argument {min(unknown)!r}")
+        answer_type = None if returns is None else await runtime.call(partial(AnswerType, returns))
         planned = await runtime.call(
-            partial(self._plan, agents, prompt, role, allow_async, options)
+            partial(self._plan, agents, prompt, role, allow_async, answer_type, options)
         )
         reports = {r.name: _replayed(r.name, entry) for r, entry in planned if entry}
         started = [AgentTurn(runtime, self, request) for request, entry in planned if not entry]
@@ -241,6 +244,8 @@ class VisitState:
             for turn in started:
                 with suppress(ValueError):
                     self.turns.remove(turn)
+        if answer_type:
+            return {name: answer_type.parse(reports[name].text) for name in agents}
         return {name: reports[name] for name in agents}
 
     def _plan(
@@ -249,6 +254,7 @@ class VisitState:
         prompt: str,
         role: Role,
         allow_async: bool,
+        answer_type: AnswerType | None,
         options: AskOptions,
     ) -> list[tuple[Request, Entry | None]]:
         """Return each agent's request, with its stored answer if it has one."""
@@ -258,6 +264,14 @@ class VisitState:
         for what, value in (("session", session), ("key", key)):
             if not isinstance(value, str | None) or value == "":
                 raise BadInput(f"{what} must be a name, which is text, not {value!r:.80}")
+        if session and len(agents) > 1:
+            raise BadInput(
+                f"a session is one conversation, so {len(agents)} agents cannot share it at once"
+            )
+        if answer_type:
+            # A request is known by its key or else its prompt, so both depend on the schema.
+            prompt, key = prompt + answer_type.request, key and _digest(key, answer_type.request)
+            check_request(prompt, role, "the prompt, with its JSON Schema,")
         planned = []
         for name, given in agents.items():
             agent = as_agent(given, allow_async=allow_async)
@@ -280,6 +294,7 @@ class VisitState:
                 name,
                 session,
                 folder,
+                answer_type,
                 fit(seat, 1024),
                 fit(key or _digest(prompt), 1024) + suffix,
                 answer_key + suffix if base.is_paid and self.is_pinned else None,

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from mam_fsm import AgentError, Report, Turn
-from mam_fsm.agents import reports, verdicts
+from mam_fsm.agents import reports
 
 
 def test_each_turn_has_a_new_path_that_git_ignores(tmp_path):
@@ -37,14 +37,13 @@ def test_a_folder_that_cannot_hold_a_report_is_named(tmp_path, name):
 
 
 def test_a_report_is_deleted_only_if_it_was_read_in_full(tmp_path):
-    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    whole, long = tmp_path / "whole", tmp_path / "long"
     whole.write_bytes(b"\xef\xbb\xbfdone\r\ncaf\xc3\xa9")
-    cut.write_text("done\n" + "x" * 1_000_000 + "end")
-    assert reports.take(whole, "worker") == Report("done", "café")
-    text = reports.take(cut, "worker").text
-    assert len(text.encode()) <= verdicts.TEXT_LIMIT
-    assert text.endswith("end")
-    assert list(tmp_path.iterdir()) == [cut]
+    long.write_text("done\n" + "x" * 1_000_000 + "end")
+    assert reports.take(whole, Turn("")) == Report("done", "café")
+    with pytest.raises(AgentError, match="longer than the limit"):
+        reports.take(long, Turn(""))
+    assert list(tmp_path.iterdir()) == [long]
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to("real")])
@@ -52,9 +51,4 @@ def test_only_a_plain_file_is_read(tmp_path, make):
     (tmp_path / "real").write_text("done")
     make(tmp_path / "report")
     with pytest.raises(AgentError, match="not a plain file"):
-        reports.take(tmp_path / "report", "worker")
-
-
-def test_a_report_that_is_too_long_to_read_loses_its_middle_and_not_its_end(tmp_path):
-    (tmp_path / "long").write_text("done\n" + "x" * reports.READ_LIMIT + "\nthe end")
-    assert reports.take(tmp_path / "long", "worker").text.endswith("x\nthe end")
+        reports.take(tmp_path / "report", Turn(""))

@@ -231,10 +231,10 @@ def test_waiting_job_is_run_by_its_id_or_its_scope(reg):
     assert (job.reason, job.data) == ("agent_failed", {"task": "x", "result": "why"})
 
 
-def test_huge_reports_are_cut_to_fit(reg):
+def test_the_longest_reports_are_cut_to_fit_prompts_and_data(reg):
     worker, reviewer = (
-        Says(("done", "\1" * 2 * MIB)),
-        Says(("revise", "\udcff" * MIB), ("approve",)),
+        Says(("done", "\1" * (MIB // 2))),
+        Says(("revise", "\udcff" * (MIB // 6)), ("approve",)),
     )
     task = "t" * (MIB - 20_000)
     job = delegate(reg, task, worker=worker, reviewers=[reviewer] * 5)

@@ -58,7 +58,8 @@ def test_work_is_killed_in_mid_turn_and_the_model_sees_the_prompt_once(night, na
     with work(reg, tmux, pane) as first:
         reach(reg, "j", "running")
         os.kill(first.pid, signal.SIGKILL)
-    reach(reg, "j", "interrupted")
+    until(lambda: not reg.get("j").owned)
+    assert (reg.get("j").state, reg.history("j")[-1].event) == ("running", "owner_lost")
     with work(reg, tmux, pane):
         reach(reg, "j", "completed")
     assert len(lab.prompts()) == 1
@@ -77,10 +78,11 @@ def test_a_usage_limit_pauses_the_job_and_fails_none_that_are_queued(night, name
         if is_told:
             assert 0 <= paused.deadline_at.timestamp() - lab.mock.limit[1] < 65
         else:
-            assert (paused.deadline_at - paused.entered_at).total_seconds() == pytest.approx(900)
+            assert (paused.deadline_at - paused.entered_at).total_seconds() == pytest.approx(5)
         assert reg.get("next").version == 0
         lab.mock.limit = ("", 0)
-        reg.send("j", "timeout")  # as its clock would
+        if is_told:
+            reg.send("j", "timeout")  # as its clock would
         reach(reg, "j", "completed")
         reach(reg, "next", "completed")
         assert "gpt-6" not in tmux.screen(pane)

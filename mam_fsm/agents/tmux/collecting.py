@@ -25,6 +25,8 @@ INTERRUPT_LIMIT = 4.0
 #: How long a pane is watched for signs of work after a usage limit, before it is told to go on.
 _LOOK_FOR = 3.0
 
+#: How the name of a follow-up's report ends.
+_AGAIN = ".again.md"
 _REMINDER = "Reminder: I have not had your report on my last request. Do not start the work again."
 _GO_ON = "A usage limit stopped you, and it should be over now. Go on with my last request."
 
@@ -35,9 +37,11 @@ def collect(sent: Injection, idle_timeout: float) -> Report:
         return _wait_for_report(sent, idle_timeout)
     except Unclear as doubt:
         assert sent.report
+        if sent.report.name.endswith(_AGAIN):
+            raise  # the turn was picked up after its one follow-up
         # The unclear report stays where it is, for a person to read.
-        path = sent.report.with_suffix(".again.md")
-        words = reports.second_question(doubt.answer)
+        path = sent.report.with_suffix(_AGAIN)
+        words = reports.second_question(sent.turn, doubt, remembers=True)
         question = Injection(sent.watch, sent.turn, words, sent.settle, report=path)
         try:
             question.run()
@@ -63,7 +67,7 @@ def _wait_for_report(sent: Injection, idle_timeout: float) -> Report:
         except AgentError:
             if file.quiet_for() is None:
                 raise
-            return reports.take(file.path, turn.role)
+            return reports.take(file.path, turn)
         quiet, idle = file.quiet_for(), _idle_for(watch)
         if sight and sight.verdict == "busy":
             turn.job.beat()
@@ -71,7 +75,7 @@ def _wait_for_report(sent: Injection, idle_timeout: float) -> Report:
             # A screen that the profile cannot read may be work, so it must last much longer.
             unsure = sight is None or sight.verdict != "busy"
             finished = _is_at_rest(watch) or (unsure and quiet > max(sent.settle, 3 * QUIET))
-            if finished and (report := _read(file.path, turn.role, quiet)):
+            if finished and (report := _read(file.path, turn, quiet)):
                 if reminder is not None and reminder.progress == "pasted":
                     interrupt(reminder)  # The report came first, so the reminder is not needed.
                 return report
@@ -115,10 +119,10 @@ def _idle_for(watch: Watch) -> float:
     return min(watch.steady_for, watch.still_for)
 
 
-def _read(path: Path, role: str, quiet: float) -> Report | None:
+def _read(path: Path, turn: Turn, quiet: float) -> Report | None:
     if quiet > QUIET:
         try:
-            return reports.take(path, role)
+            return reports.take(path, turn)
         except AgentError:
             if quiet > 3 * QUIET:
                 raise

@@ -233,7 +233,7 @@ class Injection:
                 line = f"tmux cannot tell the working folder of {self.watch.pane.name}; pass cwd="
                 raise self.watch.error("injection_failed", line)
             self.report = reports.new_path(self.cwd or Path(sight.frame.cwd), self.turn)
-        prompt = f"{self.words}\n\n{reports.instructions(self.turn.role, self.report)}"
+        prompt = f"{self.words}\n\n{reports.instructions(self.turn, self.report)}"
         prompt_file = self.report.with_suffix(
             ".reminder.md" if self._is_follow_up else ".prompt.md"
         )
