@@ -206,7 +206,7 @@ def beat(tx: Tx, row: Row, owner: str | None = None, version: int | None = None)
 
 def set_owner(tx: Tx, row: Row, owner: str | None) -> Row:
     new = row._replace(owner=owner, lease_until=tx.lease_until() if owner else None, reserved=0)
-    if owner and row.version > row.visit_version:
+    if owner and row.resumable:
         new = rules.restart_clocks(new, stored_specs.load(tx, row), tx.now)
     return rows.update(tx, row, new)
 

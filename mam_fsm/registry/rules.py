@@ -123,8 +123,12 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
     visits[move.state] = visits.get(move.state, 0) + 1
     number = visits[move.state] + (move.state == spec.initial)
     running = clocks.on_entering(spec, move.state, now, read_clocks(row), message.within, number)
-    deadline_at, all_clocks = clock_columns(running)
     stays_owned = move.outcome is None and move.state not in message.unowned_in
+    resumable = _resumable(row, message)
+    # A job that is back from a pause may find every runner busy, as one whose owner has died may.
+    if spec.takeovers and not row.owner and move.state in read_map(row, resumable):
+        running = _while_unowned(running, spec, move.state)
+    deadline_at, all_clocks = clock_columns(running)
     return move.event, row._replace(
         state=move.state,
         edges_used=move.used,
@@ -140,15 +144,20 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
         data=data,
         visits=orjson.dumps(visits).decode(),
         visit_version=row.version + 1,
-        resumable=_resumable(row, message),
+        resumable=resumable,
     )
+
+
+def _while_unowned(running: list[clocks.Running], spec: Spec, state: str) -> list[clocks.Running]:
+    """Return the clocks that run while a job waits for the owner that will resume its handler."""
+    # A backoff is a wait, which no owner would come to start again.
+    kept = ("job", "state") if spec.state(state).backoff else ("job",)
+    return [clock for clock in running if clock.kind in kept]
 
 
 def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:
     """Leave a job in its state, with no owner. Only its own clock runs until it has the next."""
-    # A backoff is a wait, which no owner would come to start again.
-    kept = ("job", "state") if spec.state(row.state).backoff else ("job",)
-    deadline_at, all_clocks = clock_columns([c for c in read_clocks(row) if c.kind in kept])
+    deadline_at, all_clocks = clock_columns(_while_unowned(read_clocks(row), spec, row.state))
     return row._replace(
         version=row.version + 1,
         entered_at=now,
@@ -164,7 +173,7 @@ def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:
 
 
 def restart_clocks(row: Row, spec: Spec, now: float) -> Row:
-    """Start the clocks that a takeover stopped, for a job that has just got an owner."""
+    """Start the clocks that were stopped, for a job that has just got an owner."""
     running = {clock[:2]: clock for clock in read_clocks(row)}
     fresh = clocks.on_entering(spec, row.state, now)
     deadline_at, all_clocks = clock_columns([running.get(clock[:2], clock) for clock in fresh])
@@ -273,8 +282,9 @@ def overdue_step(row: Row, spec: Spec, lost_at: float | None) -> tuple[Message, 
 
 def _what_ran_out(row: Row, spec: Spec, clock: clocks.Running) -> str:
     if clock.kind == "state":
-        # After a takeover, the state's clock started again with the new owner.
-        deadline = spec.state(row.state).deadline if row.version > row.visit_version else None
+        # For a resumed handler, the state's clock started again with the new owner.
+        is_resumed = row.state in read_map(row, row.resumable)
+        deadline = spec.state(row.state).deadline if is_resumed else None
         return f"still {row.state} after {duration(deadline or clock.due - row.entered_at)}"
     if clock.kind == "heartbeat":
         return f"no beat for {duration(spec.state(row.state).heartbeat or 0)} while {row.state}"

@@ -1,12 +1,13 @@
 """The standard handlers use only public names, and run any stored built-in lifecycle."""
 
 import ast
+import threading
 from pathlib import Path
 
 import pytest
 
 import mam_fsm
-from mam_fsm import AgentError, Registry, aio, delegate, unattended_lifecycle, work
+from mam_fsm import AgentError, Registry, Report, aio, delegate, unattended_lifecycle, work
 from mam_fsm.delegation import standard
 from mam_fsm.testing import ScriptedAgent
 from mam_fsm.testing.fakes import pass_deadline
@@ -81,3 +82,22 @@ def test_a_table_with_no_backoff_pauses_for_15_minutes(timed, clock, pool, old_t
     pass_deadline(clock, paused)
     assert running.result(30).state == "completed"
     assert events(timed) == "inject delivered review usage_limit timeout continue approve"
+
+
+def test_a_review_whose_pause_ends_with_no_runner_waits_on_the_jobs_clock(timed, clock):
+    made = timed.create(unattended_lifecycle(), "j", {"task": "T"})
+    stop, left = threading.Event(), []
+
+    def reviewer(turn):
+        if not stop.is_set():
+            stop.set()
+            raise AgentError("usage_limit", "spent", retry_in=60)
+        left.append(timed.get("j").deadline_at.timestamp() - clock())
+        return Report("approve")
+
+    team = {"workers": [ScriptedAgent()], "reviewers": [reviewer]}
+    work(timed, stop=stop, **team)
+    clock.advance(5 * 3600)
+    assert (timed.get("j").state, timed.get("j").deadline_at) == ("reviewing", made.deadline_at)
+    work(timed, until_idle=True, **team)
+    assert (timed.get("j").state, left) == ("completed", [1800])
