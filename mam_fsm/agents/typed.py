@@ -1,7 +1,9 @@
 """Typed answers: the JSON Schema that an agent is given, and the reading of the JSON it returns."""
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -61,8 +63,21 @@ def read(text: str, turn: Turn, source: str, *, is_file: bool = False, prompt: s
             return failure
         raise verdicts.Unclear(f"{source} does not fit the JSON Schema: {error}", answer) from None
     # JSON that fits is data, whatever words it holds. The words around it can still take it back.
-    failure = _failure(answer.replace(json_text, ""), source, is_file)
-    return Report("failed", answer) if failure else Report("done", json_text)
+    # So can a verdict among its keys, which pydantic would drop if the type has no such field.
+    value, words = json.loads(json_text), [answer.replace(json_text, "")]
+    if isinstance(value, dict) and '"verdict":' not in orjson.dumps(turn.schema).decode():
+        words.append(str(value.get("verdict", "")))
+    if any(_failure(text, source, is_file) for text in words):
+        return Report("failed", answer)
+    if any(_says_revise(text) for text in words):
+        raise verdicts.Unclear(f'{source} says "revise" outside what the JSON Schema holds', answer)
+    return Report("done", json_text)
+
+
+def _says_revise(words: str) -> bool:
+    with suppress(verdicts.Unclear):
+        return verdicts.read(words, "reviewer", "").verdict == "revise"
+    return False
 
 
 def _failure(words: str, source: str, is_file: bool) -> Report | None:

@@ -195,6 +195,14 @@ def _resumable(row: Row, message: Message) -> str | None:
     return orjson.dumps(since).decode() if since else None
 
 
+def resumable_here_alone(row: Row) -> Row:
+    """End the reuse of every other state's answers."""
+    since = read_map(row, row.resumable).get(row.state)
+    return row._replace(
+        resumable=None if since is None else orjson.dumps({row.state: since}).decode()
+    )
+
+
 class _Move(NamedTuple):
     """What an event does to every job at one position."""
 

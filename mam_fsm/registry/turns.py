@@ -84,6 +84,8 @@ def begin(
     limits.lock(tx)
     row = changes.settled(tx, id)
     rules.check_held(row, "ask", ref.owner, version)
+    # This turn may change the work that another state's stored answers are about.
+    row = rows.update(tx, row, rules.resumable_here_alone(row))
     if counted:
         limits.admit(tx, row, *counted)
     log.add(tx, row, "turn", prompt, {**ref.facts, **facts})

@@ -1,8 +1,8 @@
 """Whatever can stand as an agent, given the one shape that a turn needs."""
 
 import dis
-import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import FunctionType, MethodType
@@ -46,7 +46,7 @@ def fingerprint(agent: object, depth: int = 0) -> object:
     """Return what tells an agent from others with its label, and is the same in every process.
 
     That is a function's code and the plain values that it closes over, or an object's public text.
-    Values that can change as the agent works, such as counters and lists, are left out.
+    Values that change as an agent works are left out: lists, and the numbers in objects and dicts.
     """
     parts: list[object] = []
     if isinstance(agent, str | bytes | Path | int | float):
@@ -55,6 +55,8 @@ def fingerprint(agent: object, depth: int = 0) -> object:
         return None
     if isinstance(agent, tuple):
         parts = [*agent]
+    elif isinstance(agent, dict):
+        parts = [item for item in agent.items() if isinstance(item[1], str | Path)]
     elif isinstance(agent, partial):
         parts = [agent.func, agent.args, *agent.keywords.items()]
     elif isinstance(agent, MethodType):
@@ -64,12 +66,13 @@ def fingerprint(agent: object, depth: int = 0) -> object:
     elif isinstance(agent, FunctionType):
         code = agent.__code__
         assigned = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF"}
-        closed_over = inspect.getclosurevars(agent).nonlocals
         parts = [code.co_code, code.co_names, code.co_consts, agent.__defaults__]
-        parts += [value for name, value in closed_over.items() if name not in assigned]
+        for name, cell in zip(code.co_freevars, agent.__closure__ or (), strict=True):
+            with suppress(ValueError):  # the variable has no value yet
+                parts += [] if name in assigned else [cell.cell_contents]
     elif callable(agent) or isinstance(agent, Agent):
         public = (value for name, value in getattr(agent, "__dict__", {}).items() if name[0] != "_")
-        parts = [value for value in public if isinstance(value, str | Path | tuple)]
+        parts = [value for value in public if isinstance(value, str | Path | tuple | dict)]
     return [fingerprint(part, depth + 1) for part in parts]
 
 

@@ -136,7 +136,8 @@ def _create_or_resume(
     row = core.current(new.id)
     # A script that runs under a job may run that job, on behalf of the job's owner.
     is_callers = row.owner is not None and row.owner == inside.variables().get(inside.OWNER)
-    if not is_callers:
+    # A resumed handler waits for a child that its job's last owner is still running.
+    if not is_callers and not (new.parent and new.parent == row.parent):
         changes.check_unowned(row)
     if row.outcome is None:
         program = program_for(core.spec(row))
@@ -145,7 +146,7 @@ def _create_or_resume(
         raise JobOwned(f"job {row.id} {obstacle}")
     if is_callers:
         ownership.share(row)
-    elif row.outcome is None and row.state not in program.waits:
+    elif not (row.outcome or row.owner or row.state in program.waits):
         ownership.take(partial(changes.own_if_unmoved, seen=row))
     return program, row
 

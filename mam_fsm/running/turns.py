@@ -232,6 +232,9 @@ class AgentTurn(JobLink):
     def _fitting(self, report: Report, turn: Turn) -> Report:
         if turn.schema is None or report.verdict == "failed":
             return report
+        if report.verdict == "revise":
+            words = f'the {self.request.name} says "revise" outside what the JSON Schema holds'
+            raise verdicts.Unclear(words, report.text)
         with blame("agent_failed", self.request.name):
             read = typed.read(report.text, turn, f"the {self.request.name}'s answer")
         return attrs.evolve(read, usage=report.usage)

@@ -20,6 +20,7 @@ from mam_fsm.agents.turn import Report, Role
 from mam_fsm.agents.typed import AnswerType
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition, StaleVersion
 from mam_fsm.machine import Spec
+from mam_fsm.numbers import check_count
 from mam_fsm.registry import Entry, Job, Transition, changes, inputs, log, rows, rules
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import Progress, Row, as_job
@@ -182,11 +183,18 @@ class VisitState:
                 self._stored = read(log.stored_since, self.row, since) if is_resumed else {}
             return self._stored
 
+    def _suffix_for(self, key: str) -> str:
+        """Count a request, and return what tells it from the earlier ones with its key."""
+        with self._lock:
+            self._asked[key] += 1
+            return f" #{self._asked[key]}" if self._asked[key] > 1 else ""
+
     async def once(self, runtime: Runtime, name: object, function: Callable[[], Any]) -> Any:
         """`function` gives something to await, whose result is kept."""
         if not isinstance(name, str) or not name:
             raise BadInput(f"once needs a name, which is text, not {name!r:.80}")
         key = _digest("once", name)
+        key += self._suffix_for(key)
         if (entry := (await runtime.call(self._stored_entries)).get(key)) is None:
             if self.stop.is_set():
                 await runtime.call(partial(self.refuse, "call once"))
@@ -229,16 +237,22 @@ class VisitState:
         started = [AgentTurn(runtime, self, request) for request, entry in planned if not entry]
         self.turns += started
         try:
-            waiting = list(started)
+            waiting, pause = list(started), None
             while waiting:
                 await runtime.wait([self.stop, *(turn.task.finished for turn in waiting)])
                 if self.stop.is_set():
                     await runtime.call(partial(self.refuse, "ask"))
                 for turn in [turn for turn in waiting if turn.task.finished.is_set()]:
                     waiting.remove(turn)
-                    if turn.task.value is None:
-                        raise turn.task.error or InvalidTransition("its turn was cancelled")
-                    reports[turn.request.name] = _unless_failed(turn.request.name, turn.task.value)
+                    name, error = turn.request.name, turn.task.error
+                    if turn.task.value is not None:
+                        reports[name] = _unless_failed(name, turn.task.value)
+                    elif self._is_a_pause(error):
+                        pause = pause or error  # the others' answers will be reused, so wait
+                    else:
+                        raise error or InvalidTransition("its turn was cancelled")
+            if pause:
+                raise pause
         finally:
             await stop_all(runtime, started)
             for turn in started:
@@ -247,6 +261,11 @@ class VisitState:
         if answer_type:
             return {name: answer_type.parse(reports[name].text) for name in agents}
         return {name: reports[name] for name in agents}
+
+    def _is_a_pause(self, error: BaseException | None) -> bool:
+        if not isinstance(error, AgentError) or error.reason not in rules.PAUSES:
+            return False
+        return rules.fault_event(self.spec, self.row.state, error.reason) != "fail"
 
     def _plan(
         self,
@@ -264,6 +283,10 @@ class VisitState:
         for what, value in (("session", session), ("key", key)):
             if not isinstance(value, str | None) or value == "":
                 raise BadInput(f"{what} must be a name, which is text, not {value!r:.80}")
+        if not isinstance(folder, Path | None):
+            raise BadInput(f"folder must be a pathlib.Path, not {folder!r:.80}")
+        if options.get("round") is not None:
+            check_count("round", options["round"], least=1)
         if session and len(agents) > 1:
             raise BadInput(
                 f"a session is one conversation, so {len(agents)} agents cannot share it at once"
@@ -272,6 +295,9 @@ class VisitState:
             # A request is known by its key or else its prompt, so both depend on the schema.
             prompt, key = prompt + answer_type.request, key and _digest(key, answer_type.request)
             check_request(prompt, role, "the prompt, with its JSON Schema,")
+        # A review that began before another's step is a review of other work. A worker's turn is
+        # still wanted if it has the same prompt, or if it takes steps of its own.
+        outlasts_steps = role == "worker" and (not key or options.get("on_delivered"))
         planned = []
         for name, given in agents.items():
             agent = as_agent(given, allow_async=allow_async)
@@ -280,10 +306,7 @@ class VisitState:
                 address = base.address()
                 who = address or f"{base.label()} {_digest(fingerprint(agent), folder)}"
             answer_key = _digest(who, role, session, key or prompt)
-            with self._lock:
-                nth = self._asked[answer_key]
-                self._asked[answer_key] += 1
-            suffix = f" #{nth + 1}" if nth else ""
+            suffix = self._suffix_for(answer_key)
             # A pane has one conversation, whatever it is asked.
             seat = f"{role} {address}" if address else session or f"{self.row.state} {role} {who}"
             request = Request(
@@ -298,8 +321,7 @@ class VisitState:
                 fit(seat, 1024),
                 fit(key or _digest(prompt), 1024) + suffix,
                 answer_key + suffix if base.is_paid and self.is_pinned else None,
-                # A review that was begun before another's step is a review of other work.
-                0 if key or role == "worker" else rows.reusable_since(self.row),
+                0 if outlasts_steps else rows.reusable_since(self.row),
                 partial(self._send_for_turn, options.get("on_free")),
                 partial(self._send_for_turn, options.get("on_delivered")),
             )

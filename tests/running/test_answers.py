@@ -311,3 +311,26 @@ def test_agents_that_are_asked_at_once_cannot_share_a_session(reg):
     agents = {"a": ScriptedAgent(), "b": ScriptedAgent()}
     error = result_of(reg, lambda visit: visit.ask_all(agents, "Go", session="one"))
     assert "a session is one conversation" in str(error)
+
+
+@dataclass
+class Findings:
+    bugs: tuple[str, ...] = ()
+
+
+@pytest.mark.parametrize(
+    ("report", "reason"),
+    [
+        (Report("done", '{"verdict": "failed", "why": "I cannot read it"}'), "agent_failed"),
+        (Report("done", '{"verdict": "revise"}'), "bad_report"),
+        (Report("done", "revise\n```json\n{}\n```"), "bad_report"),
+        (Report("revise", "{}"), "bad_report"),
+    ],
+)
+def test_a_refusal_is_not_lost_in_a_type_that_has_defaults(reg, report, reason):
+    def code(visit):
+        with pytest.raises(AgentError) as fault:
+            visit.ask(lambda turn: report, "Find bugs", "reviewer", returns=Findings)
+        return "coded" if fault.value.reason == reason else "fail"
+
+    assert fix(reg, code).state == "done"

@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import attrs
 import pytest
@@ -12,6 +13,8 @@ from mam_fsm import (
     WAIT,
     AgentError,
     BadInput,
+    BaseAgent,
+    CommandAgent,
     Edge,
     InvalidTransition,
     Limits,
@@ -26,7 +29,7 @@ from mam_fsm import (
 )
 from mam_fsm.registry import changes
 from tests.running.test_run import events, reaches
-from tests.support import python
+from tests.support import python, until
 
 FIX = Spec(
     "fix",
@@ -382,3 +385,115 @@ def test_turns_that_name_a_session_share_what_was_saved_in_any_state(reg):
     seen = []
     fix(reg, asking("coded"), asking("approve"))
     assert seen == [0, 0, 1, 0]
+
+
+def test_agents_that_differ_only_in_their_settings_never_get_each_others_answers(reg):
+    def command(word):
+        return CommandAgent(["sh", "-c", "echo done; echo $WORD"], env={"WORD": word})
+
+    def closure(settings):
+        return lambda turn: Report("done", settings["word"])
+
+    said = []
+
+    def code(visit):
+        word = "b" if said else "a"
+        said.extend(visit.ask(a, "same").text for a in (command(word), closure({"word": word})))
+        return "coded" if word == "b" else die(visit)
+
+    fix(reg, code)
+    assert said == ["a", "a", "b", "b"]
+
+
+def test_an_agent_may_close_over_a_variable_that_has_no_value_yet(reg):
+    def code(visit):
+        return visit.ask(lambda turn: Report("done") if turn.round else later, "a") and "coded"
+
+    later = fix(reg, code)
+    assert later.state == "done"
+
+
+def test_a_turn_in_another_state_ends_the_reuse_of_an_approval(timed, clock, pool):
+    edges = [Edge("coding", "timeout", "checking"), Edge("checking", "usage_limit", "resting")]
+    spec, seen = attrs.evolve(FIX, edges=[*FIX.edges, *edges]), []
+
+    def coder(turn):
+        if turn.round == 2:
+            clock.advance(1800)
+            timed.get("j")
+            turn.stop.wait(30)
+        return Report("done")
+
+    def check(visit):
+        visit.ask(lambda turn: seen.append(turn.round) or Report("approve"), "Look", "reviewer")
+        if visit.number == 1:
+            raise AgentError("usage_limit", "Later.")
+        return "approve"
+
+    running = pool.submit(fix, timed, lambda v: v.ask(coder, "Code") and "coded", check, spec)
+    reaches(timed, "resting")
+    clock.advance(1)
+    timed.get("j")
+    assert (running.result(30).state, seen) == ("done", [1, 2])
+
+
+def test_a_pause_lets_the_other_agents_finish_and_keeps_their_answers(reg, paid):
+    def limited(turn):
+        if turn.round == 1:
+            raise AgentError("usage_limit", "Later.")
+        return Report("done")
+
+    def slow(turn):
+        paid.append(turn.round)
+        until(lambda: any(entry.kind == "fault" for entry in reg.log("j")))
+        turn.stop.wait(0.2)
+        return Report("done")
+
+    job = fix(reg, lambda visit: visit.ask_all({"a": limited, "b": slow}, "Go") and "coded")
+    assert (job.state, paid) == ("done", [1])
+
+
+def test_once_in_a_loop_does_each_items_work_once(reg, paid):
+    def code(visit):
+        results.append([visit.once("pr", lambda x=x: paid.append(x) or x) for x in "abc"])
+        return die(visit) if len(results) == 1 else "coded"
+
+    results = []
+    fix(reg, code)
+    assert (paid, results) == ([*"abc"], [[*"abc"]] * 2)
+
+
+def test_a_review_that_was_begun_before_anothers_step_is_not_picked_up(reg):
+    class Pane(BaseAgent):
+        def address(self):
+            return "pane"
+
+        def deliver(self, turn):
+            seen.append((turn.prompt, turn.resumes))
+            return Path("report")
+
+        def collect(self, turn):
+            if len(seen) == 1:
+                die(visits[0])
+            return Report("approve")
+
+    def check(visit):
+        visits.append(visit)
+        if len(visits) == 2:
+            return "revise"
+        return visit.ask(Pane(), f"Version {visit.number}", "reviewer", key="review").verdict
+
+    seen, visits = [], []
+    assert fix(reg, lambda visit: "coded", check).state == "done"
+    assert seen == [("Version 1", None), ("Version 2", None)]
+
+
+def test_a_handler_waits_for_its_child_that_another_owner_still_runs(reg, pool):
+    reg.create(FIX, "parent")
+    handlers = {"coding": lambda visit: 1 / 0, "checking": lambda visit: "approve", "resting": WAIT}
+    with reg.job(FIX, "child", parent="parent") as child:
+        waiting = pool.submit(run, reg, FIX, handlers, id="child", parent="parent")
+        with pytest.raises(TimeoutError):
+            waiting.result(0.2)
+        child.send("coded"), child.send("approve")
+    assert waiting.result(30).state == "done"
