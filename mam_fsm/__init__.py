@@ -10,7 +10,7 @@ _HOMES = {
         "AgentError BadInput InvalidTransition JobExists JobFinished JobNotFound JobOwned "
         "MamError RegistryBusy RegistryError RegistryReplaced SpecError StaleVersion WaitTimeout"
     ),
-    "machine": "Edge Group Position Spec State",
+    "machine": "Edge Group Position Require Spec State",
     "machine.verifier": "Proof Violation verify",
     "machine.spec": "diagram",
     "usage": "Usage",
@@ -75,6 +75,7 @@ if TYPE_CHECKING:
     from mam_fsm.machine import Edge as Edge
     from mam_fsm.machine import Group as Group
     from mam_fsm.machine import Position as Position
+    from mam_fsm.machine import Require as Require
     from mam_fsm.machine import Spec as Spec
     from mam_fsm.machine import State as State
     from mam_fsm.machine.spec import diagram as diagram

@@ -2,9 +2,12 @@
 
 import math
 from enum import StrEnum
+from functools import lru_cache
+
+import attrs
 
 from mam_fsm.errors import SpecError
-from mam_fsm.machine import Edge, Group, Spec, State
+from mam_fsm.machine import Edge, Group, Require, Spec, State
 from mam_fsm.machine.table import MAX_LIMIT
 from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 
@@ -42,9 +45,16 @@ class JobEvent(StrEnum):
     CANCEL = "cancel"
 
 
+def _check_arguments(max_rounds: object, reviewers: object, checked: object) -> None:
+    check_count("max_rounds", max_rounds, least=1, most=MAX_LIMIT + 1, error=SpecError)
+    if reviewers is not None:
+        check_count("reviewers", reviewers, most=MAX_LIMIT, error=SpecError)
+    if not isinstance(checked, bool):
+        raise SpecError(f"checked must be True or False, not {checked!r:.80}")
+
+
 def _work_and_review(max_rounds: int) -> list[Edge]:
     """The edges that both lifecycles have."""
-    check_count("max_rounds", max_rounds, least=1, most=MAX_LIMIT + 1, error=SpecError)
     return [
         Edge("pending", "inject", "injecting"),
         Edge("injecting", "delivered", "running"),
@@ -55,18 +65,52 @@ def _work_and_review(max_rounds: int) -> list[Edge]:
     ]
 
 
+@lru_cache(maxsize=64)
+def narrowed(spec: Spec, reviewers: int | None, checked: bool) -> Spec:
+    """Return a built-in lifecycle that is counted for so many `reviewers`, `checked`, or both."""
+    if reviewers is not None:
+        turns = {"injecting": 1, "reviewing": reviewers}
+        # A turn that a takeover or a dialog has cut short is started again where the job is.
+        if spec.takeovers or "blocked" in spec.table.states:
+            turns["running"] = 1
+        states = [attrs.evolve(state, turns=turns.get(state.name)) for state in spec.states]
+        spec = attrs.evolve(spec, states=states)
+    if checked:
+        edges = [edge for edge in spec.edges if edge.event != "complete"]
+        spec = attrs.evolve(spec, edges=edges, requires=[Require("approve", since="running")])
+    return spec
+
+
+@lru_cache(maxsize=64)
+def is_lifecycle(spec: Spec) -> bool:
+    """Say whether a spec is a built-in lifecycle, whatever its clocks, limits and narrowing."""
+
+    def shape(spec: Spec) -> set[object]:
+        return {(e.src, e.event, e.dst) for e in spec.edges if e.event != "complete"}
+
+    built_in = LIFECYCLES.get(spec.name)
+    has_own_requires = set(spec.requires) - {Require("approve", since="running")}
+    return built_in is not None and shape(spec) == shape(built_in) and not has_own_requires
+
+
 def job_lifecycle(
     max_rounds: int = ROUNDS,
     pending: float = 300,
     injecting: float = 60,
     running: float = 3600,
     reviewing: float = 1800,
+    *,
+    reviewers: int | None = None,
+    checked: bool = False,
 ) -> Spec:
     """The life of a delegated job, in which the worker has `max_rounds` tries.
 
     `pending`, `injecting`, `running` and `reviewing` are those states' deadlines, in seconds.
+    With a number of `reviewers`, the table counts turns. A `checked` one has no `complete` edge,
+    and requires `approve` since `running`.
     """
-    return Spec(
+    _check_arguments(max_rounds, reviewers, checked)
+    spec = Spec(
         "lifecycle",
         initial="pending",
         states=[
@@ -85,6 +129,7 @@ def job_lifecycle(
             Edge("*", "cancel", "cancelled"),
         ],
     )
+    return narrowed(spec, reviewers, checked)
 
 
 def unattended_lifecycle(
@@ -94,13 +139,18 @@ def unattended_lifecycle(
     reviewing: float = 1800,
     takeovers: int = 3,
     waits: int | None = None,
+    *,
+    reviewers: int | None = None,
+    checked: bool = False,
 ) -> Spec:
     """The life of a job that nobody watches. It outlasts usage limits, dialogs and restarts.
 
     The worker has `max_rounds` tries. `deadline` is the whole job's, and `running` and `reviewing`
     are those states' deadlines, all in seconds. The job survives the death of its owner `takeovers`
     times. It can pause, or wait for a dialog, `waits` times: by default enough for its deadline.
+    `reviewers` and `checked` are as in `job_lifecycle`.
     """
+    _check_arguments(max_rounds, reviewers, checked)
     check_seconds("deadline", deadline, above_zero=True, most=MAX_DEADLINE, error=SpecError)
     if waits is None:
         # Each of the two pauses takes this many stays to back off to its longest.
@@ -110,7 +160,7 @@ def unattended_lifecycle(
     def wait(src: str, why: str, dst: str) -> Edge:
         return Edge(src, why, dst, limit=waits, otherwise="error", budget="waits")
 
-    return Spec(
+    spec = Spec(
         "unattended",
         initial="pending",
         deadline=deadline,
@@ -145,6 +195,7 @@ def unattended_lifecycle(
             Edge("*", "cancel", "cancelled"),
         ],
     )
+    return narrowed(spec, reviewers, checked)
 
 
 def injection(settle: float = 20) -> Spec:
@@ -242,11 +293,12 @@ GATES = Spec(
     ],
 )
 
-#: What every agent's turn must pass. Each gate is named after its field of `Limits`.
+#: What every agent's turn must pass. Each gate but the first is named after a field of `Limits`.
 ADMISSION = Spec(
     "admission",
-    initial="max_depth",
+    initial="state_turns",
     states=[
+        State("state_turns", deadline=0, doc="Does this visit to the job's state have turns left?"),
         State("max_depth", deadline=0, doc="If agents made this job, is it nested too deep?"),
         State("spawned_turns", deadline=0, doc="Do the jobs that agents made have turns left?"),
         State("tree_turns", deadline=0, doc="Does the job's tree have turns left?"),
@@ -259,6 +311,7 @@ ADMISSION = Spec(
         State("daily_limit", outcome="cancelled", doc="Refused until the day has room."),
     ],
     edges=[
+        Edge("state_turns", "pass", "max_depth"),
         Edge("max_depth", "pass", "spawned_turns"),
         Edge("spawned_turns", "pass", "tree_turns"),
         Edge("tree_turns", "pass", "usd_per_job"),
@@ -268,7 +321,7 @@ ADMISSION = Spec(
         Edge("usd_per_day", "pass", "admitted"),
         *(
             Edge(gate, "stop", "over_budget")
-            for gate in ("max_depth", "spawned_turns", "tree_turns", "usd_per_job")
+            for gate in ("state_turns", "max_depth", "spawned_turns", "tree_turns", "usd_per_job")
         ),
         *(Edge(f"{what}_per_day", "stop", "daily_limit") for what in ("turns", "tokens", "usd")),
         Edge("*", "timeout", "over_budget"),

@@ -293,6 +293,12 @@ def _route(reg: Registry, job: Job, goal: str) -> tuple[str, ...]:
     # An edge whose limit is used up can be as short, and would record "limit" as the reason.
     if spec.step(at, "fail").state == goal:
         return ("fail",)
-    if route := spec.route(at, goal):
+    required = spec.table.required_events
+    if route := spec.route(at, goal, ("timeout", *required)):
         return route
+    for event in filter(required.__contains__, spec.route(at, goal) or ()):
+        raise InvalidTransition(
+            f'job {job.id}: it cannot become {goal} without "{event}", which its spec requires; '
+            "whoever has checked the work can `send` that"
+        )
     raise InvalidTransition(f"job {job.id}: no events lead from {job.state} to {goal}")

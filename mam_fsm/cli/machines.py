@@ -2,6 +2,7 @@
 
 import sys
 
+import attrs
 import click
 
 from mam_fsm.cli import options
@@ -11,15 +12,15 @@ from mam_fsm.errors import BadInput
 from mam_fsm.machine import Spec
 from mam_fsm.machine.diagrams import FORMATS
 from mam_fsm.machine.spec import diagram
-from mam_fsm.machine.verifier import Proof, Violation, verify
-from mam_fsm.text import abridged, bare, counted, duration, quoted
+from mam_fsm.machine.verifier import Proof, Violation, proofs_in_words, verify
+from mam_fsm.text import abridged, bare, counted, quoted
 
 _MOST_SHOWN = 50
 
 
 @click.command(
     "verify",
-    help=f"""Prove that every run of a spec ends.
+    help=f"""Prove how long a run of a spec can take, its turns, and its checks.
 
     {options.SPEC_HELP} The exit status is 0 if it is safe, 1 if it is not,
     and 2 if it cannot be read.
@@ -42,11 +43,19 @@ def verify_command(source: str, as_json: bool) -> None:
         say(f"{bare(spec.name)} is not safe: {counted(len(proof.violations), 'violation')}.")
         _say_findings(proof.violations, "")
     else:
-        seconds = f"{proof.worst_case:,.15g} s"
-        within = f"{duration(proof.worst_case)} ({seconds})" if proof.worst_case >= 60 else seconds
-        say(f"{bare(spec.name)} is safe: every run ends within {within}.")
+        ends, *others = proofs_in_words(spec)
+        seconds = f" ({proof.worst_case:,.15g} s)" if proof.worst_case >= 60 else ""
+        say(f"{bare(spec.name)} is safe: every run {ends}{seconds}.")
+        for phrase in others:
+            say(f"Every run {phrase}.")
+        if proof.worst_turns is None:
+            say("Its turns are not counted, since no state has `turns`.")
+        if not spec.requires:
+            say("It has no `requires`, so no check is proved.")
         if proof.worst_run is None:
-            say("That is an upper bound: there are too many positions to find the longest run.")
+            say("Each figure is an upper bound, and it may be that no run reaches it.")
+        elif spec.takeovers:
+            say("Longest run: its owner dies, and no other takes it before the deadline.")
         else:
             say(f"Longest run: {_events(proof.worst_run)}")
     if not as_json:
@@ -59,6 +68,8 @@ def _as_json(spec: Spec, proof: Proof) -> dict[str, object]:
         "name": spec.name,
         "ok": proof.ok,
         "worst_case": proof.worst_case,
+        "worst_turns": proof.worst_turns,
+        "requires": [attrs.asdict(require) for require in spec.requires],
         "exact": proof.exact,
         "worst_run": proof.worst_run,
         "violations": [*map(_record, proof.violations)],

@@ -106,7 +106,10 @@ def _complete_if_untouched(scope: Scope) -> None:
     if scope.get().version:
         return
     spec = scope.registry.spec(scope.id)
-    routes = (spec.route(spec.start(), s.name) for s in spec.states if s.outcome == "success")
+    avoid = ("timeout", *spec.table.required_events)  # an exit status is no check
+    routes = (
+        spec.route(spec.start(), s.name, avoid) for s in spec.states if s.outcome == "success"
+    )
     with suppress(InvalidTransition):
         for event in min(filter(None, routes), key=len, default=()):
             scope.send(event)

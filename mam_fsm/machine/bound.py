@@ -1,7 +1,8 @@
-"""How long a run of a safe spec can last: exactly, or as an upper bound if it has many positions.
+"""The most time and the most turns that a run of a safe spec can take.
 
-Any event may come at any time, so a run can take every path, and spend in each state whatever its
-clocks allow. Both searches work backwards from the ends. The time that a run has ahead of it
+Each is exact, or an upper bound if the spec has too many positions to look at. Any event may come
+at any time, so a run can take every path, and spend in each state whatever its clocks and its
+`turns` allow. The searches work backwards from the ends. The time that a run has ahead of it
 depends on how much is left on each clock that it is under, so that time is kept as a `Future`.
 """
 
@@ -30,6 +31,8 @@ class Positions(NamedTuple):
     states: list[str]
     #: The position after each event, in the order of the state's edges.
     moves: dict[int, list[int]]
+    #: The sets of positions that reach each other, each after all that it leads to.
+    backwards: list[list[int]]
 
 
 class _Move(NamedTuple):
@@ -94,7 +97,7 @@ def explore(table: Table) -> Positions | None:
                 positions.append(after)
         if len(positions) > MAX_POSITIONS:
             return None
-    return Positions([state for state, _ in positions], moves)
+    return Positions([state for state, _ in positions], moves, graph.components(moves)[::-1])
 
 
 class _Times:
@@ -139,6 +142,19 @@ class _Times:
         return float(Fraction(units, self.per_second))
 
 
+class _Turns(_Times):
+    """Turns, which add up along a run as time does. No clock limits them."""
+
+    def __init__(self, table: Table) -> None:
+        self.clocks = dict.fromkeys(table.states, ())
+        self.stay = {name: state.turns or 0 for name, state in table.states.items()}
+        #: What a run adds by having all of its takeovers in this state.
+        self.again = {
+            name: table.takeovers * turns if turns and table.allows_takeover(name) else 0
+            for name, turns in self.stay.items()
+        }
+
+
 def _shared(one: Clocks, other: Clocks) -> int:
     """Count the clocks that run through both. Groups nest, so those come first."""
     return sum(a == b for a, b in zip(one, other, strict=False))
@@ -157,18 +173,16 @@ class _Way(NamedTuple):
 _ENDED = (_Way((0,), 0, "", 0, None),)
 
 
-def longest_run(table: Table) -> tuple[float, tuple[str, ...]] | None:
-    """Return a longest run's seconds and events, or None if there are too many positions."""
-    if (positions := explore(table)) is None:
-        return None
-    times, (states, moves) = _Times(table), positions
+def longest_run(table: Table, positions: Positions) -> tuple[float, tuple[str, ...]]:
+    """Return a longest run's seconds and events."""
+    times, (states, moves, backwards) = _Times(table), positions
     # Among equals, `timeout` is the event that really comes at the deadline, so it is tried first.
     events = {
         state: sorted(enumerate(edges), key=lambda pair: pair[1] != "timeout")
         for state, edges in table.edges.items()
     }
     found: list[tuple[Clocks, Sequence[_Way]] | None] = [None] * len(states)
-    for members in reversed(graph.components(moves)):
+    for members in backwards:
         state = states[members[0]]
         clocks, stay = times.clocks[state], times.stay[state]
         if len(members) > 1 or members[0] in moves[members[0]]:
@@ -217,6 +231,25 @@ def _events(table: Table, positions: Positions, way: _Way) -> tuple[str, ...]:
         events.append(way.event)
         at, way = way.dst, way.then
     return tuple(events)
+
+
+def most_turns(table: Table, positions: Positions | None) -> int:
+    """Return the most turns that a run can start. Without positions, it is an upper bound."""
+    turns = _Turns(table)
+    if positions is None:
+        branches = graph.branches_of(table, lambda edge: True)
+        return _bounds(table, turns, branches)[table.initial] + max(turns.again.values())
+    # The turns from each position on: with no takeover, and with all of them in the best state.
+    plain, taken_over = [0] * len(positions.states), [0] * len(positions.states)
+    for members in positions.backwards:
+        # A safe spec has no turns on a cycle of positions, so any member stands for the others.
+        state = positions.states[members[0]]
+        onward = [dst for src in members for dst in positions.moves[src]]
+        without = turns.stay[state] + max((plain[dst] for dst in onward), default=0)
+        later = turns.stay[state] + max((taken_over[dst] for dst in onward), default=0)
+        for member in members:
+            plain[member], taken_over[member] = without, max(without + turns.again[state], later)
+    return taken_over[0]
 
 
 def upper_bound(table: Table) -> float:

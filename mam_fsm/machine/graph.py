@@ -3,7 +3,7 @@
 No search recurses, because a spec can be 10,000 states deep.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -122,10 +122,19 @@ def branches_of(table: Table, usable: Callable[[Edge], bool]) -> dict[str, list[
     return found
 
 
-def _cycles(table: Table, usable: Callable[[Edge], bool]) -> Iterator[Cycle]:
+def cycles_through(table: Table, marked: Collection[str]) -> Iterator[Cycle]:
+    """Yield the unlimited cycles that hold a marked state, each with a lap from such a state."""
+    cycles = _cycles(table, lambda edge: True, marked)
+    return (cycle for cycle in cycles if cycle.states[0] in marked)
+
+
+def _cycles(
+    table: Table, usable: Callable[[Edge], bool], first: Collection[str] = ()
+) -> Iterator[Cycle]:
     to_search = [without_spent_counts(table, branches_of(table, usable))]
     for branches in to_search:
         for states in components(arcs_of(branches)):
+            states.sort(key=lambda state: state not in first)
             members = set(states)
             inside = {s: [b for b in branches[s] if b.dst in members] for s in states}
             if not inside[states[0]]:
@@ -137,7 +146,8 @@ def _cycles(table: Table, usable: Callable[[Edge], bool]) -> Iterator[Cycle]:
             around = table.groups_around(states)
             clock = next((group for group in reversed(around) if group.deadline), None)
             timed = clock is not None or table.deadline is not None
-            yield Cycle(states, _lap(table, inside, depth=len(around)), timed, clock)
+            lap = _lap(table, inside, len(around), keeps_start=states[0] in first)
+            yield Cycle(states, lap, timed, clock)
 
 
 def without_spent_counts(
@@ -157,8 +167,13 @@ def arcs_of(branches: Mapping[str, list[Branch]]) -> dict[str, list[str]]:
     return {s: list(dict.fromkeys(b.dst for b in reversed(branches[s]))) for s in branches}
 
 
-def _lap(table: Table, branches: Mapping[str, list[Branch]], depth: int) -> list[Branch]:
-    """Return a shortest lap that leaves every group but the `depth` that hold all these states."""
+def _lap(
+    table: Table, branches: Mapping[str, list[Branch]], depth: int, *, keeps_start: bool
+) -> list[Branch]:
+    """Return a shortest lap that leaves every group but the `depth` that hold all these states.
+
+    With `keeps_start`, it starts at the first of the states.
+    """
     arcs = arcs_of(branches)
     start = next(iter(arcs))
     states = path(arcs, start, start)
@@ -167,6 +182,6 @@ def _lap(table: Table, branches: Mapping[str, list[Branch]], depth: int) -> list
         smaller = table.members[table.enclosing[start][depth].name]
         outside = next(state for state in reached(arcs, start) if state not in smaller)
         states = path(arcs, outside, outside)
-        if smaller.isdisjoint(states):
+        if keeps_start or smaller.isdisjoint(states):
             states = path(arcs, start, outside) + path(arcs, outside, start)[1:]
     return [next(b for b in branches[src] if b.dst == dst) for src, dst in pairwise(states)]

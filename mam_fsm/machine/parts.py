@@ -64,6 +64,9 @@ class State:
     An `outcome` ("success", "failure" or "cancelled") makes it terminal, with no clock.
     With `backoff=(first, most)`, the first stay times out after `first` seconds, and each later
     one after twice the last, up to `most`.
+
+    Agents get `turns` turns in one visit, and as many again after each takeover. If any state of
+    a spec has `turns`, the spec is *counted*, and its other states have none.
     """
 
     name: str = attrs.field(converter=plain)
@@ -72,6 +75,7 @@ class State:
     doc: str = attrs.field(default="", converter=plain)
     heartbeat: float | None = attrs.field(default=None, converter=plain_number)
     backoff: tuple[float, float] | None = attrs.field(default=None, converter=_pair)
+    turns: int | None = attrs.field(default=None, converter=plain_number)
 
 
 @attrs.frozen
@@ -104,6 +108,17 @@ class Edge:
     otherwise: str | None = attrs.field(default=None, converter=plain)
     budget: str | None = attrs.field(default=None, converter=plain)
     per: str | None = attrs.field(default=None, converter=plain)
+
+
+@attrs.frozen
+class Require:
+    """A check that no run can skip: each one that succeeds has taken `event`.
+
+    With `since`, a state or a group, it has taken the event after it last entered `since`.
+    """
+
+    event: str = attrs.field(converter=plain)
+    since: str | None = attrs.field(default=None, converter=plain)
 
 
 @attrs.frozen(weakref_slot=False)

@@ -12,7 +12,15 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from mam_fsm.machine import graph
-from mam_fsm.machine.parts import CounterKey, Edge, Position, as_counts, counter_of, targets
+from mam_fsm.machine.parts import (
+    CounterKey,
+    Edge,
+    Position,
+    Require,
+    as_counts,
+    counter_of,
+    targets,
+)
 from mam_fsm.machine.table import Table
 
 #: Past this many positions, a search goes on only to states that it has not reached yet.
@@ -28,6 +36,8 @@ class _Arrival(NamedTuple):
     event: str
     state: str
     counts: _Counts
+    #: Whether the route so far meets the requirement that it is to skip.
+    is_met: bool = False
 
 
 class Routes:
@@ -46,35 +56,40 @@ class Routes:
         arcs = {s: [t for e in edges for t in targets(e)] for s, edges in self._edges.items()}
         self._component = {s: n for n, part in enumerate(graph.components(arcs)) for s in part}
 
-    def to(self, goal: str) -> tuple[str, ...] | None:
-        """Return the events that lead to a state, or None."""
+    def to(self, goal: str, skipping: Require | None = None) -> tuple[str, ...] | None:
+        """Return the events that lead to a state, or None. They do not meet `skipping`."""
         counted: set[CounterKey] = set()
-        while (route := self._search(goal, counted)) is not None:
+        while (route := self._search(goal, skipping, counted)) is not None:
             if not (wrong := self._wrong_branches(route)):
                 return tuple(arrival.event for arrival in route)
             counted |= wrong
         return None
 
-    def _search(self, goal: str, counted: Collection[CounterKey]) -> list[_Arrival] | None:
+    def _search(
+        self, goal: str, skipping: Require | None, counted: Collection[CounterKey]
+    ) -> list[_Arrival] | None:
         """Look at each position once, nearest first, until the goal (Dijkstra's algorithm)."""
         order = itertools.count()
         start = frozenset((key, count) for key, count in self._used.items() if key in counted)
         heap = [(0, next(order), _Arrival(None, "", self._origin, start))]
-        positions: set[tuple[str, _Counts]] = set()
-        states: set[str] = set()
+        positions: set[tuple[tuple[str, bool], _Counts]] = set()
+        places: set[tuple[str, bool]] = set()
         while heap:
             distance, _, at = heapq.heappop(heap)
-            if at.state == goal:
+            if (place := (at.state, at.is_met)) == (goal, False):
                 return _route_to(at)
-            if at.state in states and (
-                (at.state, at.counts) in positions or len(positions) >= MAX_SEARCHED
+            if place in places and (
+                (place, at.counts) in positions or len(positions) >= MAX_SEARCHED
             ):
                 continue
-            positions.add((at.state, at.counts))
-            states.add(at.state)
+            positions.add((place, at.counts))
+            places.add(place)
             for edge in self._edges[at.state]:
                 for earliest, dst, counts in self._branches(at, edge, counted):
-                    after = _Arrival(at, edge.event, dst, self._kept(counts, at.state, dst))
+                    is_met = skipping is not None and self._table.is_met_after(
+                        skipping, at.is_met, at.state, edge.event, dst
+                    )
+                    after = _Arrival(at, edge.event, dst, self._kept(counts, at.state, dst), is_met)
                     heapq.heappush(heap, (max(distance, earliest) + 1, next(order), after))
         return None
 

@@ -11,6 +11,7 @@ from mam_fsm.machine.parts import (
     Edge,
     Group,
     Position,
+    Require,
     State,
     Used,
     as_counts,
@@ -26,11 +27,17 @@ from mam_fsm.text import abridged, bare, parse_duration, quoted, suggestion
 if TYPE_CHECKING:
     from transitions import Machine
 
-_Part = State | Group | Edge
+_Part = State | Group | Edge | Require
 
 _CACHED_STEPS = 4096
 _REQUIRED_KEYS = ("name", "initial", "states", "edges")
-_KEYS = (*_REQUIRED_KEYS, "deadline", "groups", "takeovers")
+_KEYS = (*_REQUIRED_KEYS, "deadline", "groups", "takeovers", "requires")
+_PART_LISTS: Mapping[str, type[_Part]] = {
+    "states": State,
+    "edges": Edge,
+    "groups": Group,
+    "requires": Require,
+}
 _DURATION_KEYS = ("deadline", "heartbeat", "backoff")
 
 
@@ -46,13 +53,18 @@ def _group_list(groups: Iterable[Group]) -> tuple[Group, ...]:
     return listed(groups, "a spec's groups")
 
 
+def _require_list(requires: Iterable[Require]) -> tuple[Require, ...]:
+    return listed(requires, "a spec's requires")
+
+
 @attrs.frozen(cache_hash=True)
 class Spec:
     """A machine called `name`: its `states`, the `edges` between them, and the `initial` state.
 
     With a `deadline`, a job is sent `fail` that many seconds after its creation. `groups` name
     sets of states, which can share edges and a clock. A job survives `takeovers` deaths of its
-    owner, in states that have no `owner_lost` edge. Raises `SpecError` if it is malformed.
+    owner, in states that have no `owner_lost` edge. `requires` are the events that every
+    successful run must have taken. Raises `SpecError` if it is malformed.
     """
 
     name: str = attrs.field(converter=plain)
@@ -62,6 +74,7 @@ class Spec:
     deadline: float | None = attrs.field(default=None, converter=plain_number)
     groups: tuple[Group, ...] = attrs.field(default=(), converter=_group_list)
     takeovers: int = attrs.field(default=0, converter=plain_number)
+    requires: tuple[Require, ...] = attrs.field(default=(), converter=_require_list)
     #: The same parts, checked and indexed. For the library's own use.
     table: Table = attrs.field(init=False, eq=False, repr=False)
     _steps: dict[tuple[str, Used, str], Position] = attrs.field(
@@ -75,15 +88,7 @@ class Spec:
         return Spec, self._arguments()
 
     def _arguments(self) -> tuple[Any, ...]:
-        return (
-            self.name,
-            self.initial,
-            self.states,
-            self.edges,
-            self.deadline,
-            self.groups,
-            self.takeovers,
-        )
+        return tuple(getattr(self, field.name) for field in attrs.fields(Spec) if field.init)
 
     def state(self, name: str) -> State:
         """Return the state called `name`, or raise `SpecError`."""
@@ -178,6 +183,7 @@ class Spec:
             "states": [_part_to_dict(state) for state in self.states],
             "groups": [_part_to_dict(group) for group in self.groups] or None,
             "edges": [_part_to_dict(edge) for edge in self.edges],
+            "requires": [_part_to_dict(require) for require in self.requires] or None,
         }
         return {key: value for key, value in fields.items() if value is not None}
 
@@ -185,7 +191,7 @@ class Spec:
     def from_dict(cls, value: Mapping[str, Any]) -> "Spec":
         """Read `value`, as from `to_dict`. A time may be text, as "15m". Unknown keys raise."""
         fields = _read_fields(value, "a spec", _KEYS, _REQUIRED_KEYS)
-        for key, kind in (("states", State), ("edges", Edge), ("groups", Group)):
+        for key, kind in _PART_LISTS.items():
             fields[key] = _read_parts(kind, fields.get(key, ()), key)
         return cls(**fields)
 

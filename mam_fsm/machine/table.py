@@ -16,6 +16,7 @@ from mam_fsm.machine.parts import (
     Edge,
     Group,
     Position,
+    Require,
     State,
     Used,
     as_counts,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 MAX_STATES = 10_000
 MAX_NESTING = 32
 MAX_LIMIT = 10_000
+MAX_REQUIRES = 100
 
 #: The groups around each state and each group, outermost first.
 Enclosing = Mapping[str, tuple[Group, ...]]
@@ -60,10 +62,11 @@ class Table:
         deadline: float | None,
         groups: tuple[Group, ...],
         takeovers: int,
+        requires: tuple[Require, ...],
     ) -> None:
         _check_name(name, "a spec's name")
         self.name, self.initial, self.deadline = name, initial, deadline
-        self.written_edges = edges
+        self.written_edges, self.requires = edges, requires
         with _naming("spec", name):
             _check_clock("deadline", deadline)
             self.takeovers = check_count("takeovers", takeovers, most=MAX_LIMIT, error=SpecError)
@@ -79,6 +82,9 @@ class Table:
             self.enclosing = _index_nesting(self.groups, self.states)
             #: Each state's edges by event, with those that it has from a group or from `*`.
             self.edges = _index_edges(edges, self.states, self.groups, self.enclosing)
+            _check_requires(requires, edges, [*self.states, *self.groups])
+        self.required_events = frozenset(require.event for require in requires)
+        self.is_counted = any(state.turns is not None for state in states)
         self.start = Position(initial, self.states[initial].outcome, ())
 
     @cached_property
@@ -116,6 +122,13 @@ class Table:
     def allows_takeover(self, state: str) -> bool:
         """Say whether a dead owner can leave a job in this live state, for the next owner."""
         return bool(self.takeovers) and "owner_lost" not in self.edges[state]
+
+    def is_met_after(self, require: Require, was_met: bool, src: str, event: str, dst: str) -> bool:
+        """Say whether a run meets a requirement after a step. Entering `since` clears it."""
+        inside = self.members.get(require.since or "", ())
+        if dst == require.since or (dst in inside and src not in inside):
+            return False
+        return was_met or event == require.event
 
     def timed_groups(self, state: str) -> tuple[Group, ...]:
         """Return the groups with a clock that hold a state, outermost first."""
@@ -256,9 +269,11 @@ def _check_state(state: State) -> None:
     _check_clock("heartbeat", state.heartbeat)
     if state.backoff is not None:
         _check_backoff(state.backoff)
-    for clock in ("deadline", "heartbeat", "backoff"):
-        if state.outcome is not None and getattr(state, clock) is not None:
-            raise SpecError(f"a terminal state is never left; remove its {clock} or its outcome")
+    if state.turns is not None:
+        check_count("turns", state.turns, most=MAX_LIMIT, error=SpecError)
+    for key in ("deadline", "heartbeat", "backoff", "turns"):
+        if state.outcome is not None and getattr(state, key) is not None:
+            raise SpecError(f"a terminal state is never left; remove its {key} or its outcome")
 
 
 def _check_backoff(backoff: object) -> None:
@@ -410,3 +425,19 @@ def _check_budget(edge: Edge, budgets: dict[str, Edge]) -> None:
                 f"{key}={quoted(getattr(first, key))} on {quoted(first.event)} from "
                 f"{quoted(first.src)}; make them agree"
             )
+
+
+def _check_requires(
+    requires: tuple[Require, ...], edges: tuple[Edge, ...], places: Collection[str]
+) -> None:
+    if len(requires) > MAX_REQUIRES:
+        raise SpecError(f"it can have {MAX_REQUIRES} requirements at most, not {len(requires):,}")
+    events = list(dict.fromkeys(edge.event for edge in edges))
+    for require in requires:
+        if not isinstance(require, Require):
+            raise SpecError(f"each of its requires must be a Require(...), not {quoted(require)}")
+        with _naming("the requirement", require.event):
+            if require.event not in events:
+                raise SpecError(f"no edge has that event; {suggestion(require.event, events)}")
+            if require.since is not None and require.since not in places:
+                raise not_a_state(require.since, places, "since")

@@ -13,7 +13,7 @@ import math
 from typing import Any
 
 from mam_fsm.errors import JobOwned
-from mam_fsm.machine import clocks
+from mam_fsm.machine import Spec, clocks
 from mam_fsm.registry import inputs, receipts, rows, rules, stored_specs
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry.job import Entry
@@ -247,3 +247,14 @@ def add_data(tx: Tx, row: Row, owner: str, version: int, data: dict[str, Any]) -
     """Merge into a job's data with no step, if the job still has this owner and version."""
     rules.check_held(row, "add to its data", owner, version)
     return rows.update(tx, row, row._replace(data=inputs.merge_data(read_data(row), data)))
+
+
+def is_unbegun(row: Row) -> bool:
+    """Say whether a live job has neither left its first state nor had a turn."""
+    return not (row.outcome or row.visit_version or row.visit_turns)
+
+
+def replace_spec(tx: Tx, row: Row, owner: str, spec: Spec) -> None:
+    """Give an unbegun job another spec, which must start in the same state with the same clocks."""
+    if row.owner == owner and is_unbegun(row):
+        rows.update(tx, row, row._replace(spec=stored_specs.save(tx, spec)))

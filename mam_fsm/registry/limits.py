@@ -10,7 +10,7 @@ from mam_fsm import inside
 from mam_fsm.errors import AgentError, BadInput, RegistryError
 from mam_fsm.machine.gates import Budget, Use, not_before, sliding_window, stop_if_spent, walk
 from mam_fsm.numbers import check_count, check_number
-from mam_fsm.registry import log, rows
+from mam_fsm.registry import log, rows, stored_specs
 from mam_fsm.registry.rows import Row, as_job
 from mam_fsm.registry.store import Tx
 from mam_fsm.specs import ADMISSION
@@ -101,13 +101,14 @@ def admit(tx: Tx, row: Row, agent: str, reported: Collection[str]) -> None:
     if problem := why_uncounted(limits, agent, reported):
         log.add(tx, row, "refusal", problem, {"reason": "over_budget", "gate": "turns_per_day"})
         raise AgentError("over_budget", f"its turn was refused: {problem}")
-    budgets = {b.name: b for b in (*_of_the_tree(tx, limits, row), *_daily(tx, limits, totals))}
+    found = (*_of_the_visit(tx, row), *_of_the_tree(tx, limits, row), *_daily(tx, limits, totals))
+    budgets = {budget.name: budget for budget in found}
     path, stop = walk(ADMISSION, lambda gate: stop_if_spent(filter(None, [budgets.get(gate)])))
     if stop:
         log.add(tx, row, "refusal", stop.detail, {"reason": path[-1], "gate": path[-2]})
         raise AgentError(path[-1], f"its turn was refused: {stop.detail}", stop.retry_in(tx.now))
     _add_to_totals(tx, totals._replace(turns=totals.turns + 1))
-    _add_to_job(tx, row, Usage(), unreported_turns=1)
+    _add_to_job(tx, row, Usage(), unreported_turns=1, started_turns=1)
     _add_to_tree(tx, row, turns=1)
 
 
@@ -123,12 +124,15 @@ def spend(tx: Tx, row: Row, usage: Usage, reported_turns: int = 0) -> Row:
     return _add_to_job(tx, row, usage, -reported_turns)
 
 
-def _add_to_job(tx: Tx, row: Row, usage: Usage, unreported_turns: int) -> Row:
+def _add_to_job(
+    tx: Tx, row: Row, usage: Usage, unreported_turns: int, started_turns: int = 0
+) -> Row:
     as_job(row)  # raises for a damaged job
     stored = orjson.loads(row.usage or "{}")
     unreported_turns += stored.pop("unreported_turns", 0)
     total = attrs.asdict(Usage(**stored) + usage) | {"unreported_turns": unreported_turns}
-    return rows.update(tx, row, row._replace(usage=orjson.dumps(total).decode()))
+    turns = row.visit_turns + started_turns
+    return rows.update(tx, row, row._replace(usage=orjson.dumps(total).decode(), visit_turns=turns))
 
 
 def limits_money(tx: Tx) -> bool:
@@ -173,6 +177,13 @@ def _add_to_tree(tx: Tx, row: Row, turns: int = 0, usd: float = 0) -> None:
         "usd = trees.usd + excluded.usd",
         (row.root or row.seq, turns, turns if row.depth else 0, usd),
     )
+
+
+def _of_the_visit(tx: Tx, row: Row) -> list[Budget]:
+    spec = stored_specs.load(tx, row)
+    what = f'this visit to "{row.state}" has had {_WORDING["turns"](row.visit_turns)}'
+    budget = Budget("state_turns", row.visit_turns, spec.state(row.state).turns or 0, what)
+    return [budget] if spec.table.is_counted else []
 
 
 def _of_the_tree(tx: Tx, limits: Limits, row: Row) -> list[Budget]:

@@ -68,6 +68,8 @@ class Row(NamedTuple):
     visits: str | None = None
     #: The job's version when it entered its state. A takeover does not change this.
     visit_version: int = 0
+    #: The turns admitted since then, or since its last takeover.
+    visit_turns: int = 0
     #: How many deaths of its owner it has survived by its spec's `takeovers`.
     takeovers: int = 0
     #: For each state whose handler was cut short, the version from which its answers are reused.

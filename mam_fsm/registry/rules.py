@@ -144,6 +144,7 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
         data=data,
         visits=orjson.dumps(visits).decode(),
         visit_version=row.version + 1,
+        visit_turns=0,
         resumable=resumable,
     )
 
@@ -167,6 +168,7 @@ def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:
         lease_until=None,
         reason=message.reason,
         detail=message.detail,
+        visit_turns=0,
         takeovers=row.takeovers + 1,
         resumable=_resumable(row, message),
     )
@@ -231,7 +233,8 @@ def _checked_move(row: Row, spec: Spec, message: Message) -> _Move:
     except (SpecError, ValueError, TypeError) as error:
         raise damaged(row.id, error) from error
     cannot = f'job {row.id}: cannot "{message.event}"'
-    if message.from_its_agent and (move.outcome == "success" or move.event in APPROVALS):
+    is_check = move.event in APPROVALS or move.event in spec.table.required_events
+    if message.from_its_agent and (move.outcome == "success" or is_check):
         raise InvalidTransition(
             f'{cannot} from inside its own agent\'s turn; report "done" and let the turn end'
         )
@@ -241,10 +244,13 @@ def _checked_move(row: Row, spec: Spec, message: Message) -> _Move:
 
 
 def fault_event(spec: Spec, state: str, reason: str) -> str:
-    """A fault takes the edge of its own name, else `fault`, else `fail`; never one to a success."""
+    """A fault takes the edge of its own name, else `fault`, else `fail`.
+
+    It never takes one that leads to a success, or that the spec requires.
+    """
     is_covered = reason not in ("timeout", "owner_lost")
     for event in (reason, "fault") if is_covered else (reason,):
-        edge = spec.table.edges[state].get(event)
+        edge = None if event in spec.table.required_events else spec.table.edges[state].get(event)
         if edge and all(spec.state(dst).outcome != "success" for dst in targets(edge)):
             return event
     return "fail"
@@ -252,10 +258,9 @@ def fault_event(spec: Spec, state: str, reason: str) -> str:
 
 def owner_lost(row: Row, spec: Spec) -> Message:
     """Return the step for a dead owner. Its event is `fail` if the table cannot survive that."""
-    event = fault_event(spec, row.state, "owner_lost")
-    is_takeover = event == "fail" and row.takeovers < spec.takeovers
+    is_takeover = spec.table.allows_takeover(row.state) and row.takeovers < spec.takeovers
     return Message(
-        "owner_lost" if is_takeover else event,
+        "owner_lost" if is_takeover else fault_event(spec, row.state, "owner_lost"),
         "owner_lost",
         f"its owner went away while it was {row.state}",
         own_reason=True,

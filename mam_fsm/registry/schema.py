@@ -22,7 +22,6 @@ _TABLES: Tables = {
     # Each spec as JSON, stored once however many jobs have it.
     "specs": ["CREATE TABLE specs (digest TEXT PRIMARY KEY, body TEXT NOT NULL)"],
     # Each job as it is now. `Row` says what the columns mean, but for these:
-    #   visit_turns    the turns admitted since that visit began, or was last taken over
     #   deferred       JSON: the events that are kept for a later state
     "jobs": [
         """CREATE TABLE jobs (
