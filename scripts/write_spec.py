@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from mam_fsm import Spec, diagram, verify
-from mam_fsm.machine.diagrams import caption
-from mam_fsm.specs import BUILT_IN
+from mam_fsm.machine.picture import details
+from mam_fsm.specs import BUILT_IN, LIFECYCLES, narrowed
 from mam_fsm.text import duration
 
 PAGE = Path(__file__).parent.parent / "docs" / "spec.md"
@@ -34,15 +34,19 @@ def bound(spec: Spec) -> str:
 
 
 def meanings(spec: Spec) -> str:
-    rows = [f"| `{s.name}` | {caption(spec.table, s)} | {s.doc} |" for s in spec.states]
-    return "\n".join(["| State | Deadline or outcome | Meaning |", "|---|---|---|", *rows])
+    rows = [f"| `{s.name}` | {', '.join(details(spec.table, s))} | {s.doc} |" for s in spec.states]
+    return "\n".join(["| State | Clocks or outcome | Meaning |", "|---|---|---|", *rows])
 
 
 def section(name: str, spec: Spec) -> str:
-    return (
+    text = (
         f"## {name}\n\n{bound(spec)}\n\n```mermaid\n{diagram(spec)}```\n\n"
         f"{diagram(spec, 'markdown')}\n{meanings(spec)}\n"
     )
+    if name in LIFECYCLES:
+        counted = diagram(narrowed(spec, reviewers=1, checked=True))
+        text += f"\nWith `reviewers=1, checked=True`:\n\n```mermaid\n{counted}```\n"
+    return text
 
 
 def page() -> str:

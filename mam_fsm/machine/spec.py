@@ -227,7 +227,7 @@ class Spec:
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         from mam_fsm.machine.diagrams import for_notebook
 
-        return for_notebook(self.table)
+        return for_notebook(self)
 
 
 def diagram(spec: Spec, format: str = "mermaid", *, path: Iterable[str] = ()) -> str:
@@ -244,7 +244,7 @@ def diagram(spec: Spec, format: str = "mermaid", *, path: Iterable[str] = ()) ->
         after = spec.step(at, event)
         run.append((at.state, event, spec.exhausted(at, event), after.state))
         at = after
-    return draw(spec.table, format, run)
+    return draw(spec, format, run)
 
 
 def _part_to_dict(part: _Part) -> dict[str, Any]:

@@ -1,9 +1,11 @@
-"""Other systems' lifecycles. Each bound is worked out by hand from what their manuals say."""
+"""The example lifecycles. Each bound is worked out apart from `verify`."""
 
 import runpy
 from pathlib import Path
 
-from mam_fsm import diagram, verify
+import attrs
+
+from mam_fsm import Edge, diagram, verify
 
 FOLDER = Path(__file__).parents[2] / "examples" / "machines"
 
@@ -38,11 +40,21 @@ def test_each_retrier_of_a_step_functions_task_has_its_own_count():
     assert [(warning.rule, warning.state) for warning in proof.warnings] == [("dead_end", "Refund")]
 
 
+def test_a_pull_request_pays_for_each_rework_and_cannot_skip_a_check():
+    spec = load("pull_request", "pull_request")()
+    proof = verify(spec)
+    # The plan, 1 + 3 + 2 codings, 2 rebases, 1 + 2 + 2 reviews by two, and 2 takeovers of a review.
+    assert (proof.worst_turns, proof.warnings) == (1 + 6 + 2 + 5 * 2 + 2 * 2, ())
+    hasty = attrs.evolve(spec, edges=[*spec.edges, Edge("pushing", "trivial", "merging")])
+    assert {violation.rule for violation in verify(hasty).violations} == {"skipped_check"}
+
+
 def test_the_page_has_todays_diagrams():
     page = (FOLDER / "README.md").read_text("utf-8")
     specs = {
         "temporal_activity": "ACTIVITY",
         "airflow_task": "TASK",
         "step_functions_task": "WORKFLOW",
+        "pull_request": "PULL_REQUEST",
     }
     assert all(diagram(load(name, spec)) in page for name, spec in specs.items())

@@ -189,4 +189,4 @@ def test_a_member_of_a_string_enum_finds_its_state_and_a_shared_edge_is_drawn_on
         Machine(states=names, transitions=steps, initial=names.A), outcomes
     )
     assert spec.step(spec.start(), "go").state == spec.state(names.DONE).name
-    assert diagram(spec).count(": fail") == 1
+    assert diagram(spec).count("fail →") == 1
