@@ -51,7 +51,7 @@ def delegate(
         reviewers: Agents that must all approve.
         validate: A command's words, or a list of commands, that must pass before any review.
         validate_cwd: Where those run; by default in the worker's folder.
-        spec: The job's table; by default `job_lifecycle()`.
+        spec: The job's table; by default `job_lifecycle()`. A built-in one is narrowed to the team.
         id: The job's name. As in `run`, a stored job goes on or is returned, if it has this task.
         data: JSON to keep with a new job.
         max_rounds: How many tries the worker has, if no spec is given; by default 3.
@@ -110,10 +110,10 @@ def prepare_delegation(
     own = as_actions({} if handlers is None else handlers, spec, reg, aio_reg)
     repository = worktrees.Repository.for_team(team) if worktree else None
 
-    def program_for(its_spec: Spec, start: str | None = None) -> Program:
-        if written_for:
-            check_fit(written_for, its_spec)
+    def program_for(its_spec: Spec, start: str | None = None) -> Delegation:
         program = Delegation(its_spec, team, task, own, start)
+        if written_for:
+            check_fit(program.narrowed(written_for), its_spec)
         return worktrees.in_worktree(program, repository) if repository else program
 
     def started(row: Row) -> None:
@@ -123,9 +123,13 @@ def prepare_delegation(
     if isinstance(target, Scope):
         row = target.ownership.refresh()
         program = program_for(spec, None if row.outcome else row.state)
+        if problem := program.why_too_few_turns(program.narrowed(spec)):
+            raise SpecError(f"job {row.id}: {problem}")
         started(row)
         return partial(_run_in_scope, target, program)
-    program_for(spec)  # called only to raise: a missing event says more than the verifier would
+    program = program_for(spec)  # a missing event says more than the verifier would
+    if problem := program.why_too_few_turns(spec := program.narrowed(spec)):
+        raise SpecError(f"cannot delegate this task: {problem}")
     new = NewJob.of(spec, id, briefs.with_task(data, task, worktree), parent, needs)
     new = new.made_here(target.location)
     return partial(run_to_end, target.core, new, program_for, on_start=started)

@@ -1,21 +1,27 @@
 """Fitting the standard handlers to a job: which states each has, and what is stored beside them."""
 
+import logging
 from collections.abc import Collection, Mapping
 from functools import partial
 
+from mam_fsm import specs
 from mam_fsm.delegation import briefs
 from mam_fsm.delegation.standard import StandardHandlers
 from mam_fsm.delegation.team import Team
 from mam_fsm.errors import AgentError, BadInput, SpecError
 from mam_fsm.machine import Spec
-from mam_fsm.registry import changes, creating, log, turns
+from mam_fsm.machine.verifier import proofs_in_words
+from mam_fsm.registry import changes, creating, log, stored_specs, turns
 from mam_fsm.registry.core import Core
+from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.running.handlers import Action, Program
 from mam_fsm.running.runtime import Runtime
 from mam_fsm.running.visit import AsyncVisit, Visit
 from mam_fsm.running.visit_state import VisitState
-from mam_fsm.text import fit, one_line
+from mam_fsm.text import counted, fit, one_line
+
+logger = logging.getLogger("mam_fsm")
 
 #: How long a job is paused at a usage limit that tells no time, if its table has no backoff.
 _UNTOLD_RESET = 900
@@ -57,6 +63,7 @@ class Delegation(Program):
 
         self.handlers = StandardHandlers(team, task, finish)
         self.gives_worktree = False
+        self._is_counted = not own
         states = frozenset(self._working | self._reviewing) - own.keys()
         standard = {
             **dict.fromkeys(having("continue") & after("owner_lost"), Action(_go_on)),
@@ -65,13 +72,55 @@ class Delegation(Program):
         }
         super().__init__(spec, {**standard, **own})
 
+    def narrowed(self, spec: Spec, *, is_retry: bool = False) -> Spec:
+        """Fit a built-in lifecycle to the team. The turns that its maker gave it stay."""
+        if not specs.is_lifecycle(spec):
+            return spec
+        counts = self._is_counted and (is_retry or not spec.table.is_counted)
+        reviewers = len(self.handlers.team.reviewers) if counts else None
+        return specs.narrowed(spec, reviewers, self.handlers.finish == "review")
+
+    def _spec_for(self, row: Row) -> Spec:
+        if not changes.is_unbegun(row):
+            return self.spec
+        return self.narrowed(self.spec, is_retry=row.retry_of is not None)
+
+    async def on_owned(self, runtime: Runtime, ownership: Ownership) -> None:
+        if changes.is_unbegun(ownership.row):
+            await runtime.call(partial(self._narrow_stored_spec, ownership))
+
+    def _narrow_stored_spec(self, ownership: Ownership) -> None:
+        core, row = ownership.core, ownership.row
+        if (spec := stored_specs.admit(self._spec_for(row))) != core.spec(row):
+            core.change(row.id, changes.replace_spec, ownership.token, spec)
+            row = ownership.refresh()
+        self.spec = core.spec(row)
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("job %s %s", row.id, "; ".join(proofs_in_words(self.spec)))
+
+    def why_too_few_turns(self, spec: Spec) -> str | None:
+        """Say which state of a counted spec would refuse a reviewer, once the work is paid for."""
+        reviewers = len(self.handlers.team.reviewers)
+        for state in self._reviewing if spec.table.is_counted else ():
+            if (turns := spec.state(state).turns or 0) < reviewers:
+                return (
+                    f"its table has {counted(turns, 'turn')} in {state}, which is too few for "
+                    f"{counted(reviewers, 'reviewer')}"
+                )
+        return None
+
+    def why_not(self, row: Row) -> str | None:
+        """Say why this team must not run a stored job."""
+        too_few = None if row.outcome else self.why_too_few_turns(self._spec_for(row))
+        return too_few or briefs.why_not_to_start(row, self.gives_worktree)
+
     def check_stored(self, row: Row) -> None:
         task = self.handlers.task
         # A live job with no task, such as a governor's spawn, gets this one when work begins.
         stored = read_data(row).get("task", None if row.outcome else task)
         if not isinstance(stored, str) or stored.strip() != task.strip():
             raise creating.is_another(row, f"its task is {one_line(repr(stored), 80)}")
-        if problem := briefs.why_not_to_start(row, self.gives_worktree):
+        if problem := self.why_not(row):
             raise BadInput(f"job {row.id}: {problem}")
 
     def obstacle(self, core: Core, row: Row) -> str | None:
@@ -129,6 +178,11 @@ def _check_runnable(
     if has_checks and finish in edges[state] and (review := edges[state][finish].dst) not in own:
         needed += [(review, "approve"), (review, "revise")]
     for state, event in needed:
+        if event == "complete" and event not in edges[state] and "review" in edges[state]:
+            raise SpecError(
+                f'spec "{spec.name}" has no "complete" in {state}, so it cannot succeed unchecked; '
+                "give a validator or a reviewer"
+            )
         if event not in edges[state]:
             raise SpecError(
                 f'spec "{spec.name}" has no "{event}" in {state}, so delegate cannot run it; '

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import cast
 
 import attrs
 
@@ -175,8 +176,11 @@ class Crew:
         """Return a program with no task, which only tells the states that have a handler."""
         try:
             program = Delegation(spec, self._any_team, "", {})
-        except SpecError:
+        except SpecError as error:
+            if spec.name in self._specs:
+                self._tell_once(f"leaving jobs alone, since {error}")
             return None
+        program.gives_worktree = self._repository is not None
         if spec.name in self._specs:
             return program
         logger.warning("leaving jobs of the spec %s alone; to take them, add --spec", spec.name)
@@ -230,7 +234,7 @@ class Crew:
     def _why_not_ours(self, row: Row) -> str | None:
         if briefs.task_in(read_data(row)) is None:
             return 'leaving jobs with no "task" in their data alone'
-        problem = briefs.why_not_to_start(row, self._repository is not None)
+        problem = cast(Delegation, self._queue.program_for(self.core.spec(row))).why_not(row)
         return problem and f"leaving job {row.id} alone: {problem}"
 
     def _try(self, ownership: Ownership, row: Row, check: bool) -> Program | None:

@@ -15,6 +15,7 @@ from mam_fsm.errors import BadInput, SpecError
 from mam_fsm.machine import Spec
 from mam_fsm.registry import Registry
 from mam_fsm.registry.core import Core
+from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import Row
 from mam_fsm.running.runtime import Runtime, is_coroutine_function, not_awaited
 from mam_fsm.running.visit import WAIT, AsyncVisit, Visit, Waiting
@@ -60,6 +61,9 @@ class Program:
 
     def check_stored(self, row: Row) -> None:
         """Raise if the stored job that has the caller's id is not the job that the caller means."""
+
+    async def on_owned(self, runtime: Runtime, ownership: Ownership) -> None:
+        """Called each time that the job has been taken, before any handler."""
 
     def obstacle(self, core: Core, row: Row) -> str | None:
         """Say why this program cannot take the unowned job now. The words follow the job's id."""

@@ -57,6 +57,7 @@ class Runner:
     async def run(self, runtime: Runtime) -> None:
         """Return once the job has ended, or is no longer ours."""
         ownership, program = self.ownership, self.program
+        await program.on_owned(runtime, ownership)
         while True:
             row = ownership.row if self._is_current else await runtime.call(ownership.refresh)
             self._is_current = False

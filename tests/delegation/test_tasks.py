@@ -79,7 +79,13 @@ def test_prune_keeps_the_objections_of_a_retry_that_never_started(timed, clock):
     timed.cancel(timed.retry("j").id)
     timed.prune(50)
     again = timed.retry("j-r1")
-    delegate(timed, "T", worker=lambda turn: prompts.append(turn.prompt) or done(turn), id=again.id)
+    delegate(
+        timed,
+        "T",
+        worker=lambda turn: prompts.append(turn.prompt) or done(turn),
+        reviewers=[lambda turn: Report("approve")],
+        id=again.id,
+    )
     assert "Add a test." in prompts[0]
 
 
