@@ -12,19 +12,24 @@ from tests.formats.snapshot import restore
 
 _VERIFY = """
 import sys, mam_fsm, tests.machine.samples as samples
-assert mam_fsm.verify(samples.nested(int(sys.argv[1]))).ok
+size, kind = int(sys.argv[1]), sys.argv[2]
+is_safe = kind != "unsafe, with traces"
+spec = samples.nested(size) if kind == "groups" else samples.audited(size, is_safe=is_safe)
+proof = mam_fsm.verify(spec)
+assert proof.ok == is_safe
+assert all(found.trace is not None for found in (*proof.violations, *proof.warnings))
 """
 
 
 def verifying(lab):
-    """`verify` on three levels of groups, as a whole process"""
+    """`verify` on three levels of groups, then with turns, takeovers and 5 requirements"""
     python = lab.start("programs.Python")
-    for size, limit in ((1, 1), (lab.size(10, 1), 5)):
-        _, seconds, peak = python.call("measure", "-c", _VERIFY, str(size))
-        lab.judge(
-            f"{200 * size:,} states, {20 * size} limited edges", seconds, "under", limit, " s"
-        )
-    lab.judge("its peak memory", peak, "under", 300, " MB")
+    for kind in ("groups", "three proofs", "unsafe, with traces"):
+        for size, limit in ((1, 1), (lab.size(10, 1), 5)):
+            _, seconds, peak = python.call("measure", "-c", _VERIFY, str(size), kind)
+            what = f"{kind}: {200 * size:,} states, {20 * size} limited edges"
+            lab.judge(what, seconds, "under", limit, " s")
+        lab.judge(f"{kind}: the peak memory", peak, "under", 300, " MB")
 
 
 def families(lab):

@@ -1,7 +1,8 @@
 """The rules that a safe spec keeps, and the warnings. Each says what to change."""
 
-import difflib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 from mam_fsm.machine import graph
@@ -144,7 +145,7 @@ def _unbounded_turns(table: Table) -> Iterator[Finding]:
     for cycle in graph.cycles_through(table, paying) if paying else ():
         if cycle.timed:
             state, events = cycle.states[0], tuple(branch.edge.event for branch in cycle.lap)
-            words = f"can pay for turns in {STATE} until a clock runs out: "
+            words = f"has no bound on its turns, since only a clock ends a loop through {STATE}: "
             yield Finding(
                 "unbounded_turns", state, state, words + _lap_and_remedy(cycle.lap), events
             )
@@ -189,11 +190,11 @@ def _skipped_check(table: Table, require: Require) -> Iterator[Finding]:
             while place != start:
                 steps.append((before[place][1], place[0]))
                 place = before[place][0]
-            since = "" if require.since is None else f" since it entered {quoted(require.since)}"
+            since = f" since it last entered {quoted(require.since)}" if require.since else ""
             words = (
-                f"can reach {STATE} with no {quoted(require.event)}{since}: "
+                f"can succeed in {STATE} with no {quoted(require.event)}{since}: "
                 f"{_chain(table.initial, reversed(steps))}. Remove an edge of that chain, or "
-                f"point it at a state that {quoted(require.event)} must lead out of."
+                f"point one at a state from which only {quoted(require.event)} leads on to success."
             )
             yield Finding("skipped_check", state, (require, state), words, skipped=require)
 
@@ -204,20 +205,24 @@ def _near_misses(table: Table) -> Iterator[Finding]:
         for event in table.edges[state]:
             if fault := meant[event]:
                 words = (
-                    f"has the event {quoted(event)} in {STATE}, and the fault {quoted(fault)} "
-                    "takes only an edge of its exact name. Rename the event."
+                    f"has the event {quoted(event)} in {STATE}, which the fault {quoted(fault)} "
+                    f"will not take. If the edge is for that fault, rename it {quoted(fault)}."
                 )
                 yield Finding("near_miss", state, event, words)
 
 
 def _fault_meant(event: str) -> str | None:
     """Return the fault whose name differs from an event's by its case, its marks or one slip."""
-    faults = {fault.replace("_", ""): fault for fault in _FAULTS}
     letters = "".join(filter(str.isalnum, event[:100].lower()))
-    for near in difflib.get_close_matches(letters, faults, 1, 0.85):
-        differences = sum(line[0] in "+-" for line in difflib.ndiff(letters, near))
-        if differences <= 2 and event not in _FAULTS:
-            return faults[near]
+    for fault in _FAULTS if event not in _FAULTS else ():
+        right = fault.replace("_", "")
+        same = sum(takewhile(bool, map(eq, letters, right)))
+        typed, meant = letters[same:], right[same:]
+        is_added_or_swapped = meant in (typed[1:], typed[1::-1] + typed[2:])
+        is_dropped_or_changed = meant[1:] in (typed, typed[1:])
+        # With another first letter it is another word, as "vault" is.
+        if same and (is_added_or_swapped or is_dropped_or_changed):
+            return fault
     return None
 
 

@@ -82,7 +82,7 @@ class Table:
             self.enclosing = _index_nesting(self.groups, self.states)
             #: Each state's edges by event, with those that it has from a group or from `*`.
             self.edges = _index_edges(edges, self.states, self.groups, self.enclosing)
-            _check_requires(requires, edges, [*self.states, *self.groups])
+            _check_requires(requires, edges, self.states, self.groups)
         self.required_events = frozenset(require.event for require in requires)
         self.is_counted = any(state.turns is not None for state in states)
         self.start = Position(initial, self.states[initial].outcome, ())
@@ -428,16 +428,23 @@ def _check_budget(edge: Edge, budgets: dict[str, Edge]) -> None:
 
 
 def _check_requires(
-    requires: tuple[Require, ...], edges: tuple[Edge, ...], places: Collection[str]
+    requires: tuple[Require, ...],
+    edges: tuple[Edge, ...],
+    states: Mapping[str, State],
+    groups: Collection[str],
 ) -> None:
     if len(requires) > MAX_REQUIRES:
         raise SpecError(f"it can have {MAX_REQUIRES} requirements at most, not {len(requires):,}")
     events = list(dict.fromkeys(edge.event for edge in edges))
+    places = [*states, *groups]
     for require in requires:
         if not isinstance(require, Require):
             raise SpecError(f"each of its requires must be a Require(...), not {quoted(require)}")
         with _naming("the requirement", require.event):
             if require.event not in events:
                 raise SpecError(f"no edge has that event; {suggestion(require.event, events)}")
-            if require.since is not None and require.since not in places:
-                raise not_a_state(require.since, places, "since")
+            if (since := require.since) is not None and since not in places:
+                hint = suggestion(since, places)
+                raise SpecError(f"since {quoted(since)} is not a state or a group; {hint}")
+            if since in states and states[since].outcome is not None:
+                raise SpecError(f"since {quoted(since)} is terminal; name where the work is done")

@@ -14,6 +14,7 @@ from mam_fsm.registry import log, rows, stored_specs
 from mam_fsm.registry.rows import Row, as_job
 from mam_fsm.registry.store import Tx
 from mam_fsm.specs import ADMISSION
+from mam_fsm.text import quoted
 from mam_fsm.usage import MOST_USD, Usage
 
 DAY = 86400
@@ -101,8 +102,8 @@ def admit(tx: Tx, row: Row, agent: str, reported: Collection[str]) -> None:
     if problem := why_uncounted(limits, agent, reported):
         log.add(tx, row, "refusal", problem, {"reason": "over_budget", "gate": "turns_per_day"})
         raise AgentError("over_budget", f"its turn was refused: {problem}")
-    found = (*_of_the_visit(tx, row), *_of_the_tree(tx, limits, row), *_daily(tx, limits, totals))
-    budgets = {budget.name: budget for budget in found}
+    budgets = {b.name: b for b in (*_of_the_tree(tx, limits, row), *_daily(tx, limits, totals))}
+    budgets |= _of_the_visit(tx, row)
     path, stop = walk(ADMISSION, lambda gate: stop_if_spent(filter(None, [budgets.get(gate)])))
     if stop:
         log.add(tx, row, "refusal", stop.detail, {"reason": path[-1], "gate": path[-2]})
@@ -179,11 +180,11 @@ def _add_to_tree(tx: Tx, row: Row, turns: int = 0, usd: float = 0) -> None:
     )
 
 
-def _of_the_visit(tx: Tx, row: Row) -> list[Budget]:
+def _of_the_visit(tx: Tx, row: Row) -> dict[str, Budget]:
     spec = stored_specs.load(tx, row)
-    what = f'this visit to "{row.state}" has had {_WORDING["turns"](row.visit_turns)}'
-    budget = Budget("state_turns", row.visit_turns, spec.state(row.state).turns or 0, what)
-    return [budget] if spec.table.is_counted else []
+    what = f"this visit has had all the turns that its spec gives the state {quoted(row.state)}"
+    budget = Budget("turns", row.visit_turns, spec.state(row.state).turns or 0, what)
+    return {"state_turns": budget} if spec.table.is_counted else {}
 
 
 def _of_the_tree(tx: Tx, limits: Limits, row: Row) -> list[Budget]:

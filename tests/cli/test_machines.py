@@ -28,6 +28,8 @@ edges = [
 JSON = orjson.dumps(DEPLOY.to_dict(), option=orjson.OPT_INDENT_2).decode()
 SAFE = """\
 deploy is safe: every run ends within 31m (1,860 s).
+Its turns are not counted, since no state has `turns`.
+It has no `requires`, so no check is proved.
 Longest run: start, retry, retry, timeout
 """
 LOOP = machine({"a": 1, "b": 1}, ("a", "go", "b"), ("b", "spin", "b"), ("b", "go", "done"))
@@ -52,6 +54,8 @@ def test_verify_gives_a_built_in_machine_s_proof_as_json():
         "name": "lifecycle",
         "ok": True,
         "worst_case": 16680,
+        "worst_turns": None,
+        "requires": [],
         "exact": True,
         "worst_run": ["inject", *lap, "revise", *lap, "revise", *lap, "timeout"],
         "violations": [],
@@ -102,7 +106,8 @@ def test_an_upper_bound_is_called_one(folder):
     spec = machine({"a": 1}, ("a", "x", "a", 400, "done"), ("a", "y", "a", 400, "done"))
     done = cli("verify", saved(folder, spec))
     assert done.returncode == 0
-    assert "within 13m 21s (801 s).\nThat is an upper bound" in done.stdout
+    assert "within 13m 21s (801 s).\n" in done.stdout
+    assert "Each figure is an upper bound" in done.stdout
 
 
 @pytest.mark.parametrize("name", ["mine:SPEC", "mine:build", "mine.py:SPEC"])

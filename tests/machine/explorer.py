@@ -4,6 +4,9 @@ import math
 from collections import deque
 from functools import cache
 
+#: In a run's events, a death of its owner that the spec's `takeovers` covers.
+TAKEOVER = "(takeover)"
+
 
 class Explorer:
     """A position here is a state and a sorted tuple with one entry for each use of a limit."""
@@ -12,6 +15,8 @@ class Explorer:
         self.states = {state["name"]: state for state in data["states"]}
         self.groups = {group["name"]: group for group in data.get("groups", ())}
         self.deadline = data.get("deadline")
+        self.takeovers = data.get("takeovers", 0)
+        self.requires = data.get("requires", [])
         self.live = [name for name, state in self.states.items() if "outcome" not in state]
         self.start = (data["initial"], ())
         self.edges = {name: {} for name in self.states}
@@ -104,6 +109,69 @@ class Explorer:
 
         return from_here(self.start)
 
+    def turns(self, state):
+        return self.states[state].get("turns", 0)
+
+    def can_pay_forever(self):
+        paying = [at for at in self.runs(self.start) if self.turns(at[0])]
+        return any(at in self.runs(after) for at in paying for after in self.moves(at).values())
+
+    def dearest_run(self):
+        """Try a takeover at every place. Return the most turns, and the events that start them."""
+        start = (self.start, self.takeovers)
+        best, queue = {start: (self.turns(self.start[0]), ())}, deque([start])
+        while queue:
+            at, deaths_left = node = queue.popleft()
+            paid, run = best[node]
+            onward = {event: (after, deaths_left) for event, after in self.moves(at).items()}
+            if deaths_left and onward and "owner_lost" not in onward:
+                onward[TAKEOVER] = (at, deaths_left - 1)
+            for event, later in onward.items():
+                total = paid + self.turns(later[0][0])
+                if later not in best or best[later][0] < total:
+                    best[later] = (total, (*run, event))
+                    queue.append(later)
+        return max(found for ((state, _), _), found in best.items() if state not in self.live)
+
+    def enters(self, place, src, dst):
+        if place in self.groups:
+            return place in self.around(dst) and place not in self.around(src)
+        return dst == place
+
+    def meets(self, require, steps):
+        """Read a run's (src, event, dst) from its end, back to where it last entered `since`."""
+        for src, event, dst in reversed(steps):
+            if self.enters(require.get("since"), src, dst):
+                return False
+            if event == require["event"]:
+                return True
+        return False
+
+    def steps(self, events):
+        at, steps = self.start, []
+        for event in events:
+            before, at = at, self.moves(at)[event]
+            steps.append((before[0], event, at[0]))
+        return steps
+
+    def skips(self, require, *, any_branch=False):
+        """Map each success that a run reaches unchecked to the fewest steps that do it."""
+
+        def onward(at):
+            if not any_branch:
+                return self.moves(at).items()
+            edges = self.edges[at[0]].items()
+            return [(event, (dst, ())) for event, edge in edges for dst in both_branches(edge)]
+
+        found, seen, frontier = {}, set(), [(self.start, [])]
+        for at, steps in frontier:
+            if (node := (at, self.meets(require, steps))) not in seen:
+                seen.add(node)
+                if self.states[at[0]].get("outcome") == "success" and not node[1]:
+                    found.setdefault(at[0], len(steps))
+                frontier += [(to, [*steps, (at[0], event, to[0])]) for event, to in onward(at)]
+        return found
+
     def closure(self, branches):
         """Every (state, later state) that a chain of these branches of edges joins."""
         pairs = {
@@ -145,6 +213,8 @@ class Explorer:
         broken |= {("unreachable", state) for state in self.states if state not in reached}
         if "success" not in [self.states[state].get("outcome") for state in reached]:
             broken.add(("no_success", initial))
+        for require in self.requires:
+            broken |= {("skipped_check", state) for state in self.skips(require, any_branch=True)}
         return broken
 
     def outcomes(self, state, event):

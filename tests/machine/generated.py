@@ -110,3 +110,25 @@ def timed_spec(rng):
         "groups": groups,
         "edges": edges,
     } | job
+
+
+def counted_spec(rng, base=timed_spec):
+    """Add turns, takeovers and requirements to a spec from `base`."""
+    data = base(rng)
+    live = [state for state in data["states"] if "outcome" not in state]
+    names = [state["name"] for state in live]
+    for state in rng.sample(live, rng.randint(1, len(live))):
+        state["turns"] = rng.choice([0, 1, 1, 2, 3])
+    if rng.randint(0, 1):
+        data |= {"takeovers": rng.randint(1, 2), "deadline": data.get("deadline", 30)}
+    places = [None, *names, *(group["name"] for group in data.get("groups", ()))]
+    onward = [edge for edge in data["edges"] if edge["event"] == "next"]
+    data["requires"] = []
+    for event in ("approve", "sign")[: min(rng.randint(0, 2), len(onward))]:
+        # Most checks come last, where rework cannot go round them.
+        onward.pop(-1 if rng.randint(0, 1) else rng.randrange(len(onward)))["event"] = event
+        since = rng.choice(places)
+        data["requires"].append({"event": event} | ({"since": since} if since else {}))
+    if not rng.randint(0, 2):
+        data["edges"].append(limited(rng, rng.choice(names), "rework", names, [*names, "lost"]))
+    return data

@@ -105,6 +105,73 @@ def model(data, bound, there):
     )
 
 
+COUNTING_MODEL = """\
+short state = {initial};
+short turns;            /* started so far; it stops just past the bound */
+byte spare = {spare};   /* the turns that this visit has left */
+byte deaths;
+short used[{counters}];
+bool checked[{requires}];
+
+#define succeeded ({succeeded})
+
+active proctype job() {{
+end: do
+    :: d_step {{ spare > 0 -> spare--; turns = (turns > {bound} -> turns : turns + 1) }}
+{moves}
+    od
+}}
+
+ltl within_turns {{ [] (turns <= {bound}) }}
+ltl under_turns {{ [] (turns < {bound}) }}
+{claims}
+"""
+
+
+def counting_model(data, bound):
+    """A model of turns and requirements, in which any event, turn or death comes at any time."""
+    spec = Explorer(data)
+    number = {name: n for n, name in enumerate(spec.states)}
+    used = {key: f"used[{n}]" for n, key in enumerate(spec.pers)}
+    moves = []
+    for src in spec.live:
+        here = f"state == {number[src]}"
+        if "owner_lost" not in spec.edges[src]:
+            moves.append(
+                f"{here} && deaths < {spec.takeovers} -> deaths++; spare = {spec.turns(src)}"
+            )
+        for event, edge in spec.edges[src].items():
+            branches = [(f"{here} -> skip", edge["dst"])]
+            if "limit" in edge:
+                count, limit = used[count_of(src, edge)], edge["limit"]
+                branches = [(f"{here} && {count} < {limit} -> {count}++", edge["dst"])]
+                branches += [(f"{here} && {count} == {limit} -> skip", edge["otherwise"])]
+            for start, dst in branches:
+                steps = [start, f"state = {number[dst]}", f"spare = {spec.turns(dst)}"]
+                kept = (None, *spec.around(dst))
+                steps += [f"{used[key]} = 0" for key in used if spec.pers[key] not in kept]
+                for n, require in enumerate(spec.requires):
+                    if event == require["event"]:
+                        steps.append(f"checked[{n}] = true")
+                    if spec.enters(require.get("since"), src, dst):
+                        steps.append(f"checked[{n}] = false")
+                moves.append("; ".join(steps))
+    successes = [n for name, n in number.items() if spec.states[name].get("outcome") == "success"]
+    return COUNTING_MODEL.format(
+        initial=number[data["initial"]],
+        spare=spec.turns(data["initial"]),
+        counters=len(used) + 1,
+        requires=len(spec.requires) + 1,
+        succeeded=" || ".join(f"state == {n}" for n in successes),
+        bound=bound,
+        moves="\n".join(f"    :: d_step {{ {move} }}" for move in moves),
+        claims="\n".join(
+            f"ltl checked_{n} {{ [] (!succeeded || checked[{n}]) }}"
+            for n in range(len(spec.requires))
+        ),
+    )
+
+
 def whole(seconds):
     """Promela has only integers, so the model counts milliseconds."""
     return round(seconds * 1000)

@@ -2,7 +2,9 @@
 
 from itertools import pairwise
 
-from mam_fsm import Edge, Group, Spec, State
+import attrs
+
+from mam_fsm import Edge, Group, Require, Spec, State
 
 ENDS = [State("done", outcome="success"), State("failed", outcome="failure")]
 EXITS = [Edge("*", "timeout", "failed"), Edge("*", "fail", "failed")]
@@ -54,6 +56,28 @@ PIPELINE = Spec(
     ],
 )
 
+FIX = Spec(
+    "fix",
+    initial="coding",
+    deadline=7200,
+    takeovers=2,
+    states=[
+        State("coding", deadline=1800, turns=1),
+        State("checking", deadline=600, turns=2),
+        State("resting", backoff=(10, 300)),
+        *ENDS,
+    ],
+    edges=[
+        Edge("coding", "coded", "checking"),
+        Edge("checking", "approve", "done"),
+        Edge("checking", "revise", "coding", limit=2, otherwise="failed"),
+        Edge("coding", "fault", "resting", limit=3, otherwise="failed"),
+        Edge("resting", "timeout", "coding"),
+        *EXITS,
+    ],
+    requires=[Require("approve", since="coding")],
+)
+
 #: Names that mean something to transitions, a diagram language, HTML or a terminal.
 AWKWARD_NAMES = [
     *("trigger", "state", "to_x", "a.b_c", "=", "is_done", "spent", ":", "[*]", "end", "note"),
@@ -96,6 +120,33 @@ def nested(size):
     edges += [Edge(names[n + 6], "again", names[n], 2, "failed") for n in range(0, len(names), 10)]
     return Spec(
         "nested", "s0", [*(State(n, 10) for n in names), *ENDS], edges + EXITS, groups=groups
+    )
+
+
+def audited(size, *, is_safe=True):
+    """`nested`, with turns, takeovers and five requirements.
+
+    The unsafe one has a way round each check, and a loop that pays in every 50 states.
+    """
+    spec = nested(size)
+    last = [f"s{40 * size * n - 1}" for n in range(1, 6)]
+    checks = {state: f"check{n}" for n, state in enumerate(last)}
+    edges = [
+        attrs.evolve(edge, event=checks.get(edge.src, "next")) if edge.event == "next" else edge
+        for edge in spec.edges
+    ]
+    if not is_safe:
+        # Only a run that uses up a limit goes round a check.
+        gates = [edge for edge in edges if edge.event in checks.values()]
+        edges += [Edge(edge.src, "flaky", edge.src, 3, edge.dst) for edge in gates]
+        edges += [Edge(f"s{n + 1}", "nag", f"s{n}") for n in range(0, 200 * size, 50)]
+    return attrs.evolve(
+        spec,
+        states=[s if s.outcome else attrs.evolve(s, turns=1) for s in spec.states],
+        edges=edges,
+        deadline=10**6,
+        takeovers=3,
+        requires=map(Require, checks.values(), [None, "s0", "small1", "large0", "s2"]),
     )
 
 

@@ -153,7 +153,7 @@ def test_the_explorer_finds_the_same_positions_and_moves():
     for seed in range(150):
         data = timed_spec(random.Random(seed))
         table, explorer = Spec.from_dict(data).table, Explorer(data)
-        states, moves = bound.explore(table)
+        states, moves, _ = bound.explore(table)
         theirs = {0: explorer.start}
         for number, state in enumerate(states):
             assert theirs[number][0] == state

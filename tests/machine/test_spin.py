@@ -2,12 +2,14 @@
 
 import random
 
+import attrs
 import pytest
 
-from mam_fsm import Spec, verify
+from mam_fsm import Spec, job_lifecycle, unattended_lifecycle, verify
 from mam_fsm.specs import BUILT_IN
-from tests.machine.generated import random_spec, timed_spec
-from tests.machine.promela import claims_that_hold, model
+from tests.machine.generated import counted_spec, random_spec, timed_spec
+from tests.machine.promela import claims_that_hold, counting_model, model
+from tests.machine.samples import FIX
 
 pytestmark = pytest.mark.prove
 
@@ -77,3 +79,41 @@ def test_spin_refutes_a_bound_that_is_one_second_short(tmp_path):
     spec = BUILT_IN["lifecycle"]
     text = model(spec.to_dict(), verify(spec).worst_case - 1, there=["error"])
     assert claims_that_hold(text, tmp_path) == SAFE - {"within_bound", "never_there"}
+
+
+def check_turns_and_requirements(spec, folder):
+    # A spec that skips a check has no bound, so each proof is asked for by itself.
+    unchecked = attrs.evolve(spec, requires=[])
+    worst_turns = verify(unchecked).worst_turns
+    holding = claims_that_hold(counting_model(spec.to_dict(), worst_turns or 0), folder)
+    if worst_turns is not None:
+        assert holding & {"within_turns", "under_turns"} == {"within_turns"}
+    for n, require in enumerate(spec.requires):
+        violations = verify(attrs.evolve(spec, requires=[require])).violations
+        traces = [found.trace for found in violations if found.rule == "skipped_check"]
+        assert (f"checked_{n}" in holding) == all(trace is None for trace in traces)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        FIX,
+        job_lifecycle(reviewers=2, checked=True),
+        unattended_lifecycle(waits=3, reviewers=2, checked=True),
+    ],
+    ids=lambda spec: spec.name,
+)
+def test_spin_agrees_on_the_turns_and_checks_of_a_lifecycle(spec, tmp_path):
+    assert verify(spec).worst_turns
+    check_turns_and_requirements(spec, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_spin_agrees_on_the_turns_and_checks_of_a_random_machine(seed, tmp_path):
+    check_turns_and_requirements(Spec.from_dict(counted_spec(random.Random(seed))), tmp_path)
+
+
+def test_spin_refutes_a_bound_that_is_one_turn_short_and_a_way_round_a_check(tmp_path):
+    data = FIX.to_dict()
+    data["edges"].append({"src": "coding", "event": "hotfix", "dst": "done"})
+    assert claims_that_hold(counting_model(data, verify(FIX).worst_turns - 1), tmp_path) == set()

@@ -1,3 +1,5 @@
+from operator import attrgetter
+
 import pytest
 from hypothesis import Phase, find, given, settings
 
@@ -23,6 +25,18 @@ def test_every_generated_spec_is_safe_and_has_no_zero_deadline(spec):
 )
 def test_generated_specs_include(wanted):
     assert wanted(find(safe_specs(), wanted, settings=settings(phases=[Phase.generate])))
+
+
+@settings(max_examples=30)
+@given(safe_specs(clocks=True))
+def test_every_generated_spec_with_clocks_is_safe(spec):
+    assert verify(spec).violations == ()
+
+
+@pytest.mark.parametrize("field", ["takeovers", "groups", "deadline"])
+def test_generated_specs_with_clocks_include(field):
+    quick = settings(phases=[Phase.generate])
+    assert getattr(find(safe_specs(clocks=True), attrgetter(field), settings=quick), field)
 
 
 def test_a_script_shrinks_to_its_one_fault():
