@@ -443,7 +443,9 @@ def _check_requires(
         with _naming("the requirement", require.event):
             if require.event not in events:
                 raise SpecError(f"no edge has that event; {suggestion(require.event, events)}")
-            if (since := require.since) is not None and since not in places:
+            if (since := require.since) is None:
+                continue
+            if since not in places:
                 hint = suggestion(since, places)
                 raise SpecError(f"since {quoted(since)} is not a state or a group; {hint}")
             if since in states and states[since].outcome is not None:

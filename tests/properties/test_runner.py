@@ -69,7 +69,7 @@ class Runners(RuleBasedStateMachine):
             self.come_to_rest()
 
     @rule(
-        pick=picks, how=st.sampled_from(["event"] * 3 + ["raise", "fault", "none", "die"]), n=picks
+        pick=picks, how=st.sampled_from(["event", "die"] * 3 + ["raise", "fault", "none"]), n=picks
     )
     def answer(self, pick, how, n):
         if not self.hanging:
