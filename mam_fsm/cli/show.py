@@ -15,6 +15,8 @@ from mam_fsm.cli.job_lines import headline, step_detail, task_of, usage_words
 from mam_fsm.cli.layout import between, cell, clock, padded, quoted, state_cell
 from mam_fsm.cli.opening import command_prefix, existing_registry
 from mam_fsm.cli.output import record, say_json
+from mam_fsm.machine import Spec
+from mam_fsm.machine.verifier import proofs_in_words
 from mam_fsm.registry import Clock, Entry, Job, Transition
 
 _SHOWN_LINES = 24
@@ -45,7 +47,8 @@ def show_command(id: str, full: bool, as_json: bool) -> None:
         return
     width = layout.terminal_width()
     most = None if full or width is None else _SHOWN_LINES
-    story = Story(job, history, log, clocks, waits_for, panes, layout.now(reg), width, most)
+    spec, now = reg.spec(id), layout.now(reg)
+    story = Story(job, spec, history, log, clocks, waits_for, panes, now, width, most)
     layout.draw(story.lines())
 
 
@@ -62,6 +65,7 @@ class Story:
     """All that `show` prints about a job, and the room that it has."""
 
     job: Job
+    spec: Spec
     history: Sequence[Transition]
     log: Sequence[Entry]
     clocks: Sequence[Clock]
@@ -89,7 +93,7 @@ class Story:
                 yield from quoted(path, "  ", None)
 
     def _fields(self) -> Iterator[Text]:
-        job = self.job
+        job, is_counted = self.job, self.spec.table.is_counted
         data = {
             key: value
             for key, value in job.data.items()
@@ -103,6 +107,7 @@ class Story:
             ("origin", job.origin if job.origin != job.parent else None),
             ("needs", ", ".join(job.needs)),
             ("retry", job.retried_as),
+            ("bounds", "; ".join(proofs_in_words(self.spec)) if is_counted else None),
             ("used", self._usage()),
             ("waits", self.waits_for and f"for {self.waits_for}, until {self._until()}"),
             *(("clock", self._clock(clock)) for clock in self.clocks if self._has_many_clocks()),

@@ -11,6 +11,10 @@ from tests.support import until
 PICKY = (
     """sh -c 'if [ $MAM_ROUND = 1 ]; then printf "revise\\nAdd a test."; else echo approve; fi'"""
 )
+BOUNDS = (
+    "ends within 4h 38m; starts at most 6 turns; "
+    "succeeds only with approve since it last entered running"
+)
 HUNG = "sh -c 'echo $$ >pid; exec sleep 600'"
 
 
@@ -22,9 +26,21 @@ def test_progress_goes_to_stderr_in_plain_lines_and_the_result_to_stdout(mam, jo
     assert out.startswith("job a completed in ")
     assert out.endswith("\nFixed.\n")
     a_round = ["injecting", "running", "reviewing"]
-    assert [line.split()[1] for line in err.splitlines()] == ["job", *a_round * 2, "completed"]
+    lines = err.splitlines()
+    [bounds] = [line for line in lines if "ends within" in line]
+    lines.remove(bounds)
+    assert bounds.endswith(f"job a {BOUNDS}")
+    assert [line.split()[1] for line in lines] == ["job", *a_round * 2, "completed"]
     assert "Add a test." in err
     assert not set(err) & {"\x1b", "\r"}
+
+
+def test_work_prints_a_jobs_bounds_and_show_gives_them_once_it_is_counted(mam, jobs):
+    jobs.create(id="a", data={"task": "Fix it"})
+    assert "bounds" not in mam("show", "a").out
+    team = ["--worker-cmd", "echo done", "--reviewer-cmd", "echo approve"]
+    assert mam("work", "--until-idle", *team).err.count(f"job a {BOUNDS}\n") == 1
+    assert f"\nbounds   {BOUNDS}\n" in mam("show", "a").out
 
 
 def test_a_job_that_fails_has_status_1_and_says_why(mam, jobs):

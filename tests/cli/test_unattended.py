@@ -165,6 +165,8 @@ def test_a_dialog_blocks_the_job_even_through_a_restart_and_nothing_is_typed(job
         tmux.go()
         assert second.wait(60) == 0
     assert (len(tmux.prompts(pane)), tmux.logged(pane, "dialog_key")) == (1, [])
+    assert jobs.spec("j") == unattended_lifecycle(reviewers=0)
+    assert "refusal" not in [entry.kind for entry in jobs.log("j")]
 
 
 @pytest.mark.parametrize(

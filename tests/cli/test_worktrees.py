@@ -232,6 +232,6 @@ def test_a_hook_is_not_given_the_registrys_password(repo, mam, cluster, monkeypa
 def test_a_job_with_a_worktree_never_goes_on_in_the_users_checkout(repo, jobs, mam):
     words = ["delegate", "Write a.txt", "--worker-cmd", WORKER]
     mam(*words, "--id", "j", "--worktree", "--validate", "false")
-    refused = mam(*words, "--id", jobs.retry("j").id)
+    refused = mam(*words, "--id", jobs.retry("j").id, "--validate", "true")
     assert (refused.status, "add --worktree" in refused.err) == (2, True)
     assert (git("status", "--porcelain"), jobs.get("j-r1").version) == ("", 0)
