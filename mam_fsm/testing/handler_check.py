@@ -168,12 +168,13 @@ class _HandlersRun:
         prompt: str,
         role: Role,
         allow_async: bool,
+        returns: object = None,
         **options: Any,
     ) -> dict[str, Report]:
         scripted = {name: ScriptedAgent(self._next_step(visit, role)) for name in agents}
         # Each scripted turn is a point for a fault, so no stored answer may stand in for one.
         options["key"] = os.urandom(8).hex()
-        return await ask(runtime, scripted, prompt, role, allow_async, **options)
+        return await ask(runtime, scripted, prompt, role, allow_async, returns, **options)
 
     def _next_step(self, visit: VisitState, role: Role) -> str:
         series = Point("turn", role, visit.row.state)
