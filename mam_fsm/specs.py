@@ -86,7 +86,8 @@ def is_lifecycle(spec: Spec) -> bool:
     """Say whether a spec is a built-in lifecycle, whatever its clocks, limits and narrowing."""
 
     def shape(spec: Spec) -> set[object]:
-        return {(e.src, e.event, e.dst) for e in spec.edges if e.event != "complete"}
+        edges = (e for e in spec.edges if e != Edge("running", "complete", "completed"))
+        return {(e.src, e.event, e.dst, e.otherwise) for e in edges}
 
     built_in = LIFECYCLES.get(spec.name)
     has_own_requires = set(spec.requires) - {Require("approve", since="running")}

@@ -296,9 +296,9 @@ def _route(reg: Registry, job: Job, goal: str) -> tuple[str, ...]:
     required = spec.table.required_events
     if route := spec.route(at, goal, ("timeout", *required)):
         return route
-    for event in filter(required.__contains__, spec.route(at, goal) or ()):
+    if checks := [event for event in spec.route(at, goal) or () if event in required]:
         raise InvalidTransition(
-            f'job {job.id}: it cannot become {goal} without "{event}", which its spec requires; '
-            "whoever has checked the work can `send` that"
+            f'job {job.id}: it cannot become {goal} without "{checks[0]}", which its spec '
+            "requires; whoever has checked the work can `send` that"
         )
     raise InvalidTransition(f"job {job.id}: no events lead from {job.state} to {goal}")

@@ -49,6 +49,7 @@ def warnings(table: Table) -> Iterator[Finding]:
     yield from _cycles(table, timed=True)
     yield from _dead_ends(table)
     yield from _near_misses(table)
+    yield from _timed_checks(table)
 
 
 def _no_deadline(table: Table) -> Iterator[Finding]:
@@ -126,7 +127,8 @@ def _leading_to(table: Table, edge: Edge | None, outcomes: tuple[str | None, ...
 
 def _cycles(table: Table, *, timed: bool) -> Iterator[Finding]:
     for cycle in graph.unlimited_cycles(table):
-        if cycle.timed != timed:
+        # A timed cycle with turns is the violation "unbounded_turns".
+        if cycle.timed != timed or (timed and any(table.states[s].turns for s in cycle.states)):
             continue
         state, events = cycle.lap[-1].dst, tuple(branch.edge.event for branch in cycle.lap)
         lap = _lap_and_remedy(cycle.lap)
@@ -183,7 +185,7 @@ def _skipped_check(table: Table, require: Require) -> Iterator[Finding]:
             for dst in targets(edge):
                 after = (dst, table.is_met_after(require, is_met, state, event, dst))
                 if after not in before and after != start:
-                    before[after] = (place, event)
+                    before[after] = (place, event if dst == edge.dst else f"{event} (past limit)")
                     queue.append(after)
         if table.states[state].outcome == "success" and not is_met:
             steps = []
@@ -197,6 +199,18 @@ def _skipped_check(table: Table, require: Require) -> Iterator[Finding]:
                 f"point one at a state from which only {quoted(require.event)} leads on to success."
             )
             yield Finding("skipped_check", state, (require, state), words, skipped=require)
+
+
+def _timed_checks(table: Table) -> Iterator[Finding]:
+    for state in table.live:
+        of_groups = (group.event for group in table.timed_groups(state))
+        for event in ("timeout", "owner_lost", *of_groups):
+            if event in table.required_events and event in table.edges[state]:
+                words = (
+                    f"requires {quoted(event)}, which silence in {STATE} sends with nothing "
+                    "checked. Require an event that only a check sends."
+                )
+                yield Finding("timed_check", state, event, words)
 
 
 def _near_misses(table: Table) -> Iterator[Finding]:

@@ -182,8 +182,11 @@ def _add_to_tree(tx: Tx, row: Row, turns: int = 0, usd: float = 0) -> None:
 
 def _of_the_visit(tx: Tx, row: Row) -> dict[str, Budget]:
     spec = stored_specs.load(tx, row)
-    what = f"this visit has had all the turns that its spec gives the state {quoted(row.state)}"
-    budget = Budget("turns", row.visit_turns, spec.state(row.state).turns or 0, what)
+    turns, name = spec.state(row.state).turns, quoted(row.state)
+    what = f"this visit has had all the turns that its spec gives the state {name}"
+    if turns is None:
+        what = f"its spec counts turns, and gives none to the state {name}; give that state some"
+    budget = Budget("turns", row.visit_turns, turns or 0, what)
     return {"state_turns": budget} if spec.table.is_counted else {}
 
 

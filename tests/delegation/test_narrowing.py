@@ -84,10 +84,15 @@ def test_with_handlers_the_table_is_checked_and_not_counted(reg):
 
 
 def test_a_table_of_the_users_own_is_left_as_it_is(reg):
+    def lenient(edge):
+        return attrs.evolve(edge, otherwise="completed") if edge.event == "revise" else edge
+
     base = job_lifecycle()
     for own in (
         attrs.evolve(base, name="mine"),
         attrs.evolve(base, edges=[*base.edges, Edge("running", "skip", "completed")]),
+        attrs.evolve(base, edges=[*base.edges, Edge("reviewing", "complete", "completed")]),
+        attrs.evolve(base, edges=[lenient(edge) for edge in base.edges]),
         attrs.evolve(base, requires=[Require("delivered")]),
     ):
         job = delegate(reg, "T", worker=ScriptedAgent(), reviewers=team(1), spec=own)

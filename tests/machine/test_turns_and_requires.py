@@ -238,3 +238,25 @@ def test_a_checked_lifecycle_succeeds_only_by_an_approval(lifecycle):
 def test_a_lifecycle_refuses_a_bad_team(lifecycle, name, value):
     with pytest.raises(SpecError, match=name):
         lifecycle(**{name: value})
+
+
+def test_a_required_event_that_a_clock_sends_is_warned_of():
+    spec = Spec(
+        "lax",
+        "checking",
+        [
+            State("checking"),
+            State("merging"),
+            State("done", outcome="success"),
+            State("failed", outcome="failure"),
+        ],
+        [
+            Edge("checking", "approve", "merging"),
+            Edge("merging", "merged", "done"),
+            Edge("*", "fail", "failed"),
+        ],
+        deadline=60,
+        groups=[Group("patience", ["checking"], deadline=5, event="approve")],
+        requires=[Require("approve")],
+    )
+    assert [(w.rule, w.state) for w in verify(spec).warnings] == [("timed_check", "checking")]
