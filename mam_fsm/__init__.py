@@ -26,6 +26,8 @@ _HOMES = {
     "running.handlers": "Handlers",
     "running.run": "run",
     "running.serve": "serve",
+    "agents.validator": "Validator",
+    "worktrees": "Worktrees",
     "delegation": "Brief ask delegate work",
     "governor": (
         "Budget Decision Governor Pickup Policy Status candidate_from evaluate_spawn pickup_once"
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from mam_fsm.agents.turn import BaseAgent as BaseAgent
     from mam_fsm.agents.turn import Report as Report
     from mam_fsm.agents.turn import Turn as Turn
+    from mam_fsm.agents.validator import Validator as Validator
     from mam_fsm.agents.verdicts import read_verdict as read_verdict
     from mam_fsm.delegation import Brief as Brief
     from mam_fsm.delegation import ask as ask
@@ -104,6 +107,7 @@ if TYPE_CHECKING:
     from mam_fsm.specs import job_lifecycle as job_lifecycle
     from mam_fsm.specs import unattended_lifecycle as unattended_lifecycle
     from mam_fsm.usage import Usage as Usage
+    from mam_fsm.worktrees import Worktrees as Worktrees
 else:
     __all__ = [name for names in _HOMES.values() for name in names.split()]
 

@@ -25,6 +25,8 @@ CHECKED_JOB = "MAM_CHECKED_JOB"
 #: The token of the job's owner, for a script that the owner runs and that may act for it.
 OWNER = "MAM_OWNER"
 REPORT = "MAM_REPORT"
+#: The user's checkout, for the set-up of a job's own folder.
+CHECKOUT = "MAM_CHECKOUT"
 #: Every variable that describes one job, the governor's included.
 ALL = (
     *(JOB_ID, REGISTRY, ROLE, ROUND, CHECKED_JOB, OWNER, REPORT),

@@ -71,29 +71,19 @@ def ending(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
-def run(
-    argv: Sequence[StrPath],
-    *,
-    stdin: str = "",
-    cwd: StrPath | None = None,
-    env: Mapping[str, str | None] | None = None,
-    stop: threading.Event,
-) -> Finished:
-    """Run a command until it exits or `stop` is set. `env` is added to the environment."""
-    return Process(argv, stdin=stdin, cwd=cwd, env=env).wait(stop)
-
-
 def run_for(
     seconds: float,
     argv: Sequence[StrPath],
     *,
     stdin: str = "",
+    cwd: StrPath | None = None,
     env: Mapping[str, str | None] | None = None,
+    stop: threading.Event | None = None,
 ) -> Finished:
-    """Run a command until it exits, or is cut short after so many seconds."""
+    """Run a command until it exits, `stop` is set, or it is cut short after so many seconds."""
     end = time.monotonic() + seconds
-    started = Process(argv, stdin=stdin, env=env)
-    return started.wait(threading.Event(), lambda: time.monotonic() > end)
+    started = Process(argv, stdin=stdin, cwd=cwd, env=env)
+    return started.wait(stop or threading.Event(), lambda: time.monotonic() > end)
 
 
 def as_argv(argv: Sequence[StrPath]) -> tuple[str, ...]:
@@ -203,8 +193,8 @@ class Process:
         self.last_output = time.monotonic()
         self._tag = _tag_for(turn) if turn else new_tag()
         # If this process is itself part of a turn, the end of that turn must find the command too.
-        tags = f"{os.environ.get(strays.TAG, '')}:{self._tag}".lstrip(":")
-        variables = environment(env) | {strays.TAG: tags}
+        variables = environment(env)
+        variables[strays.TAG] = f"{variables.get(strays.TAG, '')}:{self._tag}".lstrip(":")
         words = [*env_command(variables), *words]
         try:
             self._start(words, stdin, cwd, variables)

@@ -1,5 +1,6 @@
 """What passes between a job and an agent: a turn goes in, a report comes back."""
 
+import math
 import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -44,6 +45,10 @@ class JobLink:
 
         It returns at once, and a failure to store the text does not fail the turn.
         """
+
+    def seconds_left(self) -> float:
+        """Return the time until just before the job's next deadline, which would end the turn."""
+        return math.inf
 
     def beat(self) -> None:
         """Show that work goes on. It is cheap enough to call for every sign of life."""

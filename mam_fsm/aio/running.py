@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from mam_fsm.agents.turn import AnyAgent, Report, Role
+from mam_fsm.agents.validator import Commands
 from mam_fsm.aio.registry import Registry, Scope
 from mam_fsm.aio.runtime import Tasks, finish, in_own_thread
 from mam_fsm.delegation import briefs
 from mam_fsm.delegation.asking import take_turn
 from mam_fsm.delegation.briefs import Brief
 from mam_fsm.delegation.delegating import prepare_delegation
-from mam_fsm.delegation.team import Commands, Team
+from mam_fsm.delegation.team import Team
 from mam_fsm.delegation.working import Crew
 from mam_fsm.errors import BadInput, MamError
 from mam_fsm.files import StrPath
@@ -27,6 +28,7 @@ from mam_fsm.running.run import prepare_run
 from mam_fsm.running.runtime import Procedure
 from mam_fsm.running.serve import Queue, Stoppable, serve_from
 from mam_fsm.running.visit import Waiting
+from mam_fsm.worktrees import WorktreeOptions
 
 Handlers = Mapping[Any, AsyncHandler | Handler | Waiting]
 
@@ -104,18 +106,18 @@ async def delegate(
     needs: Iterable[str] = (),
     worktree: bool = False,
     on_start: Callable[[Job], object] | None = None,
+    **options: Unpack[WorktreeOptions],
 ) -> Job:
     """`mam_fsm.delegate`, awaited. Cancelling it cancels the job and stops its agents."""
     if not isinstance(reg, Registry | Scope):
         raise BadInput(f"aio.delegate needs an aio.Registry, not {reg!r:.80}")
-    checks = (reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt)
+    checks = (reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt, worktree)
     job = (spec, id, data, max_rounds, parent, needs)
 
     def prepare() -> Procedure[Job]:
-        team = Team.of(worker, *checks, allow_async=True)
-        how = (handlers, worktree, on_start)
+        team = Team.of(worker, *checks, allow_async=True, **options)
         aio_reg = reg.registry if isinstance(reg, Scope) else reg
-        return prepare_delegation(reg.sync, task, team, *job, *how, aio_reg=aio_reg)
+        return prepare_delegation(reg.sync, task, team, *job, handlers, on_start, aio_reg=aio_reg)
 
     running = (await _in_own_thread(prepare))(Tasks(reg.pool))
     return await (_cancelling(reg, running) if isinstance(reg, Scope) else running)
@@ -136,15 +138,16 @@ async def work(
     until_idle: bool = False,
     stop: Stoppable | None = None,
     on_end: Callable[[Job], object] | None = None,
+    **options: Unpack[WorktreeOptions],
 ) -> None:
     """`mam_fsm.work`, awaited. Cancelling it leaves its jobs for the next owner."""
     if not isinstance(reg, Registry):
         raise BadInput(f"aio.work needs an aio.Registry, not {reg!r:.80}")
 
     def prepare() -> Crew:
-        checks = (reviewers, validate, worker_prompt, reviewer_prompt)
-        teams = Team.for_each(workers, *checks, allow_async=True)
-        return Crew(reg.sync, teams, specs, concurrency, worktree, shared_folder, on_end)
+        checks = (reviewers, validate, worker_prompt, reviewer_prompt, worktree)
+        teams = Team.for_each(workers, *checks, allow_async=True, **options)
+        return Crew(reg.sync, teams, specs, concurrency, shared_folder, on_end)
 
     await (await _in_own_thread(prepare)).serve(Tasks(reg.pool), until_idle, stop)
 

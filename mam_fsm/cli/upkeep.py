@@ -18,7 +18,7 @@ from mam_fsm.cli.opening import (
 from mam_fsm.cli.output import complain, say, say_json, say_result
 from mam_fsm.errors import RegistryError, RegistryReplaced
 from mam_fsm.registry import Job, Limits, limits, pruning
-from mam_fsm.text import counted
+from mam_fsm.text import abridged, counted
 
 log = logging.getLogger("mam_fsm")
 _HELP = {
@@ -144,15 +144,17 @@ def prune_command(older_than: float, candidates: bool, as_json: bool) -> None:
       mam-fsm prune
       mam-fsm prune --older-than 12h
     """
-    from mam_fsm.delegation import worktrees
     from mam_fsm.governor import Governor
+    from mam_fsm.worktrees import pruning as folders
 
     reg = registry_or_empty()
     count = 0
     for row in pruning.prune(reg.core, older_than):
         count += 1
-        if kept := worktrees.tidy_up(row):
-            say(f"kept {kept}, which holds work that is on no branch", err=True)
+        if (path := folders.folder_of(row)) and (lost := folders.last_copies(path)):
+            say(f"kept {path}, which holds the last copy of {abridged(lost)}", err=True)
+        elif path:
+            folders.remove(path)
     if candidates:
         say(f"trimmed the candidates of {Governor(reg).prune(older_than):,} decisions", err=True)
     say_result(f"pruned {counted(count, 'job')}", {"pruned": count}, as_json)

@@ -13,11 +13,7 @@ from mam_fsm.registry.inputs import DATA_LIMIT
 from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.running.turns import PROMPT_LIMIT, check_request
 from mam_fsm.text import fit
-
-#: What a worktree adds to its job's data.
-WORKTREE_KEYS = ("worktree", "branch", "base", "commit", "changed")
-#: The worktrees go beside the checkout: inside it, its tools would find every file twice.
-WORKTREES_SUFFIX = ".mam-worktrees"
+from mam_fsm.worktrees.job import DATA_KEYS, has_worktree
 
 
 def task_in(data: Mapping[str, object]) -> str | None:
@@ -40,22 +36,16 @@ def with_task(data: Mapping[str, Any] | None, task: str, worktree: bool = False)
 
 def key_clash(data: Mapping[str, object], worktree: bool) -> str | None:
     """Say which key of a user's data the standard handlers would overwrite."""
-    for key in ("result", *(WORKTREE_KEYS if worktree else ())):
+    for key in ("result", *(DATA_KEYS if worktree else ())):
         if key in data:
             return f'the key "{key}" in the data would be overwritten; rename it'
     return None
 
 
-def has_worktree(data: Mapping[str, object]) -> bool:
-    """Say whether a job's data names a worktree of ours. The same keys may be a user's own."""
-    path = Path(str(data.get("worktree")))
-    return path.parent.name.endswith(WORKTREES_SUFFIX) and data.get("branch") == f"mam/{path.name}"
-
-
 def why_not_to_start(row: Row, worktree: bool) -> str | None:
     """Say why a stored job must not be delegated, with or without a `worktree`."""
     data = read_data(row)
-    if row.outcome is None and has_worktree(data) and "base" in data and not worktree:
+    if row.outcome is None and has_worktree(data) and not worktree:
         return "it has a worktree, so add --worktree"
     if row.version:
         return None
@@ -78,8 +68,13 @@ class Brief:
     objections: tuple[str, ...] = ()
     #: Where the work is, if that is known.
     folder: Path | None = None
-    #: In a worktree, the commit that the job started from.
+    #: For a reviewer in a worktree: the commit that the job started from, the change since then,
+    #: and the files that this deletes.
     base: str | None = None
+    diff: str = ""
+    deleted: tuple[str, ...] = ()
+    #: For a reviewer: what that reviewer itself last objected to.
+    own_objection: str = ""
 
 
 def for_worker(brief: Brief) -> str:
@@ -96,13 +91,19 @@ def for_worker(brief: Brief) -> str:
 
 def for_reviewer(brief: Brief) -> str:
     where = f"The work is in the folder {brief.folder}\n" if brief.folder else ""
+    parts = [brief.result or "(It gave no details.)"]
+    if brief.own_objection:
+        parts.insert(0, f"{brief.own_objection}\n\nIts report:")
+    if brief.deleted:
+        parts.append(f"It deletes these files: {', '.join(brief.deleted)}")
     if brief.base:
-        where += f"The whole change is `git diff {brief.base}`, and any untracked files.\n"
+        parts.append(f"The whole change, as `git diff {brief.base}` shows it:\n{brief.diff}")
+    first = "What you objected to last time" if brief.own_objection else "Its report"
     return _filled(
         f"Review another agent's work on this task (round {brief.round}). "
         "Check the work itself, and do not change it.\n"
-        f"{where}\nThe task:\n{brief.task}\n\nIts report:\n",
-        brief.result or "(It gave no details.)",
+        f"{where}\nThe task:\n{brief.task}\n\n{first}:\n",
+        "\n\n".join(parts),
     )
 
 
@@ -136,6 +137,18 @@ def last_objections(entries: Sequence[Entry]) -> tuple[str, ...]:
                 objections = texts or (entry.text,)
             reports.clear()
     return objections
+
+
+def objections_by_reviewer(entries: Sequence[Entry]) -> dict[str, str]:
+    """Return the words of each reviewer whose last answer in an earlier round was `revise`."""
+    latest: dict[str, Entry] = {}
+    earlier: dict[str, Entry] = {}
+    for entry in entries:
+        if entry.kind == "report":
+            latest[entry.facts.get("name", "")] = entry
+        elif entry.kind == "step" and entry.facts["event"] == "revise":
+            earlier = dict(latest)
+    return {name: e.text for name, e in earlier.items() if e.facts["verdict"] == "revise"}
 
 
 def last_worker_turn(entries: Sequence[Entry]) -> Mapping[str, Any]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Unpack
 
 from mam_fsm.agents.turn import AgentLike
-from mam_fsm.delegation import briefs, worktrees
+from mam_fsm.agents.validator import Commands
+from mam_fsm.delegation import briefs
 from mam_fsm.delegation.briefs import Brief
 from mam_fsm.delegation.program import Delegation
-from mam_fsm.delegation.team import Commands, Team
+from mam_fsm.delegation.team import Team
 from mam_fsm.errors import BadInput, SpecError, StaleVersion
 from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec
@@ -20,6 +22,7 @@ from mam_fsm.running.runner import Runner
 from mam_fsm.running.runtime import Procedure, Runtime, Threads, check_callback, drive
 from mam_fsm.running.turns import check_request
 from mam_fsm.specs import ROUNDS, job_lifecycle
+from mam_fsm.worktrees import WorktreeOptions
 
 
 def delegate(
@@ -41,6 +44,7 @@ def delegate(
     needs: Iterable[str] = (),
     worktree: bool = False,
     on_start: Callable[[Job], object] | None = None,
+    **options: Unpack[WorktreeOptions],
 ) -> Job:
     """Have a worker do a task until it passes review, and return the ended job.
 
@@ -60,14 +64,16 @@ def delegate(
         handlers: Handlers by state, to add to the standard ones or to replace some.
         parent: The job whose end cancels this one.
         needs: The jobs that must succeed before this one starts.
-        worktree: Give the job a git worktree and a branch of its own.
+        worktree: Give the job a folder and a branch of its own, and check its commit.
         on_start: A plain function, called with the job once it exists, before any turn.
+        options: With `worktree`: `setup`, `base`, `protect` and the others of `Worktrees`.
     """
     if not isinstance(reg, Registry | Scope):
         raise BadInput(f"delegate needs a Registry, not {reg!r:.80}")
-    team = Team.of(worker, reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt)
+    checks = (reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt, worktree)
+    team = Team.of(worker, *checks, **options)
     job = (spec, id, data, max_rounds, parent, needs)
-    return drive(prepare_delegation(reg, task, team, *job, handlers, worktree, on_start)(Threads()))
+    return drive(prepare_delegation(reg, task, team, *job, handlers, on_start)(Threads()))
 
 
 def prepare_delegation(
@@ -81,7 +87,6 @@ def prepare_delegation(
     parent: str | None,
     needs: Iterable[str],
     handlers: object,
-    worktree: bool,
     on_start: Callable[[Job], object] | None,
     *,
     aio_reg: object = None,
@@ -108,13 +113,12 @@ def prepare_delegation(
     reg = target.registry if isinstance(target, Scope) else target
     team.check_limits(reg.limits())
     own = as_actions({} if handlers is None else handlers, spec, reg, aio_reg)
-    repository = worktrees.Repository.for_team(team) if worktree else None
 
     def program_for(its_spec: Spec, start: str | None = None) -> Delegation:
         program = Delegation(its_spec, team, task, own, start)
         if written_for:
             check_fit(program.narrowed(written_for), its_spec)
-        return worktrees.in_worktree(program, repository) if repository else program
+        return program
 
     def started(row: Row) -> None:
         if on_start:
@@ -130,7 +134,9 @@ def prepare_delegation(
     program = program_for(spec)  # a missing event says more than the verifier would
     if problem := program.why_too_few_turns(spec := program.narrowed(spec)):
         raise SpecError(f"cannot delegate this task: {problem}")
-    new = NewJob.of(spec, id, briefs.with_task(data, task, worktree), parent, needs)
+    new = NewJob.of(
+        spec, id, briefs.with_task(data, task, team.worktrees is not None), parent, needs
+    )
     new = new.made_here(target.location)
     return partial(run_to_end, target.core, new, program_for, on_start=started)
 

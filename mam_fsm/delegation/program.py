@@ -4,10 +4,12 @@ import logging
 from collections.abc import Collection, Mapping
 from functools import partial
 
+import attrs
+
 from mam_fsm import specs
 from mam_fsm.delegation import briefs
 from mam_fsm.delegation.standard import StandardHandlers
-from mam_fsm.delegation.team import Team
+from mam_fsm.delegation.team import Team, lengthened
 from mam_fsm.errors import AgentError, BadInput, SpecError
 from mam_fsm.machine import Spec
 from mam_fsm.machine.verifier import proofs_in_words
@@ -18,8 +20,10 @@ from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.running.handlers import Action, Program
 from mam_fsm.running.runtime import Runtime
 from mam_fsm.running.visit import AsyncVisit, Visit
-from mam_fsm.running.visit_state import VisitState
+from mam_fsm.running.visit_state import Step, VisitState, name_of
 from mam_fsm.text import counted, fit, one_line
+from mam_fsm.worktrees import Worktrees
+from mam_fsm.worktrees.job import has_passed
 
 logger = logging.getLogger("mam_fsm")
 
@@ -52,17 +56,18 @@ class Delegation(Program):
         def having(*events: str) -> set[str]:
             return {state for state in edges if all(event in edges[state] for event in events)}
 
-        finish = "review" if team.panels or after("review") & own.keys() else "complete"
+        reviews = having("approve", "revise") & after("review")
+        has_checks = bool(team.validator or team.reviewers or (team.worktrees and reviews))
+        finish = "review" if has_checks or after("review") & own.keys() else "complete"
         first = start or spec.initial
         # A state that only has `complete` or `approve` may be there for a person.
         after_own = {edge.dst for state in own for edge in edges.get(state, {}).values()}
         before_work = {first, *after("inject", "delivered", "revise"), *after_own}
         self._working = having("inject") | having("delivered") | (having(finish) & before_work)
-        self._reviewing = having("approve", "revise") & after("review") if team.panels else set()
-        _check_runnable(spec, first, finish, bool(team.panels), own, self._working)
+        self._reviewing = reviews if has_checks else set()
+        _check_runnable(spec, first, finish, has_checks, own, self._working)
 
         self.handlers = StandardHandlers(team, task, finish)
-        self.gives_worktree = False
         self._is_counted = not own
         states = frozenset(self._working | self._reviewing) - own.keys()
         standard = {
@@ -71,6 +76,10 @@ class Delegation(Program):
             **dict.fromkeys(states, Action(self._work_or_review, raises=True, states=states)),
         }
         super().__init__(spec, {**standard, **own})
+        if trees := team.worktrees:
+            for state, action in self.actions.items():
+                call = partial(self._in_worktree, trees, action, state in own)
+                self.actions[state] = attrs.evolve(action, call=call)
 
     def narrowed(self, spec: Spec, *, is_retry: bool = False) -> Spec:
         """Fit a built-in lifecycle to the team. The turns that its maker gave it stay."""
@@ -78,6 +87,10 @@ class Delegation(Program):
             return spec
         counts = self._is_counted and (is_retry or not spec.table.is_counted)
         reviewers = len(self.handlers.team.reviewers) if counts else None
+        trees = self.handlers.team.worktrees
+        # Set-up runs in the first state, on a clock of its own. A table gets that time only once.
+        if trees and trees.recipe.setup and not spec.requires:
+            spec = lengthened(spec, {spec.initial: trees.recipe.setup_timeout})
         return specs.narrowed(spec, reviewers, self.handlers.finish == "review")
 
     def _spec_for(self, row: Row) -> Spec:
@@ -112,7 +125,7 @@ class Delegation(Program):
     def why_not(self, row: Row) -> str | None:
         """Say why this team must not run a stored job."""
         too_few = None if row.outcome else self.why_too_few_turns(self._spec_for(row))
-        return too_few or briefs.why_not_to_start(row, self.gives_worktree)
+        return too_few or briefs.why_not_to_start(row, self.handlers.team.worktrees is not None)
 
     def check_stored(self, row: Row) -> None:
         task = self.handlers.task
@@ -128,6 +141,27 @@ class Delegation(Program):
         if self.handlers.team.has_panes(panes):
             return None
         return f"is in the middle of a turn in {', '.join(panes)}; give that pane"
+
+    async def _in_worktree(
+        self, trees: Worktrees, action: Action, is_own: bool, runtime: Runtime, state: VisitState
+    ) -> object:
+        """Open and check the worktree where a table or a handler of the caller's would not."""
+        visit = AsyncVisit(state, runtime, allow_async=True)
+        if is_own and {"approve", "revise"} <= state.events.keys():
+            if objection := await visit.call(lambda: trees.check(visit)):
+                return Step("revise", detail=objection)
+        elif is_own and (visit.state in self._working or not has_passed(state.row)):
+            await visit.call(lambda: trees.open(visit))
+        answer = await action.call(runtime, state)
+        event = name_of(answer.event if isinstance(answer, Step) else answer)
+        if isinstance(event, str) and event in state.events and not has_passed(state.row):
+            # Whoever ends a waiting job will run no handler, so this is the last chance too.
+            dst = state.state_after(event)
+            is_last = dst in self.waits and event in ("review", "approve", "complete")
+            is_last |= self.spec.state(dst).outcome == "success"
+            if is_last and (objection := await visit.call(lambda: trees.check(visit))):
+                raise AgentError("check_failed", objection)
+        return answer
 
     async def _wait(self, runtime: Runtime, visit: VisitState) -> object:
         return self.handlers.wait_for_person(Visit(visit, runtime, allow_async=False))
@@ -152,11 +186,11 @@ class Delegation(Program):
         """Store what a later owner or a retry will need: the task, and earlier objections."""
         core = visit.ownership.core
         if "task" not in visit.job.data:
-            visit.add_data(task=self.handlers.task)
+            visit.change(changes.amend, {"task": self.handlers.task}, {})
         logs = (core.read(log.entries, old) for old in core.read(creating.earlier_tries, visit.row))
         if objections := next(filter(None, map(briefs.last_objections, logs)), None):
             kept = [fit(text, _OBJECTIONS_KEPT // len(objections)) for text in objections]
-            visit.change(changes.add_memo, {"objections": kept})
+            visit.change(changes.amend, {}, {"objections": kept})
         self.handlers.earlier_objections = tuple(read_memo(visit.row).get("objections", ()))
 
 

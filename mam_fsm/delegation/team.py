@@ -1,86 +1,31 @@
 """The worker, the validator and the reviewers of a job, checked before there is a job to fail."""
 
-import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Unpack
 
 import attrs
 
-from mam_fsm import inside
-from mam_fsm.agents import process
-from mam_fsm.agents.turn import Agent, BaseAgent, Report, Turn
+from mam_fsm.agents.turn import Agent, BaseAgent
+from mam_fsm.agents.validator import Commands, Validator
 from mam_fsm.delegation import briefs
 from mam_fsm.delegation.briefs import Brief
-from mam_fsm.errors import AgentError, BadInput
+from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.machine import Spec
 from mam_fsm.registry import Limits
 from mam_fsm.registry.limits import why_uncounted
 from mam_fsm.running.adapters import as_agent, as_base_agent
-from mam_fsm.text import fit, one_line
-
-_OUTPUT_LIMIT = 32 * 1024
-
-
-#: One command, as its words, or a list of commands.
-Commands = Sequence[StrPath] | Sequence[Sequence[StrPath]]
-
-
-class Validator(BaseAgent):
-    """It runs every command in order, in `cwd` or else where the work is. All must pass."""
-
-    stop_limit = process.STOP_LIMIT
-    is_paid = False
-
-    def __init__(self, commands: Commands, cwd: StrPath | None) -> None:
-        listed: Any = commands
-        is_several = (
-            isinstance(listed, list | tuple) and listed and isinstance(listed[0], list | tuple)
-        )
-        self._commands = [process.as_argv(argv) for argv in (listed if is_several else [listed])]
-        self._cwd = process.as_folder(cwd)
-
-    def label(self) -> str:
-        return one_line(" && ".join(map(shlex.join, self._commands)))
-
-    def check(self) -> None:
-        for argv in self._commands:
-            # A path may be one that the worker has yet to write.
-            if "/" not in argv[0]:
-                process.find_program(argv, self._cwd)
-
-    def deliver(self, turn: Turn) -> None:
-        """A command reads the work, not a prompt."""
-
-    def collect(self, turn: Turn) -> Report:
-        reports = []
-        for argv in self._commands:
-            if turn.stop.is_set():
-                raise AgentError("agent_failed", "it was stopped")
-            reports.append(self._run(argv, turn))
-        told = [report for report in reports if report.verdict == "revise"] or reports
-        return Report(told[0].verdict, "\n\n".join(report.text for report in told))
-
-    def _run(self, argv: Sequence[str], turn: Turn) -> Report:
-        command = shlex.join(argv)
-        # It is no agent, so the jobs that it makes are not an agent's.
-        env = turn.variables() | {inside.ROLE: None}
-        try:
-            started = process.Process(argv, cwd=self._cwd or turn.folder, env=env, turn=turn)
-        except BadInput as error:
-            return Report("revise", f"`{command}` did not start: {error}")
-        ran = started.wait(turn.stop)
-        if ran.status == 0:
-            return Report("approve", f"`{command}` passed.")
-        output = fit(ran.stdout + ran.stderr, _OUTPUT_LIMIT).strip()
-        return Report("revise", f"`{command}` {process.ending(ran.status)}.\n{output}".strip())
+from mam_fsm.worktrees import WorktreeOptions, Worktrees, checkout
 
 
 @attrs.frozen
 class Team:
     worker: Agent
-    #: Each panel's agents, by name. A panel is asked only if all of the one before approve.
-    panels: tuple[Mapping[str, Agent], ...]
+    reviewers: tuple[Agent, ...] = ()
+    validator: Validator | None = None
+    #: If jobs have folders of their own, this runs the validator.
+    worktrees: Worktrees | None = None
     worker_prompt: Callable[[Brief], str] = briefs.for_worker
     reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer
 
@@ -93,23 +38,27 @@ class Team:
         validate_cwd: StrPath | None = None,
         worker_prompt: Callable[[Brief], str] = briefs.for_worker,
         reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer,
+        worktree: bool = False,
         *,
         allow_async: bool = False,
+        **options: Unpack[WorktreeOptions],
     ) -> "Team":
-        """Raises `BadInput` if an agent cannot be reached."""
+        """Raises `BadInput` if an agent cannot be reached, or no job could have a worktree."""
         if not isinstance(reviewers, Iterable) or isinstance(reviewers, str):
             raise BadInput(f"reviewers must be a list of agents, not {reviewers!r}")
         for role, wording in (("worker", worker_prompt), ("reviewer", reviewer_prompt)):
             if not callable(wording):
                 raise BadInput(f"{role}_prompt must be a function of a Brief, not {wording!r:.80}")
-        first, *others = (as_agent(a, allow_async=allow_async) for a in (worker, *reviewers))
-        panels: list[Mapping[str, Agent]] = [{f"reviewer {n}": a for n, a in enumerate(others, 1)}]
-        if validate is not None:
-            panels.insert(0, {"validate": Validator(validate, validate_cwd)})
-        team = cls(first, tuple(filter(None, panels)), worker_prompt, reviewer_prompt)
-        for agent in (team.worker, *team.judges):
-            as_base_agent(agent).check()
-        return team
+        first, *others = (_reachable(a, worktree, allow_async) for a in (worker, *reviewers))
+        validator = None if validate is None else Validator(validate, validate_cwd)
+        if worktree and validate_cwd is not None:
+            raise BadInput("with a worktree, validators run at the job's commit; drop validate_cwd")
+        if not worktree and options:
+            raise BadInput(f"{min(options)} is no argument, unless it is one for worktree=True")
+        if not worktree and validator:
+            validator.check()
+        worktrees = Worktrees(validate, **options) if worktree else None
+        return cls(first, tuple(others), validator, worktrees, worker_prompt, reviewer_prompt)
 
     @classmethod
     def for_each(
@@ -117,15 +66,20 @@ class Team:
         workers: Iterable[object],
         reviewers: Iterable[object] = (),
         validate: Commands | None = None,
-        *prompts: Callable[[Brief], str],
+        worker_prompt: Callable[[Brief], str] = briefs.for_worker,
+        reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer,
+        worktree: bool = False,
+        *,
         allow_async: bool = False,
+        **options: Unpack[WorktreeOptions],
     ) -> list["Team"]:
         """Return a team for each worker, all with the same checks."""
         listed = [] if isinstance(workers, str) or not isinstance(workers, Iterable) else [*workers]
         if not listed:
             raise BadInput(f"workers must be a list of one agent or more, not {workers!r:.80}")
-        first = cls.of(listed[0], reviewers, validate, None, *prompts, allow_async=allow_async)
-        others = (cls.of(worker, allow_async=allow_async).worker for worker in listed[1:])
+        checks = (reviewers, validate, None, worker_prompt, reviewer_prompt, worktree)
+        first = cls.of(listed[0], *checks, allow_async=allow_async, **options)
+        others = (_reachable(worker, worktree, allow_async) for worker in listed[1:])
         return [first, *(attrs.evolve(first, worker=worker) for worker in others)]
 
     @property
@@ -134,13 +88,17 @@ class Team:
         return as_base_agent(self.worker)
 
     @property
-    def reviewers(self) -> list[Agent]:
-        return [agent for agent in self.judges if not isinstance(agent, Validator)]
-
-    @property
     def judges(self) -> list[Agent]:
-        """The validator and the reviewers."""
-        return [agent for panel in self.panels for agent in panel.values()]
+        """The validator, if it runs where the worker does, and the reviewers."""
+        return [
+            *([self.validator] if self.validator and not self.worktrees else []),
+            *self.reviewers,
+        ]
+
+    def state_of_work(self, folder: Path | None) -> object:
+        """Return a value that changes if reviewers edit files that the validator has passed."""
+        is_shared = self.validator and not self.worktrees
+        return checkout.state_of_files(folder) if folder and is_shared else None
 
     def why_uncounted(self, limits: Limits) -> str | None:
         """Say which of the agents a limit on money or tokens would count nothing for."""
@@ -165,10 +123,25 @@ class Team:
             "injecting": max(0, as_base_agent(self.worker).delivery_limit + 5 - injecting),
             "reviewing": max(0, slowest - 60),
         }
-        states = [
-            attrs.evolve(state, deadline=state.deadline + more[state.name])
-            if state.deadline and more.get(state.name)
-            else state
-            for state in spec.states
-        ]
-        return attrs.evolve(spec, states=states) if any(more.values()) else spec
+        return lengthened(spec, more) if any(more.values()) else spec
+
+
+def lengthened(spec: Spec, more: Mapping[str, float]) -> Spec:
+    """Add seconds to the deadlines that some states have."""
+    states = [
+        attrs.evolve(state, deadline=state.deadline and state.deadline + more.get(state.name, 0))
+        for state in spec.states
+    ]
+    return attrs.evolve(spec, states=states)
+
+
+def _reachable(given: object, in_worktree: bool, allow_async: bool) -> Agent:
+    agent = as_agent(given, allow_async=allow_async)
+    as_base_agent(agent).check()
+    if in_worktree and as_base_agent(agent).address():
+        raise BadInput(
+            "a pane cannot move into a job's worktree; use a headless agent or a command"
+        )
+    if in_worktree and getattr(agent, "cwd", None):
+        raise BadInput("an agent with a cwd of its own cannot move into a job's worktree")
+    return agent

@@ -9,16 +9,17 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import cast
+from typing import Unpack, cast
 
 import attrs
 
 from mam_fsm import inside
 from mam_fsm.agents.turn import AgentLike
-from mam_fsm.delegation import briefs, worktrees
+from mam_fsm.agents.validator import Commands
+from mam_fsm.delegation import briefs
 from mam_fsm.delegation.briefs import Brief
 from mam_fsm.delegation.program import Delegation
-from mam_fsm.delegation.team import Commands, Team
+from mam_fsm.delegation.team import Team
 from mam_fsm.errors import BadInput, JobNotFound, SpecError
 from mam_fsm.locks import UninheritedFile
 from mam_fsm.machine import Spec
@@ -33,6 +34,7 @@ from mam_fsm.running.runtime import Runtime, Threads, check_callback, drive
 from mam_fsm.running.serve import Queue, Stoppable, serve_from
 from mam_fsm.specs import LIFECYCLES
 from mam_fsm.text import duration, one_line
+from mam_fsm.worktrees import WorktreeOptions
 
 logger = logging.getLogger("mam_fsm")
 
@@ -62,6 +64,7 @@ def work(
     until_idle: bool = False,
     stop: Stoppable | None = None,
     on_end: Callable[[Job], object] | None = None,
+    **options: Unpack[WorktreeOptions],
 ) -> None:
     """Delegate each unowned job that has a `data["task"]`, oldest first, and wait for more.
 
@@ -72,7 +75,7 @@ def work(
         validate: A command's words, or a list of commands, that must pass before any review.
         specs: The specs, or their names, whose jobs are taken besides the built-in lifecycles'.
         concurrency: The most jobs at once; by default one for each pane, and one for the rest.
-        worktree: Give each job a git worktree and a branch of its own.
+        worktree: Give each job a folder and a branch of its own, and check its commit.
         shared_folder: Let several jobs edit one folder at once. Without this or `worktree`, a
             `concurrency` above the default is refused.
         worker_prompt: Writes the worker's prompt from a `Brief`.
@@ -81,11 +84,13 @@ def work(
         stop: An event. Once it is set, take no more jobs, and return when the running ones have
             ended or are waiting.
         on_end: A plain function, called with each job that was taken here and has ended.
+        options: With `worktree`: `setup`, `base`, `protect` and the others of `Worktrees`.
     """
     if not isinstance(reg, Registry):
         raise BadInput(f"work needs a Registry, not {reg!r:.80}")
-    teams = Team.for_each(workers, reviewers, validate, worker_prompt, reviewer_prompt)
-    crew = Crew(reg, teams, specs, concurrency, worktree, shared_folder, on_end)
+    checks = (reviewers, validate, worker_prompt, reviewer_prompt, worktree)
+    teams = Team.for_each(workers, *checks, **options)
+    crew = Crew(reg, teams, specs, concurrency, shared_folder, on_end)
     drive(crew.serve(Threads(), until_idle, stop))
 
 
@@ -113,7 +118,6 @@ class Crew:
         teams: Sequence[Team],
         specs: Iterable[Spec | str],
         concurrency: int | None,
-        worktree: bool,
         shared_folder: bool,
         on_end: Callable[[Job], object] | None,
     ) -> None:
@@ -122,13 +126,12 @@ class Crew:
             raise BadInput(f"specs must be a list of specs or of their names, not {specs!r:.80}")
         check_callback("on_end", on_end)
         self.core, self._any_team, self._on_end = reg.core, teams[0], on_end
+        worktree = teams[0].worktrees is not None
         self._specs = {*LIFECYCLES, *(s.name if isinstance(s, Spec) else str(s) for s in listed)}
         self._workers = [_Worker(team, as_base_agent(team.worker).address()) for team in teams]
         self._concurrency = self._room_for(self._checked(concurrency, worktree or shared_folder))
         for team in teams:
             team.check_limits(reg.limits())
-        found = [worktrees.Repository.for_team(team) for team in teams if worktree]
-        self._repository = found[0] if found else None
         # A turn that runs `work` is waiting for it, and has the folder already.
         self._needs_folder_alone = not (worktree or shared_folder or inside.jobs_in_turn())
         self._queue = Queue(reg.core, self._program_to_match, self._would_take)
@@ -164,7 +167,7 @@ class Crew:
         """Return how many jobs this process has descriptors for, so that none fails for want."""
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # Starting a program takes about a dozen for a moment, and the registry takes as many.
-        each = 4 + 12 * max([1, *map(len, self._any_team.panels)])
+        each = 4 + 12 * max(1, len(self._any_team.reviewers))
         room = concurrency if most == resource.RLIM_INFINITY else (most - 24) // each
         if room < 1:
             raise BadInput(f"{most} open files are too few to run a job; raise it with `ulimit -n`")
@@ -180,7 +183,6 @@ class Crew:
             if spec.name in self._specs:
                 self._tell_once(f"leaving jobs alone, since {error}")
             return None
-        program.gives_worktree = self._repository is not None
         if spec.name in self._specs:
             return program
         logger.warning("leaving jobs of the spec %s alone; to take them, add --spec", spec.name)
@@ -305,7 +307,7 @@ class Crew:
         program = Delegation(self.core.spec(row), worker.team, task, {})
         self._busy[ownership] = worker
         worker.jobs += 1
-        return worktrees.in_worktree(program, self._repository) if self._repository else program
+        return program
 
     def on_done(self, ownership: Ownership) -> None:
         self._busy.pop(ownership).jobs -= 1

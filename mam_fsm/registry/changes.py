@@ -10,7 +10,10 @@ that PostgreSQL's transactions queue and do not deadlock.
 import heapq
 import logging
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import orjson
 
 from mam_fsm.errors import JobOwned
 from mam_fsm.machine import Spec, clocks
@@ -237,24 +240,45 @@ def add_result(
     return Entry("once", rows.moment(tx.now), row.version, name, facts)
 
 
-def add_memo(tx: Tx, row: Row, owner: str, version: int, memo: dict[str, Any]) -> Row:
-    """Merge into a job's memo, if the job still has this owner and version."""
-    rules.check_held(row, "add to its memo", owner, version)
-    return rows.update(tx, row, row._replace(memo=inputs.merge_data(read_memo(row), memo)))
-
-
-def add_data(tx: Tx, row: Row, owner: str, version: int, data: dict[str, Any]) -> Row:
-    """Merge into a job's data with no step, if the job still has this owner and version."""
-    rules.check_held(row, "add to its data", owner, version)
-    return rows.update(tx, row, row._replace(data=inputs.merge_data(read_data(row), data)))
-
-
 def is_unbegun(row: Row) -> bool:
     """Say whether a live job has neither left its first state nor had a turn."""
     return not (row.outcome or row.visit_version or row.visit_turns)
 
 
 def replace_spec(tx: Tx, row: Row, owner: str, spec: Spec) -> None:
-    """Give an unbegun job another spec, which must start in the same state with the same clocks."""
+    """Give an unbegun job another spec, with the same first state and the same job's deadline."""
     if row.owner == owner and is_unbegun(row):
-        rows.update(tx, row, row._replace(spec=stored_specs.save(tx, spec)))
+        running = clocks.on_entering(spec, row.state, row.entered_at, read_clocks(row))
+        deadline_at, all_clocks = clock_columns(running)
+        digest = stored_specs.save(tx, spec)
+        rows.update(tx, row, row._replace(spec=digest, deadline_at=deadline_at, clocks=all_clocks))
+
+
+def amend(
+    tx: Tx,
+    row: Row,
+    owner: str,
+    version: int,
+    data: Mapping[str, object],
+    memo: Mapping[str, object],
+    condition: str | Mapping[str, object] | None = None,
+    first: Callable[[], object] = lambda: None,
+) -> Row:
+    """Change a job with no step, if it still has this owner and version.
+
+    `data` and `memo` are merged in, and None removes a key. `condition` is as in `Row`. `first` is
+    called while nothing else can move the job, so it must be quick, and safe to call twice.
+    """
+    rules.check_held(row, "amend it", owner, version)
+
+    def merged(stored: dict[str, Any], new: Mapping[str, object]) -> str:
+        kept = {key: value for key, value in stored.items() if key not in new}
+        return inputs.merge_data(kept, {k: v for k, v in new.items() if v is not None})
+
+    new = row._replace(
+        data=merged(read_data(row), data) if data else row.data,
+        memo=merged(read_memo(row), memo) if memo else row.memo,
+        condition=row.condition if condition is None else orjson.dumps(condition).decode(),
+    )
+    first()
+    return rows.update(tx, row, new)

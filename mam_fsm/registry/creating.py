@@ -101,6 +101,8 @@ def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
     if old := new.replaces:
         row = row._replace(root=old.root or old.seq, depth=old.depth, retry_of=old.id)
         row = row._replace(memo=old.memo, priority=old.priority)
+        # What has passed for the earlier try does not vouch for this one.
+        row = row._replace(condition=old.condition and '"its work has yet to be checked"')
     # Columns that keep their defaults are left out, which is most of them for most jobs.
     values = {
         name: value
@@ -231,6 +233,22 @@ def earlier_tries(tx: Tx, row: Row) -> list[Row]:
     for later in found:
         found += _sources(tx, later, "retry")
     return found[1:]
+
+
+def all_needed(tx: Tx, row: Row) -> dict[str, Row | None]:
+    """Return the jobs that a job needs, directly or not, by id. A pruned one is None.
+
+    The search stops at a job with a condition, whose owner has seen to what that job needs.
+    """
+    found: dict[str, Row | None] = {}
+    queue = [row]
+    for later in queue:
+        linked = {job.id: job for job in _sources(tx, later, "needs")}
+        for id in orjson.loads(later.needs or "[]"):
+            if id not in found:
+                found[id] = job = linked.get(id)
+                queue += [job] if job and not job.condition else []
+    return found
 
 
 def _sources(tx: Tx, row: Row, kind: str) -> list[Row]:

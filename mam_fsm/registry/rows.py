@@ -74,6 +74,9 @@ class Row(NamedTuple):
     takeovers: int = 0
     #: For each state whose handler was cut short, the version from which its answers are reused.
     resumable: str | None = None
+    #: What its owner has made a success depend on: an object of values that its data must have, or
+    #: a string that says why it cannot succeed yet.
+    condition: str | None = None
 
 
 class DamagedJob(RegistryError):

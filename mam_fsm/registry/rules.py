@@ -111,6 +111,9 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
         message = Message("fail", "limit", f"it has taken {MAX_STEPS:,} steps", own_reason=True)
         move = _checked_move(row, spec, message)
 
+    if move.outcome == "success" and row.condition:
+        _check_condition(row._replace(data=data), message.event)
+
     reason, detail = message.reason, message.detail
     if move.exhausted and not message.own_reason:
         said = ": ".join(filter(None, (reason, detail)))
@@ -154,6 +157,15 @@ def _while_unowned(running: list[clocks.Running], spec: Spec, state: str) -> lis
     # A backoff is a wait, which no owner would come to start again.
     kept = ("job", "state") if spec.state(state).backoff else ("job",)
     return [clock for clock in running if clock.kind in kept]
+
+
+def _check_condition(row: Row, event: str) -> None:
+    cannot, condition = f'job {row.id}: cannot "{event}"', orjson.loads(row.condition or "")
+    if isinstance(condition, str):
+        raise InvalidTransition(f"{cannot}; {condition}")
+    for key, value in condition.items():
+        if read_data(row).get(key) != value:
+            raise InvalidTransition(f'{cannot}; only {value} has passed as its data\'s "{key}"')
 
 
 def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:

@@ -60,6 +60,7 @@ _TABLES: Tables = {
             visit_turns BIGINT NOT NULL DEFAULT 0,
             takeovers BIGINT NOT NULL DEFAULT 0,
             resumable TEXT,
+            condition TEXT,
             deferred TEXT
         )""",
         f"CREATE INDEX jobs_waiting ON jobs ((spec || state), priority DESC, seq) WHERE {WAITING}",

@@ -74,6 +74,9 @@ class Asker(Protocol):
     """The visit that wants a turn, as it is now: the turn's own steps move it."""
 
     ownership: Ownership
+    env: Mapping[str, str | None]
+
+    def seconds_left(self) -> float: ...
 
     @property
     def version(self) -> int | None: ...
@@ -149,6 +152,7 @@ class AgentTurn(JobLink):
             folder=request.folder,
             env={
                 **self._core.child_variables(),
+                **self._visit.env,
                 inside.CHECKED_JOB: " ".join([*inside.jobs_in_turn(), self._id]),
                 inside.OWNER: None,
             },
@@ -312,6 +316,9 @@ class AgentTurn(JobLink):
 
     def record(self, text: str) -> None:
         self._recorder.add(text)
+
+    def seconds_left(self) -> float:
+        return self._visit.seconds_left()
 
     def beat(self) -> None:
         row = self._ownership.row

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping
 from enum import Enum
 from functools import partial
+from pathlib import Path
 from typing import Any, Final, TypeVar, Unpack, cast, overload
 
 from mam_fsm.agents.turn import AgentLike, AnyAgent, Report, Role
@@ -61,11 +62,16 @@ class _BaseVisit:
         """Set once the visit is over, as when a clock or someone else has moved the job."""
         return self._state.stop
 
+    @property
+    def folder(self) -> Path | None:
+        """Where this visit's agents run, once `Worktrees` has given it a folder."""
+        return self._state.folder
+
     def __repr__(self) -> str:
         return f"<Visit {self.number} of job {self._state.row.id} to {self.state}>"
 
     async def _ask_all(
-        self, agents: object, prompt: str, role: Role, returns: object, options: AskOptions
+        self, agents: object, prompt: Any, role: Role, returns: object, options: AskOptions
     ) -> dict[str, Any]:
         if not isinstance(agents, Mapping):
             raise BadInput(f"agents must be a dict of agents by name, not {agents!r:.80}")
@@ -156,7 +162,7 @@ class Visit(_BaseVisit):
     def ask_all(
         self,
         agents: Mapping[str, AgentLike],
-        prompt: str,
+        prompt: str | Mapping[str, str],
         role: Role = ...,
         *,
         returns: None = None,
@@ -166,7 +172,7 @@ class Visit(_BaseVisit):
     def ask_all(
         self,
         agents: Mapping[str, AgentLike],
-        prompt: str,
+        prompt: str | Mapping[str, str],
         role: Role = ...,
         *,
         returns: type[T],
@@ -176,7 +182,7 @@ class Visit(_BaseVisit):
     def ask_all(
         self,
         agents: Mapping[str, AgentLike],
-        prompt: str,
+        prompt: str | Mapping[str, str],
         role: Role = ...,
         *,
         returns: object,
@@ -185,13 +191,16 @@ class Visit(_BaseVisit):
     def ask_all(
         self,
         agents: Mapping[str, AgentLike],
-        prompt: str,
+        prompt: str | Mapping[str, str],
         role: Role = "worker",
         *,
         returns: object = None,
         **options: Unpack[AskOptions],
     ) -> dict[str, Any]:
-        """`ask` several `agents` at once, and return their answers by name. A fault stops all."""
+        """`ask` several `agents` at once, and return their answers by name. A fault stops all.
+
+        `prompt` is for all of them, or is a dict with one for each name.
+        """
         return drive(self._ask_all(agents, prompt, role, returns, options))
 
     def once(self, name: str, function: Callable[[], T]) -> T:
@@ -275,7 +284,7 @@ class AsyncVisit(_BaseVisit):
     async def ask_all(
         self,
         agents: Mapping[str, AnyAgent],
-        prompt: str,
+        prompt: str | Mapping[str, str],
         role: Role = ...,
         *,
         returns: None = None,
@@ -285,7 +294,7 @@ class AsyncVisit(_BaseVisit):
     async def ask_all(
         self,
         agents: Mapping[str, AnyAgent],
-        prompt: str,
+        prompt: str | Mapping[str, str],
         role: Role = ...,
         *,
         returns: type[T],
@@ -295,7 +304,7 @@ class AsyncVisit(_BaseVisit):
     async def ask_all(
         self,
         agents: Mapping[str, AnyAgent],
-        prompt: str,
+        prompt: str | Mapping[str, str],
         role: Role = ...,
         *,
         returns: object,
@@ -304,7 +313,7 @@ class AsyncVisit(_BaseVisit):
     async def ask_all(
         self,
         agents: Mapping[str, AnyAgent],
-        prompt: str,
+        prompt: str | Mapping[str, str],
         role: Role = "worker",
         *,
         returns: object = None,
@@ -316,39 +325,46 @@ class AsyncVisit(_BaseVisit):
     async def once(self, name: str, function: Callable[[], Awaitable[T] | T]) -> T:
         """`mam_fsm.Visit.once`, awaited. A `function` that is not `async def` runs in a thread."""
 
+        return cast(T, await self._state.once(self._runtime, name, lambda: self.call(function)))
+
+    async def call(self, function: Callable[[], Awaitable[T] | T]) -> T:
+        """Call `function`, in a thread of its own if it is not `async def`. Nothing is stored."""
+
         async def call(runtime: Runtime) -> T:
             return await runtime.resolve(function())
 
-        async def call_in_task() -> T:
-            task = self._runtime.start(call, blocks=not is_coroutine_function(function))
-            try:
-                await self._runtime.wait([task.finished])
-            finally:
-                task.cancel()
-            if task.error is not None:
-                raise task.error
-            return cast(T, task.value)
-
-        return cast(T, await self._state.once(self._runtime, name, call_in_task))
-
-    async def call(self, function: Callable[[], T]) -> T:
-        """Call a `function` that blocks for a moment, off the loop. Its result is not stored."""
-        return await self._runtime.call(function)
+        task = self._runtime.start(call, blocks=not is_coroutine_function(function))
+        try:
+            await self._runtime.wait([task.finished])
+        finally:
+            task.cancel()
+        if task.error is not None:
+            raise task.error
+        return cast(T, task.value)
 
     async def send(self, event: str | Enum | Step) -> Job:
         """`mam_fsm.Visit.send`, awaited."""
-        await self.call(partial(self._state.send, as_message(event)))
-        await self.call(lambda: self._state.entered_by)  # reading the property later cannot await
+        await self._runtime.call(partial(self._state.send, as_message(event)))
+        await self._runtime.call(
+            lambda: self._state.entered_by
+        )  # reading the property later cannot await
         return self.job
 
     async def log(self) -> list[Entry]:
         """`mam_fsm.Visit.log`, awaited."""
-        return await self.call(self._log)
+        return await self._runtime.call(self._log)
 
     async def beat(self) -> None:
         """`mam_fsm.Visit.beat`, awaited."""
-        await self.call(self._beat)
+        await self._runtime.call(self._beat)
 
     async def spend(self, usage: Usage) -> None:
         """`mam_fsm.Visit.spend`, awaited."""
-        await self.call(partial(self._spend, usage))
+        await self._runtime.call(partial(self._spend, usage))
+
+
+def state_of(visit: Visit | AsyncVisit) -> VisitState:
+    """Return the library's side of a visit."""
+    if not isinstance(visit, _BaseVisit):
+        raise BadInput(f"expected the Visit that a handler was given, not {visit!r:.80}")
+    return visit._state  # noqa: SLF001

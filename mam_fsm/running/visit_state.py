@@ -31,6 +31,8 @@ from mam_fsm.running.turns import AgentTurn, Request, blame, check_request, stop
 from mam_fsm.text import fit
 from mam_fsm.usage import Usage
 
+_TIME_TO_TELL = 15
+
 
 @attrs.frozen
 class Step:
@@ -85,6 +87,9 @@ class VisitState:
     #: False for a scope's `ask`, which lasts while the scope owns the job, whoever moves the job.
     is_pinned: bool = True
     stop: Flag = attrs.Factory(Flag)
+    #: Where its agents run unless they are told, and the changes to their environment there.
+    folder: Path | None = None
+    env: Mapping[str, str | None] = attrs.Factory(dict)
     #: The turns that end with this visit.
     turns: list[AgentTurn] = attrs.Factory(list)
     #: How often each request has been made, so that the nth is given the nth stored answer.
@@ -126,6 +131,12 @@ class VisitState:
         at = self.spec.position(self.row.state, orjson.loads(self.row.edges_used))
         return self.spec.step(at, event).state
 
+    def seconds_left(self) -> float:
+        """Return how long work may take, and still leave time to say that it has taken too long."""
+        due = min(clock.due for clock in rows.read_clocks(self.row) if clock.kind != "heartbeat")
+        left = due - self.ownership.core.read(lambda tx: tx.now)
+        return left - min(left / 3, _TIME_TO_TELL)
+
     def has_moved(self) -> bool:
         """Say whether someone else has moved the job, or has become its owner.
 
@@ -154,10 +165,6 @@ class VisitState:
                 self._asked.clear()
             if self.row.state not in self.states:
                 self.stop.set()
-
-    def add_data(self, **data: str) -> None:
-        """Merge into the job's data with no step. It is refused once the visit is over."""
-        self.change(changes.add_data, data)
 
     def change(self, operation: Callable[..., Row], *args: object) -> None:
         """Run a named operation that takes the job's owner and version, and returns its row."""
@@ -219,19 +226,23 @@ class VisitState:
         self,
         runtime: Runtime,
         agents: Mapping[str, object],
-        prompt: str,
+        prompt: str | Mapping[str, str],
         role: Role,
         allow_async: bool,
         returns: object = None,
         **options: Unpack[AskOptions],
     ) -> dict[str, Any]:
         """Ask these agents at once, and return their answers by name. A fault stops them all."""
-        check_request(prompt, role)
+        prompts: Mapping[str, Any] = (
+            prompt if isinstance(prompt, Mapping) else dict.fromkeys(agents, prompt)
+        )
+        for name in agents:
+            check_request(prompts.get(name), role)
         if unknown := options.keys() - AskOptions.__annotations__.keys():
             raise TypeError(f"ask() got an unexpected keyword argument {min(unknown)!r}")
         answer_type = None if returns is None else await runtime.call(partial(AnswerType, returns))
         planned = await runtime.call(
-            partial(self._plan, agents, prompt, role, allow_async, answer_type, options)
+            partial(self._plan, agents, prompts, role, allow_async, answer_type, options)
         )
         reports = {r.name: _replayed(r.name, entry) for r, entry in planned if entry}
         started = [AgentTurn(runtime, self, request) for request, entry in planned if not entry]
@@ -270,7 +281,7 @@ class VisitState:
     def _plan(
         self,
         agents: Mapping[str, object],
-        prompt: str,
+        prompts: Mapping[str, str],
         role: Role,
         allow_async: bool,
         answer_type: AnswerType | None,
@@ -279,7 +290,8 @@ class VisitState:
         """Return each agent's request, with its stored answer if it has one."""
         if self.stop.is_set():
             self.refuse("ask")
-        session, key, folder = options.get("session"), options.get("key"), options.get("folder")
+        session, key = options.get("session"), options.get("key")
+        folder = options.get("folder") or self.folder
         for what, value in (("session", session), ("key", key)):
             if not isinstance(value, str | None) or value == "":
                 raise BadInput(f"{what} must be a name, which is text, not {value!r:.80}")
@@ -293,13 +305,16 @@ class VisitState:
             )
         if answer_type:
             # A request is known by its key or else its prompt, so both depend on the schema.
-            prompt, key = prompt + answer_type.request, key and _digest(key, answer_type.request)
-            check_request(prompt, role, "the prompt, with its JSON Schema,")
+            key = key and _digest(key, answer_type.request)
         # A review that began before another's step is a review of other work. A worker's turn is
         # still wanted if it has the same prompt, or if it takes steps of its own.
         outlasts_steps = role == "worker" and (not key or options.get("on_delivered"))
         planned = []
         for name, given in agents.items():
+            prompt = prompts[name]
+            if answer_type:
+                prompt += answer_type.request
+                check_request(prompt, role, "the prompt, with its JSON Schema,")
             agent = as_agent(given, allow_async=allow_async)
             base = as_base_agent(agent)
             with blame("injection_failed", name):

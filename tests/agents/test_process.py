@@ -18,7 +18,7 @@ STUBBORN = ["sh", "-c", "trap '' TERM; sleep 600 & echo $$ >group.new; mv group.
 
 
 def run(argv, **options):
-    return process.run(argv, **{"stop": threading.Event()} | options)
+    return process.run_for(600, argv, **{"stop": threading.Event()} | options)
 
 
 def group_in(folder):

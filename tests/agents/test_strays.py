@@ -125,7 +125,7 @@ def test_the_end_of_a_turn_ends_the_turns_that_run_inside_it(tmp_path):
 
 
 def test_a_command_that_is_no_turn_may_leave_a_daemon(tmp_path):
-    process.run(leaving_a_child("true"), cwd=tmp_path, stop=threading.Event())
+    process.run_for(60, leaving_a_child("true"), cwd=tmp_path, stop=threading.Event())
     child = child_in(tmp_path)
     assert is_running(child)
     os.kill(child, signal.SIGKILL)

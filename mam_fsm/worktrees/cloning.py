@@ -1,0 +1,139 @@
+"""Making a job's folder: a clone that borrows the user's history, and shares nothing else.
+
+A linked worktree would share the stash, the refs and the configuration with the user.
+"""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from mam_fsm.worktrees.git import Git, GitFailed, literal
+
+#: In a clone's configuration: the checkout that it was made from.
+CHECKOUT_KEY = "mam-fsm.checkout"
+#: The settings that describe one repository, lead to another, or may hold a password.
+_NOT_COPIED = re.compile(
+    r"(remote|branch|submodule|extensions|include|includeif|http|credential|url|maintenance)\."
+    r"|core\.(repositoryformatversion|bare|worktree|sparsecheckout)|index\.sparse|lfs\.storage"
+)
+
+
+def clone(user: Git, folder: Path, commit: str, branch: str | None = None) -> Git:
+    """Replace `folder` with a clone of the user's checkout at a commit, submodules included.
+
+    `branch` is a branch of the user's repository, which the clone is then on.
+    """
+    remove(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    settings = (f"--config={setting}" for setting in _settings(user))
+    local = user.with_env(GIT_ALLOW_PROTOCOL="file")
+    options = ("--shared", "--no-checkout", "--template=", "--origin=origin", *settings)
+    local("clone", "-q", *options, "--", str(user.folder), str(folder))
+    git = user.at(folder)
+    if not git.commit_of(commit):  # a shallow repository lends nothing, and only refs are copied
+        local.at(folder)("fetch", "--no-tags", "--update-shallow", "origin", commit)
+    git("checkout", "-q", "--force", *(("-B", branch) if branch else ("--detach",)), commit)
+    git("config", "--remove-section", "remote.origin")
+    return git
+
+
+def remove(folder: Path) -> None:
+    if folder.exists():
+        # Some tools, such as Go, make their caches read-only.
+        for inner in (folder, *folder.rglob("*/")):
+            if not inner.is_symlink():
+                inner.chmod(0o700)
+        shutil.rmtree(folder)
+
+
+def _settings(user: Git) -> Iterator[str]:
+    """Yield the settings that the checkout has, and that a repository elsewhere would lack."""
+
+    def settings_in(git: Git) -> list[str]:
+        return git("config", "-z", "--list", hooks=True).split("\0")[:-1]
+
+    everywhere = settings_in(user.at(Path("/")))
+    storage = "lfs"
+    for entry in settings_in(user):
+        key, has_value, value = entry.partition("\n")
+        storage = value if key == "lfs.storage" else storage
+        if entry in everywhere:
+            everywhere.remove(entry)
+        elif not _NOT_COPIED.match(key):
+            yield f"{key}={value if has_value else 'true'}"
+    # Git does not fetch LFS's files with a commit, so they go straight to the user's store.
+    yield f"lfs.storage={user.folder / user('rev-parse', '--git-common-dir') / storage}"
+    yield f"{CHECKOUT_KEY}={user.folder}"
+
+
+def submodules(git: Git) -> dict[str, str]:
+    """Return the commit that the index has for each submodule's path."""
+    entries = (entry.split(maxsplit=3) for entry in git.listed("ls-files", "--stage"))
+    return {path: commit for mode, commit, _, path in entries if mode == "160000"}
+
+
+def add_submodules(user: Git, git: Git) -> None:
+    """Clone each submodule from the user's copy, or else from its own address."""
+    if not (git.folder / ".gitmodules").exists():
+        return
+    for path, commit in submodules(git).items():
+        theirs = user.at(user.folder / path)
+        if (theirs.folder / ".git").exists() and theirs.commit_of(commit):
+            add_submodules(theirs, clone(theirs, git.folder / path, commit))
+            git.answer("submodule", "init", "--", *literal([path]))
+        else:
+            # The user does without this one too, and may have no access to it.
+            with suppress(GitFailed):
+                git("submodule", "update", "--init", "--recursive", "--", *literal([path]))
+
+
+def copy_hooks(user: Git, git: Git) -> None:
+    """Give a clone the hooks that it lacks. They may be in an ignored folder, as husky's are."""
+    [theirs], [ours] = user.places("hooks"), git.places("hooks")
+
+    def copy_if_missing(src: str, dst: str) -> None:
+        if Path(src).exists() and not Path(dst).exists():
+            shutil.copy2(src, dst)
+
+    if theirs.is_dir() and ours.resolve().is_relative_to(git.folder.resolve()):
+        shutil.copytree(theirs, ours, copy_function=copy_if_missing, dirs_exist_ok=True)
+
+
+def copy_ignore_rules(user: Git, git: Git) -> None:
+    """Give a clone the rules that the user has not committed."""
+    names = ("info/exclude", "info/attributes")
+    for theirs, ours in zip(user.places(*names), git.places(*names), strict=True):
+        ours.parent.mkdir(exist_ok=True)
+        if theirs.is_file():
+            shutil.copyfile(theirs, ours)
+    rules = []
+    uncommitted = ("--modified", "--others", "--exclude-standard", "--", ":(glob)**/.gitignore")
+    for name in user.listed("ls-files", *uncommitted):
+        committed, place = _lines(git.folder / name), _escaped(str(PurePosixPath("/", name).parent))
+        for rule in _lines(user.folder / name):
+            if rule not in committed and not rule.startswith("#"):
+                negation, pattern = ("!", rule[1:]) if rule.startswith("!") else ("", rule)
+                depth = "" if "/" in pattern.rstrip("/") else "**/"
+                rules.append(f"{negation}{place.rstrip('/')}/{depth}{pattern.lstrip('/')}")
+    _add_rules(git, rules)
+
+
+def ignore(git: Git, paths: list[str]) -> None:
+    _add_rules(git, [f"/{_escaped(path.rstrip('/'))}" for path in paths])
+
+
+def _add_rules(git: Git, rules: list[str]) -> None:
+    if rules:
+        with git.places("info/exclude")[0].open("a", errors="surrogateescape") as file:
+            file.write("\n".join(["", *rules, ""]))
+
+
+def _lines(file: Path) -> list[str]:
+    text = file.read_text("utf-8-sig", "surrogateescape") if file.is_file() else ""
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def _escaped(path: str) -> str:
+    return re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?")
