@@ -8,10 +8,11 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import attrs
 import click
+from click.core import ParameterSource
 
 from mam_fsm.agents.subprocess_agents import CommandAgent, HeadlessAgent
 from mam_fsm.agents.turn import Agent
@@ -29,6 +30,7 @@ from mam_fsm.registry import Job, Registry
 from mam_fsm.running.turns import check_request
 from mam_fsm.signals import STOPS, Interrupted, fatal, handling, interruptible
 from mam_fsm.specs import ROUNDS, job_lifecycle, unattended_lifecycle
+from mam_fsm.worktrees import WorktreeOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,7 +77,18 @@ def agent_options(function: F) -> F:
         click.option("--reviewer-agent", **cli, help="A headless reviewer. Repeatable."),
         click.option("--reviewer-cmd", **cmd, help="A reviewer that is a command. Repeatable."),
         click.option("--validate", **cmd, help="Must pass before reviewers are asked. Repeatable."),
-        click.option("--worktree", is_flag=True, help="Give each job a git worktree and a branch."),
+        click.option("--worktree", is_flag=True, help="Give each job a git folder and a branch."),
+        click.option("--setup", **cmd, help="Prepares each job's folder. Repeatable."),
+        click.option("--setup-timeout", **time, help="For all of set-up. Default: 30m."),
+        click.option("--base", metavar="REF", help="What jobs start from. Default: this branch."),
+        click.option(
+            "--protect",
+            metavar="GLOB",
+            multiple=True,
+            help="Paths that no job may change. Default: the validators' programs. Repeatable.",
+        ),
+        click.option("--commit-message", metavar="TEXT", help="A template with {task} and {id}."),
+        click.option("--allow-no-change", is_flag=True, help="A job may succeed with no change."),
         click.option("--socket", metavar="PATH|NAME", help="The panes' tmux server."),
         click.option(
             "--profile", metavar="NAME|FILE", help="How to read the panes. Default: detect each."
@@ -104,6 +117,12 @@ class Agents:
     reviewer_cmd: tuple[list[str], ...]
     validate: tuple[list[str], ...]
     worktree: bool
+    setup: tuple[list[str], ...]
+    setup_timeout: float | None
+    base: str | None
+    protect: tuple[str, ...]
+    commit_message: str | None
+    allow_no_change: bool
     socket: str | None
     profile: str | None
     settle: float | None
@@ -128,7 +147,17 @@ class Agents:
 
     def teams(self) -> list[Team]:
         """One for each worker. Raises `BadInput` if an agent cannot be reached."""
-        return Team.for_each(self.workers(), self.reviewers(), self.validate or None)
+        # A worktree's validators may be in the job's folder alone, so `Worktrees` checks those.
+        validate = None if self.worktree else self.validate or None
+        return Team.for_each(self.workers(), self.reviewers(), validate)
+
+    def worktree_options(self) -> WorktreeOptions:
+        """Return the options of `Worktrees` that the user has given."""
+        source = click.get_current_context().get_parameter_source
+        given = [n for n in WorktreeOptions.__annotations__ if source(n) != ParameterSource.DEFAULT]
+        if given and not self.worktree:
+            raise click.UsageError(f"--{given[0].replace('_', '-')} goes with --worktree.")
+        return cast(WorktreeOptions, {name: getattr(self, name) for name in given})
 
     def _in_pane(self, target: str) -> Agent:
         from mam_fsm.agents.tmux import TmuxAgent
@@ -188,6 +217,7 @@ def delegate_command(
       mam-fsm delegate - --worker-cmd "codex exec -" --deadline running=20m < task.md
     """
     agents = Agents(**named)
+    worktree_options = agents.worktree_options()
     if len(agents.workers()) > 1:
         raise click.UsageError(
             "Give one worker: --worker PANE, --worker-agent NAME or --worker-cmd CMD."
@@ -228,6 +258,7 @@ def delegate_command(
                 needs=needs,
                 worktree=agents.worktree,
                 on_start=on_start,
+                **worktree_options,
             )
     except Interrupted as interrupt:
         for job in started:
@@ -304,6 +335,7 @@ def work_command(
       mam-fsm --registry-dir "$DATABASE_URL" work --worker-agent codex --worktree -c 4
     """
     agents = Agents(**named)
+    worktree_options = agents.worktree_options()
     teams = agents.teams()
     names = [name_of_spec(source) for source in specs]
     reg = open_registry()
@@ -342,6 +374,7 @@ def work_command(
                 until_idle=until_idle,
                 stop=stop,
                 on_end=on_end,
+                **worktree_options,
             )
     except Interrupted as interrupt:
         interrupt.leave()
