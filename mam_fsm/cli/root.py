@@ -1,5 +1,6 @@
 """The table of commands, and how an error becomes one line and an exit status."""
 
+import copy
 import importlib
 import io
 import logging
@@ -11,6 +12,7 @@ from typing import Any
 
 import click
 
+from mam_fsm.cli import settings
 from mam_fsm.cli.opening import registry_name
 from mam_fsm.cli.output import REFUSED, LogPrinter, complain, discard
 from mam_fsm.errors import InvalidTransition, JobNotFound, JobOwned, MamError, WaitTimeout
@@ -64,7 +66,7 @@ class SectionedGroup(click.Group):
         raise click.UsageError(f'there is no command "{cmd_name}"; {hint}', ctx)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        _refuse_repeats(self, ctx, args)
+        _given_options(self, ctx, args)
         return super().parse_args(ctx, args)
 
     def resolve_command(
@@ -72,8 +74,11 @@ class SectionedGroup(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, its_args = super().resolve_command(ctx, args)
         if command is not None and not ctx.resilient_parsing:
+            command = copy.copy(command)
+            command.params = [*command.params, *settings.negations(command, its_args)]
             its_ctx = click.Context(command, ctx, name, **command.context_settings)
-            _refuse_repeats(command, its_ctx, its_args)
+            given = _given_options(command, its_ctx, its_args)
+            ctx.default_map = {str(name): settings.defaults(its_ctx, given)}
         return name, command, its_args
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -84,14 +89,17 @@ class SectionedGroup(click.Group):
                 )
 
 
-def _refuse_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
-    """Given an option twice, click would keep the last value and drop the first in silence."""
+def _given_options(
+    command: click.Command, ctx: click.Context, args: list[str]
+) -> list[click.Parameter]:
+    """Refuse an option that is given twice, since click would drop the first value in silence."""
     probe = click.Context(command, resilient_parsing=True, **command.context_settings)
     _, _, given = command.make_parser(probe).parse_args(list(args))
     for option, count in Counter(given).items():
         takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
         if takes_one and count > 1 and not ctx.resilient_parsing:
             raise click.UsageError(f"{option.opts[-1]} takes one value; give it once.", ctx)
+    return given
 
 
 class RootGroup(SectionedGroup):
@@ -144,6 +152,9 @@ class RootGroup(SectionedGroup):
 def root(registry_dir: str | None, mirror: bool) -> None:
     """Run coding-agent jobs that always end, and say why.
 
+    Defaults for a command's options go in mam-fsm.toml, at the top of your checkout, in a table
+    such as [work]. A flag replaces the file's value, and --no-OPTION sets it aside.
+
     \b
     Examples:
       mam-fsm delegate "Fix the flaky test" --worker work:0.1 --reviewer-cmd "claude -p"
@@ -174,7 +185,8 @@ def run() -> None:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, click.UsageError) and error.ctx:
-        return f"{error.format_message()} (see {error.ctx.command_path} --help)"
+        hint = f"see {error.ctx.command_path} --help{settings.note(error.ctx)}"
+        return f"{error.format_message()} ({hint})"
     if isinstance(error, click.ClickException):
         return error.format_message()
     return str(error) if isinstance(error, MamError) else describe(error)

@@ -13,7 +13,7 @@ from mam_fsm.errors import BadInput, RegistryError
 from mam_fsm.files import StrPath
 from mam_fsm.locks import without_forks
 from mam_fsm.registry import passwords
-from mam_fsm.registry.sqlite.git import rev_parse
+from mam_fsm.registry.sqlite.git import printed, rev_parse
 from mam_fsm.registry.sqlite.store import SqliteStore
 from mam_fsm.registry.store import Store
 
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 IN_PROJECT = ".mam-fsm"
 #: The folder's name in git's common folder, which all of a repository's worktrees share.
 IN_GIT = "mam-fsm"
+#: In the git configuration of a job's folder: the checkout that it was cloned from.
+CHECKOUT_KEY = "mam-fsm.checkout"
 
 
 def resolve(location: StrPath | None) -> Path | str:
@@ -102,6 +104,8 @@ def default_folder() -> Path:
         here = Path.cwd()
     except FileNotFoundError:
         raise _unknown("the current folder has been deleted") from None
+    if not (here := in_users_checkout(here)).exists():
+        raise _unknown(f"this is a job's folder, and its checkout {here} is gone")
     if os.path.isdir(here / IN_PROJECT):  # noqa: PTH112 (Path's raises if we may not look)
         return here / IN_PROJECT
     repository = find_repository(here)
@@ -113,6 +117,16 @@ def default_folder() -> Path:
         if common.name == ".git":  # a linked worktree shares the main checkout's registry
             places.append(common.parent)
     return next((p / IN_PROJECT for p in places if (p / IN_PROJECT).is_dir()), new)
+
+
+def in_users_checkout(here: Path) -> Path:
+    """Return `here`, or for a place in a job's folder the same place in the user's checkout."""
+    # A job's folder may be cloned from another's. The first value is the outermost checkout.
+    named = printed(here, "config", "--local", "-z", "--get-all", CHECKOUT_KEY).partition("\0")[0]
+    if not named:
+        return here
+    place = Path(named, printed(here, "rev-parse", "--show-prefix").removesuffix("\n"))
+    return place if place.is_dir() else Path(named)
 
 
 def find_repository(here: Path) -> tuple[Path, Path] | None:

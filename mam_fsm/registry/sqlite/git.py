@@ -5,23 +5,36 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mam_fsm.errors import RegistryError
 from mam_fsm.text import one_line
 
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
+
+
+def _run(folder: Path, *args: str) -> "CompletedProcess[bytes]":
+    import subprocess  # slow to import, and not needed outside git
+
+    env = os.environ | {"LC_ALL": "C"}
+    return subprocess.run(
+        ["git", *args], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
+    )
+
+
+def printed(folder: Path, *args: str) -> str:
+    """Return what a git command prints. Without a repository or git, that is nothing."""
+    with suppress(OSError):
+        if _is_under_dot_git(folder):
+            return os.fsdecode(_run(folder, *args).stdout)
+    return ""
+
 
 def rev_parse(folder: Path, *options: str) -> str | None:
     """Return git's answer, or None outside a repository. Raise if git cannot say."""
-    import subprocess  # slow to import, and a registry that is named seldom needs it
-
     try:
-        ran = subprocess.run(
-            ["git", "rev-parse", *options],
-            cwd=folder,
-            env=os.environ | {"LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
+        ran = _run(folder, "rev-parse", *options)
     except OSError as error:
         if not _is_under_dot_git(folder):
             return None
