@@ -81,6 +81,15 @@ def narrowed(spec: Spec, reviewers: int | None, checked: bool) -> Spec:
     return spec
 
 
+def unchecked(spec: Spec) -> Spec:
+    """Give a checked built-in lifecycle its `complete` back. Any other spec stays as it is."""
+    if not (spec.requires and is_lifecycle(spec)):
+        return spec
+    lifted = [edge for edge in LIFECYCLES[spec.name].edges if edge.event == "complete"]
+    kept = [edge for edge in spec.edges if edge.event != "complete"]
+    return attrs.evolve(spec, edges=[*kept, *lifted], requires=[])
+
+
 @lru_cache(maxsize=64)
 def is_lifecycle(spec: Spec) -> bool:
     """Say whether a spec is a built-in lifecycle, whatever its clocks, limits and narrowing."""

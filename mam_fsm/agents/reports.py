@@ -17,7 +17,10 @@ from mam_fsm.text import MIB, fit, one_line
 FOLDER = ".mam-fsm-reports"
 
 _MEANINGS = {
-    "worker": '"done" if you did the task, or "failed" if you could not',
+    "worker": (
+        '"done" if you did the task, or "failed" if you could not, or need a decision and are '
+        "asking for it"
+    ),
     "reviewer": '"approve" if the work is good as it is, or "revise" if it must change',
 }
 

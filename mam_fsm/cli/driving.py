@@ -21,9 +21,10 @@ from mam_fsm.cli.output import (
     say_state,
 )
 from mam_fsm.errors import InvalidTransition, JobExists, JobFinished, StaleVersion
+from mam_fsm.files import read_stream
 from mam_fsm.registry import Job, Registry, families
 from mam_fsm.registry.limits import DAY
-from mam_fsm.text import duration
+from mam_fsm.text import MIB, counted, duration
 
 
 @click.command("create")
@@ -224,20 +225,37 @@ def _interrupt_panes(reg: Registry, ids: set[str]) -> bool:
 )
 @click.option("--failed", is_flag=True, help="Each recent failure that has not been retried.")
 @options.time_option("--since", help="How recent a failure is. Default: 1d.")
+@click.option(
+    "-m",
+    "--message",
+    metavar="TEXT",
+    help='An answer, or what to change, for the agents; "-" reads standard input.',
+)
+@click.option("--forget-checks", is_flag=True, help="Allow fewer validators and reviewers.")
 @options.json_option
-def retry_command(ids: tuple[str, ...], failed: bool, since: float | None, as_json: bool) -> None:
-    """Queue new jobs in place of ones that did not succeed, and print their ids.
+def retry_command(
+    ids: tuple[str, ...],
+    failed: bool,
+    since: float | None,
+    message: str | None,
+    forget_checks: bool,
+    as_json: bool,
+) -> None:
+    """Queue new jobs in place of ended ones, and print their ids.
 
     Each has the old one's spec, task, branch and last objections, and needs the retries of the jobs
-    that it needed. The exit status is 3 if one was refused.
+    that it needed. A job that succeeded takes -m. The exit status is 3 if one was refused.
 
     \b
     Examples:
       mam-fsm retry parser use-parser
+      mam-fsm retry parser -m "Keep the old flag as an alias"
       mam-fsm retry --failed --since 7d
     """
     if bool(ids) == failed or (since is not None and not failed):
         raise click.UsageError("Give the jobs' ids, or --failed with or without --since.")
+    if message == "-":
+        message = read_stream(sys.stdin.buffer, "the message", MIB).strip()
     reg = existing_registry()
     if failed:
         since = DAY if since is None else since
@@ -254,12 +272,18 @@ def retry_command(ids: tuple[str, ...], failed: bool, since: float | None, as_js
     made = []
     for id in chosen:
         try:
-            made.append(reg.retry(id))
+            made.append(reg.retry(id, message, forget_checks=forget_checks))
         except (InvalidTransition, JobExists) as refusal:
             complain(str(refusal))
         else:
             if not as_json:
                 say(made[-1].id)
+            seq = reg.core.current(made[-1].id).seq
+            if behind := len(reg.core.read(families.waiting_for, [seq])) - 1:
+                say(
+                    f"retried behind it: {counted(behind, 'waiting job')} that needed {id}",
+                    err=True,
+                )
     if as_json:
         say_json(made)
     if made and sys.stderr.isatty():

@@ -15,6 +15,9 @@ from mam_fsm.running.turns import PROMPT_LIMIT, check_request
 from mam_fsm.text import fit
 from mam_fsm.worktrees.job import DATA_KEYS, has_worktree
 
+#: How many bytes of an earlier try's report are shown beside a person's reply.
+_REPORT_KEPT = 16 * 1024
+
 
 def task_in(data: Mapping[str, object]) -> str | None:
     task = data.get("task")
@@ -58,7 +61,10 @@ def why_not_to_start(row: Row, worktree: bool) -> str | None:
 
 @attrs.frozen
 class Brief:
-    """What a prompt is written from: the `task`, the `round` from 1, and the fields below."""
+    """What a prompt is written from: the `task`, the `round` from 1, and the fields below.
+
+    A retry's `task` ends with each message that a person has sent it back with.
+    """
 
     task: str
     round: int = 1
@@ -75,6 +81,29 @@ class Brief:
     deleted: tuple[str, ...] = ()
     #: For a reviewer: what that reviewer itself last objected to.
     own_objection: str = ""
+
+
+def with_reports(messages: Sequence[Mapping[str, str]], result: object) -> list[Mapping[str, str]]:
+    """Give a retry's new messages the `report` that they reply to: its inherited `result`."""
+    report = fit(result, _REPORT_KEPT) if isinstance(result, str) else ""
+    found: list[Mapping[str, str]] = []
+    for message in messages:
+        is_told = any(earlier["report"] == report for earlier in found)
+        found.append({"report": "" if is_told else report, **message})
+    return found
+
+
+def with_messages(task: str, messages: Sequence[Mapping[str, str]]) -> str:
+    """Return a task, followed by what people said when they retried its job."""
+    parts = [""]
+    for message in messages:
+        if message["report"]:
+            parts.append(f"An earlier try at this task reported:\n{message['report']}")
+        parts.append(
+            "A person sent the task back with these words, which overrule anything above:\n"
+            + message["text"]
+        )
+    return _filled(task, "\n\n".join(parts)) if messages else task
 
 
 def for_worker(brief: Brief) -> str:

@@ -183,15 +183,18 @@ class Delegation(Program):
             raise
 
     def _store_brief(self, visit: VisitState) -> None:
-        """Store what a later owner or a retry will need: the task, and earlier objections."""
-        core = visit.ownership.core
-        if "task" not in visit.job.data:
-            visit.change(changes.amend, {"task": self.handlers.task}, {})
-        logs = (core.read(log.entries, old) for old in core.read(creating.earlier_tries, visit.row))
-        if objections := next(filter(None, map(briefs.last_objections, logs)), None):
-            kept = [fit(text, _OBJECTIONS_KEPT // len(objections)) for text in objections]
-            visit.change(changes.amend, {}, {"objections": kept})
-        self.handlers.earlier_objections = tuple(read_memo(visit.row).get("objections", ()))
+        """Store what a later owner or a retry will need: the task, objections and messages."""
+        core, data, memo = visit.ownership.core, visit.job.data, read_memo(visit.row)
+        objections = memo.get("objections", [])
+        for old in reversed(core.read(creating.earlier_tries, visit.row)):
+            if old.outcome == "success":
+                objections = []  # that try met them
+            elif last := briefs.last_objections(core.read(log.entries, old)):
+                objections = [fit(text, _OBJECTIONS_KEPT // len(last)) for text in last]
+        messages = briefs.with_reports(memo.get("messages", []), data.get("result"))
+        kept = {"objections": objections or None, "messages": messages or None}
+        visit.change(changes.amend, {} if "task" in data else {"task": self.handlers.task}, kept)
+        self.handlers.earlier_objections, self.handlers.messages = tuple(objections), messages
 
 
 async def _go_on(runtime: Runtime, visit: VisitState) -> str:

@@ -19,6 +19,7 @@ from mam_fsm.delegation.briefs import (
     objections_by_reviewer,
     result_data,
     round_of,
+    with_messages,
 )
 from mam_fsm.delegation.team import Team
 from mam_fsm.errors import AgentError
@@ -36,6 +37,8 @@ class StandardHandlers:
     finish: str
     #: What an earlier try at this task was last told to change.
     earlier_objections: tuple[str, ...] = ()
+    #: What people said when they retried the job: each `text`, and the `report` that it replies to.
+    messages: Sequence[Mapping[str, str]] = ()
 
     async def work(self, visit: AsyncVisit) -> Step:
         """One turn of the worker, which takes the job from `pending` to the end of `running`."""
@@ -126,7 +129,8 @@ class StandardHandlers:
 
     def _brief(self, visit: AsyncVisit, log: Sequence[Entry]) -> Brief:
         objections = last_objections(log) or self.earlier_objections
-        return Brief(self.task, round_of(log), last_result(visit.job, log), objections)
+        task = with_messages(self.task, self.messages)
+        return Brief(task, round_of(log), last_result(visit.job, log), objections)
 
     def _folder_of_the_work(self, log: Sequence[Entry]) -> Path | None:
         """The worker may have changed its folder during its turn, or be another host's pane."""

@@ -1,6 +1,5 @@
-"""Creating a job or a retry, and tying it to its parent, its dependencies and its origin."""
+"""Creating a job, and tying it to its parent, its dependencies and its origin."""
 
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
@@ -8,11 +7,11 @@ import attrs
 import orjson
 
 from mam_fsm import inside
-from mam_fsm.errors import BadInput, InvalidTransition, JobExists, JobFinished, JobNotFound
+from mam_fsm.errors import BadInput, JobExists, JobFinished, JobNotFound
 from mam_fsm.machine import Spec, clocks
 from mam_fsm.registry import changes, families, inputs, rows, rules, stored_specs
 from mam_fsm.registry.location import is_same
-from mam_fsm.registry.rows import Row, clock_columns, read_data
+from mam_fsm.registry.rows import Row, clock_columns
 from mam_fsm.registry.schema import placeholders
 from mam_fsm.registry.store import Tx
 
@@ -34,6 +33,8 @@ class NewJob:
     reserved: bool = False
     #: The job that it does again. It takes that job's place in its tree, and so shares its budgets.
     replaces: Row | None = None
+    #: What its `Row.memo` starts with.
+    memo: Mapping[str, object] = attrs.Factory(dict)
 
     @classmethod
     def of(
@@ -97,10 +98,11 @@ def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
         depth=origin.depth + 1 if origin and is_spawned else 0,
         unmet=sum(job.outcome is None for job in needed),
         reserved=int(new.reserved),
+        memo=inputs.encode_data(new.memo) if new.memo else None,
     )
     if old := new.replaces:
         row = row._replace(root=old.root or old.seq, depth=old.depth, retry_of=old.id)
-        row = row._replace(memo=old.memo, priority=old.priority)
+        row = row._replace(priority=old.priority)
         # What has passed for the earlier try does not vouch for this one.
         row = row._replace(condition=old.condition and '"its work has yet to be checked"')
     # Columns that keep their defaults are left out, which is most of them for most jobs.
@@ -195,43 +197,11 @@ def is_another(row: Row, difference: str) -> JobExists:
     return JobExists(f"job {row.id} exists already, and {difference}; choose another id")
 
 
-def retry(tx: Tx, row: Row) -> Row:
-    """Create the retry of a job whose row is locked."""
-    cannot = f"job {row.id}: cannot retry it"
-    if row.outcome in (None, "success"):
-        raise InvalidTransition(f"{cannot}; it {'succeeded' if row.outcome else 'is still live'}")
-    if row.retried_as:
-        raise JobExists(f"{cannot} twice; its retry is {row.retried_as}")
-    needed = _sources(tx, row, "needs")
-    if pruned := set(orjson.loads(row.needs or "[]")) - {job.id for job in needed}:
-        raise InvalidTransition(
-            f"{cannot}; it needs {min(pruned)}, which was pruned, so create both again"
-        )
-    needed = [_latest_try(tx, job) for job in needed]
-    if failed := [job.id for job in needed if job.outcome not in (None, "success")]:
-        raise InvalidTransition(f"{cannot} yet; it needs {failed[0]}, so retry that first")
-    parents = [_latest_try(tx, job) for job in _sources(tx, row, "parent")]
-
-    read_data(row)  # raises for a damaged job, whose retry could not be read either
-    new = NewJob(
-        stored_specs.load(tx, row),
-        _unused_id(tx, row.id),
-        row.data,
-        parent=next((job.id for job in parents if job.outcome is None), None),
-        needs=tuple(job.id for job in needed),
-        origin=next((job.id for job in _sources(tx, row, "origin")), None),
-        replaces=row,
-    )
-    made = create(tx, new)
-    rows.update(tx, row, row._replace(retried_as=made.id))
-    return made
-
-
 def earlier_tries(tx: Tx, row: Row) -> list[Row]:
     """Return the job that this one retries, the job that that one retries, and so on."""
     found = [row]
     for later in found:
-        found += _sources(tx, later, "retry")
+        found += sources(tx, later, "retry")
     return found[1:]
 
 
@@ -243,7 +213,7 @@ def all_needed(tx: Tx, row: Row) -> dict[str, Row | None]:
     found: dict[str, Row | None] = {}
     queue = [row]
     for later in queue:
-        linked = {job.id: job for job in _sources(tx, later, "needs")}
+        linked = {job.id: job for job in sources(tx, later, "needs")}
         for id in orjson.loads(later.needs or "[]"):
             if id not in found:
                 found[id] = job = linked.get(id)
@@ -251,20 +221,7 @@ def all_needed(tx: Tx, row: Row) -> dict[str, Row | None]:
     return found
 
 
-def _sources(tx: Tx, row: Row, kind: str) -> list[Row]:
+def sources(tx: Tx, row: Row, kind: str) -> list[Row]:
+    """Return the jobs that a job has this kind of link to, oldest first."""
     where = "seq IN (SELECT source FROM links WHERE job = ? AND kind = ?) ORDER BY seq"
     return rows.select(tx, where, row.seq, kind)
-
-
-def _latest_try(tx: Tx, row: Row) -> Row:
-    while later := rows.select(tx, *rows.linked_to(row.seq, "retry")):
-        row = later[0]
-    return row
-
-
-def _unused_id(tx: Tx, id: str) -> str:
-    """Return `parser-r1` for `parser`, and then `parser-r2`: the names that a governor knows."""
-    stem, number = re.sub(r"-r\d+\Z", "", id)[:120], 1
-    while tx.query("SELECT 1 FROM jobs WHERE id = ?", (f"{stem}-r{number}",)):
-        number += 1
-    return f"{stem}-r{number}"

@@ -23,6 +23,7 @@ from mam_fsm.registry import (
     log,
     printed,
     pruning,
+    retrying,
     rows,
     waits,
 )
@@ -145,9 +146,19 @@ class Registry:
         new = NewJob.of(spec, id, data, parent, needs).made_here(self.location)
         return as_job(self.core.attempt(creating.create, new))
 
-    def retry(self, id: str) -> Job:
-        """Create a job that does again what this one failed to do. No job is retried twice."""
-        return as_job(self.core.change(id, creating.retry))
+    def retry(self, id: str, message: str | None = None, *, forget_checks: bool = False) -> Job:
+        """Create a job that does an ended job's work again. No job is retried twice.
+
+        Args:
+            id: The ended job.
+            message: An answer, or what to change, which agents get with the task. With it, a job
+                that succeeded can be sent back too. The jobs that need that one, and that nobody
+                has begun, are then cancelled and retried behind it.
+            forget_checks: Let it run with fewer checks than the ended job had.
+        """
+        if message is not None:
+            retrying.check_message(message)
+        return as_job(self.core.change(id, retrying.retry, message, forget_checks))
 
     def send(
         self,
