@@ -60,7 +60,7 @@ mutate: $(VENV)/.dev
 	$(PY) -m tests.mutation $(ARGS)
 
 bench: $(VENV)/.dev
-	@scripts/need postgres
+	@scripts/need postgres git
 	$(PY) -m benchmarks $(ARGS)
 
 # These start many processes, and each would compile the package where Python may not cache it.

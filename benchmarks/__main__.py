@@ -19,6 +19,7 @@ from benchmarks import (
     sizes,
     startup,
     waiting,
+    worktrees,
 )
 from benchmarks.lab import Lab
 
@@ -33,6 +34,7 @@ BENCHMARKS = {
     "resume": long_jobs.resuming,
     "crowd": running.crowd,
     "headless": running.headless,
+    "worktrees": worktrees.run,
     "wake": waiting.after_a_commit,
     "kill": waiting.after_a_kill,
     "writers": contention.slowest_commit,

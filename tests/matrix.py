@@ -22,17 +22,18 @@ ON_TMUX = [
 ]
 # The tests of panes mostly wait, and say little about Python or its packages.
 ON_PYTHON = ["tests", *(f"--ignore={path}" for path in ON_TMUX[:2])]
+ON_GIT = ["-m", "not long", "tests/invariant"]
 
 
 def call(*argv, **options):
     return subprocess.run([*map(str, argv)], check=True, **options)
 
 
-def from_conda(package, version):
+def from_conda(package, version, *others):
     folder = CACHE / f"{package}-{version}"
     if not folder.exists():
         options = ["-q", "-y", "--override-channels", "-c", "conda-forge"]
-        call("micromamba", "create", *options, "-p", folder, f"{package}={version}")
+        call("micromamba", "create", *options, "-p", folder, f"{package}={version}", *others)
     return folder / "bin" / package
 
 
@@ -84,8 +85,11 @@ def lowest_bounds():
     return [re.sub(">=", "==", requirement) for requirement in wanted]
 
 
-def pytest(python, *args, tmux=None):
+def pytest(python, *args, tmux=None, git=None):
     folders = [Path(python).parent]
+    if git:
+        folders.append(git.parent)
+        call(git, "--version")
     if tmux:
         folders.append(links := CACHE / f"only-{tmux.parent.parent.name}")
         links.mkdir(exist_ok=True)
@@ -109,6 +113,7 @@ ROWS = {
     "tmux-3.1": lambda: pytest(
         sys.executable, "-m", "old_tmux", "tests/agents", tmux=from_conda("tmux", "3.1")
     ),
+    "git-2.56": lambda: pytest(sys.executable, *ON_GIT, git=from_conda("git", "2.56", "git-lfs")),
     **{f"python-{version}": on_python(version) for version in ("3.12", "3.13", "3.14")},
     "lowest": lambda: pytest(environment("lowest", sys.executable, *lowest_bounds()), *ON_PYTHON),
     "two-users": lambda: pytest(sys.executable, "-m", "root", "tests/registry"),
