@@ -30,9 +30,9 @@ def make_repository(files):
     Path("old").write_bytes(rng.randbytes(HISTORY))
     git("add", "old")
     git("commit", "-qm", "Start")
-    os.remove("old")
+    Path("old").unlink()
     for n in range(files):
-        os.makedirs(str(n // 100), exist_ok=True)
+        Path(str(n // 100)).mkdir(exist_ok=True)
         Path(f"{n // 100}/{n}").write_text(" ".join(rng.choices(words, k=228)))
     git("add", "--all")
     git("commit", "-qm", "Add the files")
@@ -58,7 +58,7 @@ def bytes_of_objects(folder):
 
 def one_size(lab, files, rounds):
     """Return a job's seconds and CPU seconds, their ratios, and the bytes that its folders add."""
-    os.makedirs(top := Path(lab.path(), "app"))
+    (top := Path(lab.path(), "app")).mkdir(parents=True)
     stored = {}
 
     def worker(turn):
