@@ -25,6 +25,7 @@ from mam_fsm.cli.output import discard, record, say, say_json
 from mam_fsm.delegation import delegate, work
 from mam_fsm.delegation.notifying import notifying
 from mam_fsm.delegation.team import Team
+from mam_fsm.errors import MamError
 from mam_fsm.machine import Spec
 from mam_fsm.registry import Job, Registry
 from mam_fsm.running.turns import check_request
@@ -352,7 +353,7 @@ def work_command(
 
     def on_end(job: Job) -> None:
         outcomes.add(job.outcome)
-        _say_headline(job, as_json)
+        _say_headline(reg, job, as_json)
 
     show_library_progress()
     try:
@@ -382,11 +383,15 @@ def work_command(
         sys.exit(1)
 
 
-def _say_headline(job: Job, as_json: bool) -> None:
+def _say_headline(reg: Registry, job: Job, as_json: bool) -> None:
+    """As in `report`, the job's time leaves out its wait in the queue."""
+    start = None
+    with suppress(MamError):  # it may have been pruned
+        start = reg.history(job.id)[0].at
     try:
         if as_json:
             say_json(record(job))
         else:
-            layout.draw([headline(job, job.entered_at)])
+            layout.draw([headline(job, job.entered_at, start)])
     except OSError:
         discard(sys.stdout)

@@ -23,6 +23,7 @@ from mam_fsm.cli.output import (
 from mam_fsm.errors import InvalidTransition, JobExists, JobFinished, StaleVersion
 from mam_fsm.files import read_stream
 from mam_fsm.registry import Job, Registry, families
+from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.limits import DAY
 from mam_fsm.text import MIB, counted, duration
 
@@ -309,7 +310,7 @@ def _route(reg: Registry, job: Job, goal: str) -> tuple[str, ...]:
     spec = reg.spec(job.id)
     spec.state(goal)
     if job.outcome:
-        why = f" ({job.reason})" if job.reason else ""
+        why = f" ({reason_in_words(job)})" if job.reason else ""
         raise JobFinished(f"job {job.id}: cannot become {goal}; it has ended as {job.state}{why}")
     at = spec.start()
     for event in edges_taken(reg, job.id, job.version):

@@ -17,6 +17,7 @@ from mam_fsm.cli.layout import between, cell, roughly, state_cell
 from mam_fsm.cli.output import discard, print_error_line, status_line
 from mam_fsm.errors import MamError
 from mam_fsm.registry import Job, Registry, Transition
+from mam_fsm.registry.job import reason_in_words
 from mam_fsm.usage import Usage
 
 #: Seconds before a deadline from which the time left is red.
@@ -25,15 +26,15 @@ _REFRESH = 0.1
 _SIZES = (("G", 1e9), ("M", 1e6), ("k", 1e3))
 
 
-def headline(job: Job, now: datetime) -> Text:
-    """One line on how a job stands, such as `job 7f3a completed in 5m`."""
+def headline(job: Job, now: datetime, start: datetime | None = None) -> Text:
+    """One line on how a job stands, such as `job 7f3a completed in 5m`, counted from `start`."""
     line = Text.assemble("job ", (job.id, "bold"), " ", state_cell(job.state, job.outcome))
     if job.deadline_at is not None:
         return line.append(f" {_how_long(job, now)}")
     if job.reason:
-        line.append(f" ({cell(job.reason).plain})")
+        line.append(f" ({cell(reason_in_words(job)).plain})")
     word = "in" if job.outcome == "success" else "after"
-    return line.append(f" {word} {between(job.created_at, job.entered_at)}")
+    return line.append(f" {word} {between(start or job.created_at, job.entered_at)}")
 
 
 def _how_long(job: Job, now: datetime) -> str:
@@ -57,7 +58,8 @@ def step_detail(row: Transition) -> str | None:
 
 def step_line(row: Transition, *, with_id: bool = False) -> Text:
     """One transition: when, the new state, and why."""
-    cause = row.event if row.reason in (None, row.event) else f"{row.event} ({row.reason})"
+    is_plain = row.reason in (None, row.event)
+    cause = row.event if is_plain else f"{row.event} ({reason_in_words(row)})"
     # After one job's progress, the command prints the detail of a failure in full.
     detail = step_detail(row) if with_id or row.outcome in (None, "success") else None
     parts = [
@@ -85,7 +87,7 @@ def job_table(
         return (
             (indents.get(job.id, "") + job.id, ""),
             (job.state, layout.COLOURS.get(job.outcome, "")),
-            (job.reason or "", ""),
+            (reason_in_words(job), ""),
             (roughly(job.created_at, now), "dim"),
             (between(job.created_at, job.entered_at) if job.outcome else "", "dim"),
             (roughly(now, job.deadline_at) if job.deadline_at else "", "red" if is_due else ""),

@@ -1,21 +1,32 @@
 """`report`: how recent jobs went, and what a person should do next."""
 
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import attrs
 import click
 from rich.text import Text
 
-from mam_fsm.cli import layout, options, orphans, summary
+from mam_fsm.cli import layout, options, orphans, report_lines
 from mam_fsm.cli.job_lines import task_of, usage_words
 from mam_fsm.cli.layout import cell
 from mam_fsm.cli.opening import command_prefix, registry_or_empty
 from mam_fsm.cli.output import record, say_json
-from mam_fsm.cli.summary import Line
-from mam_fsm.text import abridged, counted, duration
+from mam_fsm.cli.report_lines import Line
+from mam_fsm.registry import Limits
+from mam_fsm.registry.job import reason_in_words
+from mam_fsm.text import abridged, counted, duration, one_line
+from mam_fsm.usage import Usage
+
+#: How many last lines of a command's output are shown, and how many names of files.
+_TAIL = 8
+_NAMES = 10
+#: In an objection, what comes between one validator's output and the next one's.
+_NEXT_VALIDATOR = re.compile(r"\n\n(?=`.+` (?:exited|was|did not start))")
 
 
 @click.command("report")
@@ -36,22 +47,27 @@ def report_command(since: float, full: bool, as_json: bool) -> None:
       mam-fsm report --since 12h --json | jq .totals
     """
     reg = registry_or_empty()
-    lines = summary.report(reg.core, since)
+    lines = report_lines.read(reg.core, since)
     panes = orphans.at_work(reg, {line.job.id for line in lines})
     lines = [attrs.evolve(line, panes_at_work=panes.get(line.job.id, [])) for line in lines]
     if as_json:
         say_json({"jobs": [*map(_record, lines)], "totals": _totals(lines)})
         return
     width = layout.terminal_width()
-    top = [_headline(lines, since), *_needing_a_person([n for n in lines if n.needs_a_person])]
+    needy = [line for line in lines if line.needs_a_person]
     rest = [line for line in lines if not line.needs_a_person]
-    has_work = any(n.job.data.get("changed", "nothing") != "nothing" and _branch(n) for n in rest)
-    end = [Text("To take a job's work: git merge BRANCH", "dim")] if has_work else []
-    room = len(rest)
+    top = [_headline(lines, since), *_needing_a_person(needy, width)]
+    end = []
+    if any(line.job.outcome == "success" and line.files for line in rest):
+        end = [
+            Text("To take a job's work: git merge BRANCH", "dim"),
+            Text(f'To send it back: {command_prefix()} retry JOB -m "WHAT TO CHANGE"', "dim"),
+        ]
+    room = None
     if width and not full:
         # Four lines are the shell's prompt, the heading, a blank and the count of what is left out.
         room = max(shutil.get_terminal_size().lines - len(top + end) - 4, 5)
-    layout.draw(layout.cut(text, width) for text in (*top, *_others(rest, room, width), *end))
+    layout.draw([*top, *_others(rest, room, width), *end])
 
 
 def _record(line: Line) -> dict[str, Any]:
@@ -61,6 +77,10 @@ def _record(line: Line) -> dict[str, Any]:
         "seconds": line.seconds,
         "branch": line.job.data.get("branch"),
         "changed": line.job.data.get("changed"),
+        "files": line.files,
+        "ignored": line.ignored,
+        "agents": line.agents,
+        "question": line.question,
         "waits_for": line.waiting and line.waiting.words,
         "panes_at_work": line.panes_at_work,
         "needs_a_person": line.needs_a_person,
@@ -74,7 +94,7 @@ def _totals(lines: list[Line]) -> dict[str, Any]:
         **{name: outcomes[name] for name in ("success", "failure", "cancelled", "live")},
         "rounds": sum(line.rounds for line in lines),
         "seconds": sum(line.seconds for line in lines),
-        "usage": summary.total_usage(lines),
+        "usage": sum((line.job.usage for line in lines), Usage()),
     }
 
 
@@ -94,76 +114,121 @@ def _headline(lines: list[Line], since: float) -> Text:
     return text
 
 
-def _needing_a_person(lines: Sequence[Line]) -> Iterator[Text]:
+def _needing_a_person(lines: Sequence[Line], width: int | None) -> Iterator[Text]:
     if not lines:
         return
     yield from (Text(), Text("Needs you", "bold"))
-    mam = command_prefix()
     for line in lines:
         if line.panes_at_work:
             what = f"has no owner, and {'; '.join(line.panes_at_work)}"
-            yield from _to_do(line.job.outcome, line.job.id, what, f"{mam} cancel {line.job.id}")
-    stuck = [line for line in lines if line.is_stuck]
-    never_started = [line.job.id for line in stuck if line.job.reason == "dependency_failed"]
-    held = {line.job.id: line.waiting for line in stuck if line.waiting and line.waiting.limit}
+            yield from (_problem(line, what), _steps(f"cancel {line.job.id}"))
+    if ids := [line.job.id for line in lines if line.is_unattended and line.is_for_work]:
+        what = f"{counted(len(ids), 'job')} with no owner: {abridged(ids)}"
+        yield from (Text(" ").join([layout.mark(None), cell(what)]), _steps("work"))
+    held = {n.job.id: n.waiting for n in lines if n.is_stuck and n.waiting and n.waiting.limit}
     if first := next(iter(held.values()), None):
         what = f"{abridged([*held])}: waiting for {first.words}"
-        option = str(first.limit).replace("_", "-")
-        yield from _to_do(None, None, what, f"{mam} limits --{option} N")
-    for line in sorted(stuck, key=lambda line: line.waiting is None):
-        job, waiting = line.job, line.waiting
-        if job.id in never_started or job.id in held:
-            continue
-        if waiting is None:
-            what, step = _failure(line), f"show {job.id}; {mam} retry {job.id}"
-        else:
-            what = f"waits for {waiting.words}"
-            step = f"send -j {job.id} {waiting.events[0]}" if waiting.events else f"show {job.id}"
-        yield from _to_do(job.outcome, job.id, what, f"{mam} {step}")
-    if ids := never_started:
-        what = f"{len(ids):,} never started, for a failed dependency: {abridged(ids)}"
-        yield from _to_do("failure", None, what, f"{mam} retry --failed")
+        yield from (Text(" ").join([layout.mark(None), cell(what)]), _raising(str(first.limit)))
+    for line in lines:
+        id, waiting = line.job.id, line.waiting
+        is_stranded = line.is_unattended and not line.is_for_work
+        if waiting and id not in held and (line.is_stuck or is_stranded):
+            step = f"send -j {id} {waiting.events[0]}" if waiting.events else f"show {id}"
+            yield from (_problem(line, f"waits for {waiting.words}"), _steps(step))
+    failed = [line for line in lines if line.is_stuck and line.job.outcome]
+    for line in sorted(failed, key=lambda line: line.question is None):
+        if line.job.reason != "dependency_failed":
+            yield from _failure(line, width)
+    if ids := [line.job.id for line in failed if line.job.reason == "dependency_failed"]:
+        what = f"{abridged(ids)} never started. Once the failed dependency has been retried:"
+        step = f"retry {' '.join(ids) if len(ids) <= _NAMES else '--failed'}"
+        yield from (Text(" ").join([layout.mark("failure"), cell(what)]), _steps(step))
 
 
-def _to_do(outcome: str | None, id: str | None, what: str, command: str) -> Iterator[Text]:
-    """Yield a problem, of one job or of several, and below it the command for the next step."""
-    whose = [cell(id, "bold")] if id else []
-    yield Text(" ").join([layout.mark(outcome), *whose, cell(what)])
-    yield Text.assemble("    ", cell(command, "dim"))
+def _problem(line: Line, what: str) -> Text:
+    return Text(" ").join([layout.mark(line.job.outcome), cell(line.job.id, "bold"), cell(what)])
 
 
-def _failure(line: Line) -> str:
+def _steps(*commands: str) -> Text:
+    """The line below a problem. It is never cut, so that it can be copied."""
+    return Text("    " + "; ".join(f"{command_prefix()} {words}" for words in commands), "dim")
+
+
+def _raising(limit: str) -> Text:
+    return _steps(f"limits --{limit.replace('_', '-')} N")
+
+
+def _failure(line: Line, width: int | None) -> Iterator[Text]:
     job = line.job
     rounds = counted(line.rounds, "round") if line.rounds else ""
-    facts = filter(None, (rounds, _took(line), usage_words(job.usage), _branch(line)))
-    why, detail = job.reason, job.detail or ""
-    if job.reason == "limit" and line.rounds and (objection := detail.partition("\n")[2]):
-        why, detail = "ran out of tries", objection
-    return f"{why} ({', '.join(facts)}): {detail}".replace(" ()", "")
+    facts = (rounds, _took(line), usage_words(job.usage), _agents(line), _branch(line))
+    what = "stopped, and its worker says" if line.question else f"failed: {reason_in_words(job)}"
+    yield _problem(line, f"{what} ({', '.join(filter(None, facts))})".removesuffix(" ()"))
+    texts = [part for text in line.objections for part in _NEXT_VALIDATOR.split(text)]
+    for text in [line.question] if line.question else map(_excerpt, texts or [job.detail or ""]):
+        yield from layout.quoted(text, "  │ ", width)
+    yield from (layout.cut(text, width) for text in _files(line))
+    yield _step_after_failure(line)
 
 
-def _others(lines: Sequence[Line], room: int, width: int | None) -> Iterator[Text]:
+def _excerpt(text: str) -> str:
+    """The first line says what failed, and a command's output has the failure at its end."""
+    lines = [line[:400] for line in text.split("\n") if line.strip()]
+    if len(lines) > _TAIL + 2:
+        lines[1:-_TAIL] = [f"… {len(lines) - _TAIL - 1:,} more lines"]
+    return "\n".join(lines)
+
+
+def _step_after_failure(line: Line) -> Text:
+    job, show = line.job, f"show {line.job.id}"
+    # A retry shares the job's budget, and only a job with a task has anyone to run its retry.
+    if line.gate in attrs.fields_dict(Limits):
+        return _raising(line.gate)
+    if job.reason == "over_budget" or "task" not in job.data:
+        return _steps(show)
+    if line.question:
+        return _steps(f'retry {job.id} -m "YOUR ANSWER"')
+    needs_advice = line.objections or job.reason == "no_change"
+    return _steps(show, f"retry {job.id}" + (' -m "WHAT TO DO"' if needs_advice else ""))
+
+
+def _files(line: Line) -> Iterator[Text]:
+    for what, names in (("changed", line.files), ("left, ignored by git", line.ignored)):
+        if names and not line.job.retried_as:
+            more = ", …" if len(names) > _NAMES else ""
+            yield Text.assemble((f"    {what}: ", "dim"), ", ".join(names[:_NAMES]), more)
+
+
+def _others(lines: Sequence[Line], room: int | None, width: int | None) -> Iterator[Text]:
+    """Yield a table of jobs, each with its files below it, in `room` lines or else whole."""
     if not lines:
         return
     ordered = sorted(
         lines, key=lambda line: (line.job.outcome is not None, line.job.outcome == "success")
     )
+    heights = accumulate(1 + len([*_files(line)]) for line in ordered)
+    shown = ordered[: room and sum(height <= room for height in heights)]
     rows = [
         [
             (f"{layout.MARKS[line.job.outcome]} {line.job.id}", layout.COLOURS[line.job.outcome]),
             (str(line.rounds or ""), ""),
             (_took(line), "dim"),
             (usage_words(line.job.usage), "dim"),
+            (_agents(line), ""),
             (_branch(line), ""),
             (_result(line), ""),
         ]
-        for line in ordered[:room]
+        for line in shown
     ]
     yield Text()
-    names = ("JOB", "ROUNDS", "TOOK", "USED", "BRANCH", "RESULT")
-    yield from layout.as_texts(layout.table(names, rows, width, ["TOOK", "USED", "ROUNDS"]))
-    if len(lines) > room:
-        yield Text(f"… and {len(lines) - room:,} more: {command_prefix()} report --full", "dim")
+    names = ("JOB", "ROUNDS", "TOOK", "USED", "AGENT", "BRANCH", "RESULT")
+    files = map(_files, shown)
+    for row in layout.as_texts(layout.table(names, rows, width, ["USED", "TOOK", "ROUNDS"])):
+        yield row
+        if not row.plain.startswith(names[0]):
+            yield from (layout.cut(text, room and width) for text in next(files))
+    if left_out := len(lines) - len(shown):
+        yield Text(f"… and {left_out:,} more: {command_prefix()} report --full", "dim")
 
 
 def _result(line: Line) -> str:
@@ -172,15 +237,22 @@ def _result(line: Line) -> str:
         return f"{job.state}, waits for {line.waiting.words}" if line.waiting else job.state
     if job.outcome != "success":
         retry = f", retried as {job.retried_as}" if job.retried_as else ""
-        return f"{job.state} ({job.reason}){retry}"
+        return f"{job.state} ({reason_in_words(job)}){retry}"
+    if job.retried_as:
+        return f"sent back as {job.retried_as}"
     changed = job.data.get("changed") if "worktree" in job.data else None
     return "changed nothing" if changed == "nothing" else str(changed or task_of(job) or job.state)
 
 
 def _took(line: Line) -> str:
-    return duration(line.seconds, units=2) if line.seconds else ""
+    return duration(line.seconds) if line.seconds else ""
+
+
+def _agents(line: Line) -> str:
+    return one_line(", ".join(line.agents), 20)
 
 
 def _branch(line: Line) -> str:
+    """Until a retry starts, it has the data of the try before it."""
     branch = line.job.data.get("branch")
-    return branch if isinstance(branch, str) else ""
+    return branch if isinstance(branch, str) and line.job.version else ""

@@ -18,6 +18,7 @@ from mam_fsm.cli.output import record, say_json
 from mam_fsm.machine import Spec
 from mam_fsm.machine.verifier import proofs_in_words
 from mam_fsm.registry import Clock, Entry, Job, Transition
+from mam_fsm.registry.job import reason_in_words
 
 _SHOWN_LINES = 24
 
@@ -150,7 +151,7 @@ class Story:
             line = Text.assemble(clock(start), "  ", padded(cell(row.src), state_width))
             line.append(f"  {span:>{span_width}}  ", "dim").append(cell(row.event, "bold"))
             if row.outcome is None and row.reason and row.reason != row.event:
-                line.append(f" ({cell(row.reason).plain})")
+                line.append(f" ({cell(reason_in_words(row)).plain})")
             yield line
             if row.outcome in (None, "success"):
                 yield from self._quoted(step_detail(row), margin)
@@ -167,7 +168,7 @@ class Story:
         if job.deadline_at is not None:
             owner = "no owner yet, " if job.reason == "owner_lost" and not job.owned else ""
             return line.append(f"  {owner}times out in {layout.roughly(self.now, job.deadline_at)}")
-        return line.append(f": {cell(job.reason).plain}" if job.reason else "")
+        return line.append(f": {cell(reason_in_words(job)).plain}" if job.reason else "")
 
     def _quoted(self, text: str | None, margin: str) -> Iterator[Text]:
         return quoted(text or "", margin, self.width, self.most)

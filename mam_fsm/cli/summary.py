@@ -1,24 +1,15 @@
-"""What `show` and `report` tell people: what a job waits for, and how a night's work went."""
+"""What a live job waits for, in words for people."""
 
-import logging
 import math
-from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
-import attrs
-
 from mam_fsm.machine import clocks
-from mam_fsm.registry import families, limits, listing, rows, turns
+from mam_fsm.registry import families, limits, rows, turns
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry.core import Core
-from mam_fsm.registry.job import Job
-from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_clocks
+from mam_fsm.registry.rows import DamagedJob, Row, read_clocks
 from mam_fsm.specs import PAUSES
 from mam_fsm.text import abridged
-from mam_fsm.usage import Usage
-
-log = logging.getLogger("mam_fsm")
 
 _NOT_A_WAY_ON = ("timeout", "fail", "cancel", "owner_lost", "fault", *PAUSES)
 
@@ -31,6 +22,7 @@ class Waiting(NamedTuple):
     events: tuple[str, ...] = ()
     #: The daily limit that holds it back.
     limit: str | None = None
+    for_an_owner: bool = False
 
 
 def waiting(core: Core, row: Row) -> Waiting | None:
@@ -61,9 +53,9 @@ def waiting(core: Core, row: Row) -> Waiting | None:
         return Waiting(f"the clock of {clock.name}")
     owner = f"an owner that has {abridged(panes)}" if panes else "an owner"
     if row.reason == "owner_lost":
-        return Waiting(f"{owner} to take it over")
+        return Waiting(f"{owner} to take it over", for_an_owner=True)
     if row.state == spec.initial or needs_a_turn or row.state in rows.read_map(row, row.resumable):
-        return Waiting(owner)
+        return Waiting(owner, for_an_owner=True)
     return Waiting(f"someone to send {abridged(list(events), ' or ')}", True, events)
 
 
@@ -91,57 +83,3 @@ def waiting_of(core: Core, id: str) -> Waiting | None:
         return waiting(core, core.read(rows.load, id))
     except (DamagedJob, LookupError):
         return None
-
-
-@attrs.frozen
-class Line:
-    """One job in a report."""
-
-    job: Job
-    #: How often its worker was given the task. A pause or a takeover does not begin a round.
-    rounds: int
-    #: How often it has outlived an owner.
-    takeovers: int
-    #: From its first step until its end, or until now.
-    seconds: float
-    waiting: Waiting | None
-    #: The panes that work on for it with no owner, in words. Only tmux can tell.
-    panes_at_work: Sequence[str] = ()
-
-    @property
-    def needs_a_person(self) -> bool:
-        return self.is_stuck or bool(self.panes_at_work)
-
-    @property
-    def is_stuck(self) -> bool:
-        """Whether it failed and has no retry, or waits for a person."""
-        if self.job.outcome == "failure":
-            return self.job.retried_as is None
-        return self.waiting is not None and self.waiting.for_a_person
-
-
-def report(core: Core, since: float) -> list[Line]:
-    """Return every live job, and each that ended in the last so many seconds, oldest first."""
-    live = listing.select(core, live=True)
-    now = core.now()
-    ended = live._replace(live=False, entered_after=now - since)
-    lines = {}
-    # Ended jobs are read last, so one that ends meanwhile is still there.
-    for row in chain(listing.stored(core, live), listing.stored(core, ended)):
-        try:
-            lines[row.seq] = _line(core, row, now)
-        except DamagedJob as error:
-            log.warning("%s", error)
-    return [lines[seq] for seq in sorted(lines)]
-
-
-def total_usage(lines: list[Line]) -> Usage:
-    return sum((line.job.usage for line in lines), Usage())
-
-
-def _line(core: Core, row: Row, now: float) -> Line:
-    started, events = core.read(job_log.count_steps, row)
-    has_worked = "inject" in events or "delivered" in events
-    seconds = 0 if started is None else (row.entered_at if row.outcome else now) - started
-    rounds = has_worked + events.get("revise", 0)
-    return Line(as_job(row), rounds, events.get("owner_lost", 0), seconds, waiting(core, row))

@@ -18,6 +18,7 @@ from mam_fsm.cli.opening import (
 from mam_fsm.cli.output import complain, say, say_json, say_result
 from mam_fsm.errors import RegistryError, RegistryReplaced
 from mam_fsm.registry import Job, Limits, limits, pruning
+from mam_fsm.registry.job import reason_in_words
 from mam_fsm.text import abridged, counted
 
 log = logging.getLogger("mam_fsm")
@@ -122,7 +123,7 @@ def _say_moved(jobs: list[Job], as_json: bool) -> None:
         say_json(jobs)
         return
     for job in jobs:
-        say(f"{job.id} {job.state} ({job.reason})")
+        say(f"{job.id} {job.state} ({reason_in_words(job)})")
 
 
 @click.command("prune")

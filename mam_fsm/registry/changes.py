@@ -19,7 +19,7 @@ from mam_fsm.errors import JobOwned
 from mam_fsm.machine import Spec, clocks
 from mam_fsm.registry import inputs, receipts, rows, rules, stored_specs
 from mam_fsm.registry import log as job_log
-from mam_fsm.registry.job import Entry
+from mam_fsm.registry.job import Entry, reason_in_words
 from mam_fsm.registry.rows import DamagedJob, Row, clock_columns, read_clocks, read_data, read_memo
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
@@ -166,7 +166,7 @@ def dependency_failed(source: Row) -> Message:
 
 
 def _end_of(row: Row) -> str:
-    return f"{row.id} ended as {row.state}" + (f" ({row.reason})" if row.reason else "")
+    return f"{row.id} ended as {row.state}" + (f" ({reason_in_words(row)})" if row.reason else "")
 
 
 def overdue_sources(tx: Tx) -> list[str]:

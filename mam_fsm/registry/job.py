@@ -1,7 +1,7 @@
 """What a registry gives back: frozen jobs and their histories."""
 
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import attrs
 
@@ -105,6 +105,30 @@ class Clock:
     due_at: datetime
 
 
+OUT_OF_ROUNDS = "out of rounds"
+_PLAIN_WORDS = {
+    "no_change": "changed nothing",
+    "setup_failed": "set-up failed",
+    "commit_failed": "could not commit",
+    "merge_conflict": "merge conflict",
+}
+
+
+class _HasReason(Protocol):
+    @property
+    def reason(self) -> str | None: ...
+    @property
+    def detail(self) -> str | None: ...
+
+
+def reason_in_words(of: _HasReason) -> str:
+    """Return the reason of a job or a step, as people are told it."""
+    event, is_used_up, _ = (of.detail or "").partition(" has used up its limit in ")
+    if of.reason == "limit" and is_used_up:
+        return OUT_OF_ROUNDS if event == '"revise"' else "out of tries"
+    return _PLAIN_WORDS.get(of.reason or "", of.reason or "")
+
+
 class JobFailed(MamError):
     """The job did not succeed. `job` says why."""
 
@@ -117,7 +141,7 @@ class JobFailed(MamError):
         if job.outcome is None:
             return f"job {job.id} has not ended: it is {one_line(job.state)}"
         cause = (job.detail or "").strip().partition("\n")[0]
-        story = f"job {job.id} ended as {job.state} ({job.reason})"
+        story = f"job {job.id} ended as {job.state} ({reason_in_words(job)})"
         return one_line(f"{story}: {cause}" if cause else story, 500)
 
 

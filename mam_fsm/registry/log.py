@@ -76,6 +76,16 @@ def count_steps(tx: Tx, row: Row) -> tuple[float | None, dict[str, int]]:
     return min((at for _, at, _ in found), default=None), {event: n for event, _, n in found}
 
 
+def workers(tx: Tx, row: Row) -> list[str]:
+    """Return the labels of the agents that have had a worker's turn in a job."""
+    sql = "SELECT facts FROM entries WHERE job = ? AND kind = 'turn' ORDER BY seq"
+    try:
+        turns = [orjson.loads(facts) for (facts,) in tx.query(sql, (row.seq,))]
+        return [*dict.fromkeys(str(turn["agent"]) for turn in turns if turn["role"] == "worker")]
+    except (TypeError, ValueError, KeyError) as error:
+        raise damaged(row.id, f"a turn in its log cannot be read ({error})") from error
+
+
 def reason_for_state(tx: Tx, row: Row) -> str | None:
     """Return the reason of the last step that brought a job from another state."""
     sql = "SELECT reason FROM history WHERE job = ? AND src <> dst ORDER BY version DESC LIMIT 1"

@@ -11,6 +11,7 @@ from mam_fsm.machine import Spec, clocks, graph
 from mam_fsm.machine.parts import Outcome, targets
 from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 from mam_fsm.registry import inputs
+from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.rows import Row, clock_columns, damaged, read_clocks, read_data, read_map
 from mam_fsm.specs import APPROVALS
 from mam_fsm.text import duration
@@ -79,7 +80,7 @@ class Message(NamedTuple):
 
 def check_live(row: Row, action: str) -> None:
     if row.outcome is not None:
-        why = f" ({row.reason})" if row.reason else ""
+        why = f" ({reason_in_words(row)})" if row.reason else ""
         raise JobFinished(f"job {row.id}: cannot {action}; it has ended as {row.state}{why}")
 
 

@@ -69,7 +69,7 @@ def test_a_takeover_is_told_plainly(mam, jobs):
     assert f"owner_lost\n          │ {told}\n" in shown
     assert "running  no owner yet, times out in" in shown
     assert step_line(jobs.history("j")[-1]).plain.endswith(f"running    owner_lost: {told}")
-    assert "running, waits for an owner to take it over" in mam("report").out
+    assert "j waits for an owner to take it over\n    mam-fsm show j" in mam("report").out
 
     with jobs.own("j") as job:
         assert "no owner" not in mam("show", "j").out

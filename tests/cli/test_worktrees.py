@@ -90,13 +90,6 @@ def test_a_hook_that_refuses_fails_the_job_and_a_retry_finds_the_work(repo, jobs
         "commit_failed",
         True,
     )
-    assert mam("report").out.splitlines()[2:] == [
-        "Needs you",
-        *mam("report").out.splitlines()[3:4],
-        "    mam-fsm show a; mam-fsm retry a",
-        "✗ 1 never started, for a failed dependency: b",
-        "    mam-fsm retry --failed",
-    ]
     refusing.unlink()
     assert mam("retry", "--failed").out.split() == ["a-r1", "b-r1"]
     assert (mam("retry", "--failed").out, mam("retry", "a").status) == ("", 3)
@@ -200,15 +193,7 @@ def test_the_report_names_a_daily_limit_that_outlasts_the_waiting_jobs(repo, job
     )
     assert report[4] == "    mam-fsm limits --turns-per-day N"
     assert report[7].endswith("pending, waits for room under turns_per_day=1")
-    assert report[-1] == "To take a job's work: git merge BRANCH"
-
-
-def test_the_report_gives_the_last_objection_of_a_job_that_never_passed(repo, mam, create):
-    create("a", "Write a.txt")
-    mam(*WORK, "--validate", "false")
-    line = mam("report").out.splitlines()[3]
-    assert line.startswith("✗ a ran out of tries (3 rounds")
-    assert "`false` exited" in line
+    assert report[-2] == "To take a job's work: git merge BRANCH"
 
 
 def test_a_key_that_a_worktree_needs_spends_neither_a_stored_job_nor_a_retry(

@@ -32,7 +32,7 @@ def test_plan_is_redone_until_a_person_approves(run):
 def test_plan_that_is_never_approved_ends_at_the_limit(run):
     done = run("plan_and_approve.py", "no\n" * 3)
     assert done.returncode == 1
-    assert "ended as error (limit)" in done.stderr
+    assert "ended as error (out of tries)" in done.stderr
 
 
 def test_a_loop_of_ones_own_goes_round_until_it_is_approved(run):
