@@ -19,7 +19,7 @@ from mam_fsm.cli.output import complain, say, say_json, say_result
 from mam_fsm.errors import RegistryError, RegistryReplaced
 from mam_fsm.registry import Job, Limits, limits, pruning
 from mam_fsm.registry.job import reason_in_words
-from mam_fsm.text import abridged, counted
+from mam_fsm.text import counted
 
 log = logging.getLogger("mam_fsm")
 _HELP = {
@@ -133,12 +133,14 @@ def _say_moved(jobs: list[Job], as_json: bool) -> None:
     show_default=True,
     help="How long ago a job must have ended.",
 )
+@click.option("--force", is_flag=True, help="Also remove folders that hold a last copy.")
 @click.option("--candidates", is_flag=True, help="Also trim the governor's old candidates.")
 @options.json_option
-def prune_command(older_than: float, candidates: bool, as_json: bool) -> None:
+def prune_command(older_than: float, force: bool, candidates: bool, as_json: bool) -> None:
     """Delete old ended jobs and their histories. Live jobs stay, and so do their families.
 
-    A pruned job's worktree is removed unless it holds uncommitted work. Its branch stays.
+    A job's folder goes with it, and its branch stays. If the folder holds the last copy of
+    anything, the job and the folder are kept, and named.
 
     \b
     Examples:
@@ -149,13 +151,8 @@ def prune_command(older_than: float, candidates: bool, as_json: bool) -> None:
     from mam_fsm.worktrees import pruning as folders
 
     reg = registry_or_empty()
-    count = 0
-    for row in pruning.prune(reg.core, older_than):
-        count += 1
-        if (path := folders.folder_of(row)) and (lost := folders.last_copies(path)):
-            say(f"kept {path}, which holds the last copy of {abridged(lost)}", err=True)
-        elif path:
-            folders.remove(path)
+    why_keep = (lambda _: None) if force else folders.why_keep
+    count = pruning.prune(reg.core, older_than, why_keep, folders.remove)
     if candidates:
         say(f"trimmed the candidates of {Governor(reg).prune(older_than):,} decisions", err=True)
     say_result(f"pruned {counted(count, 'job')}", {"pruned": count}, as_json)

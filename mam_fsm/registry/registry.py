@@ -17,6 +17,7 @@ from mam_fsm.registry import (
     claiming,
     creating,
     families,
+    folders,
     inputs,
     limits,
     listing,
@@ -158,7 +159,8 @@ class Registry:
         """
         if message is not None:
             retrying.check_message(message)
-        return as_job(self.core.change(id, retrying.retry, message, forget_checks))
+        taken = folders.ids_in_use(self.core.current(id))
+        return as_job(self.core.change(id, retrying.retry, message, forget_checks, taken))
 
     def send(
         self,
@@ -353,8 +355,9 @@ class Registry:
         """Delete jobs that ended at least this many seconds ago, and return how many.
 
         A job is kept while it is in a live job's tree, or is needed by a job that may still run.
+        One that has a folder here is kept too, with a warning: `mam-fsm prune` removes both.
         """
-        return sum(1 for _ in pruning.prune(self.core, older_than))
+        return pruning.prune(self.core, older_than)
 
     def close(self) -> None:
         """Let go of connections. The next use opens them again."""

@@ -7,6 +7,7 @@ A retry inherits the old job's memo, in which two keys are this module's concern
 """
 
 import re
+from collections.abc import Set
 
 import orjson
 
@@ -28,9 +29,9 @@ def check_message(message: object) -> None:
         raise BadInput(f"the message is too large: {size:,} bytes, and the limit is 64 KiB")
 
 
-def retry(tx: Tx, row: Row, message: str | None, forget_checks: bool) -> Row:
-    """Create the retry of a job whose row is locked."""
-    made = _replace(tx, row, message, forget_checks)
+def retry(tx: Tx, row: Row, message: str | None, forget_checks: bool, taken: Set[str]) -> Row:
+    """Create the retry of a job whose row is locked. Its id is none of those `taken`."""
+    made = _replace(tx, row, taken, message, forget_checks)
     if row.outcome == "success":
         # A job can need only older jobs, so one that is to wait for the retry is replaced too.
         waiting = _unbegun_dependents(tx, row)
@@ -39,11 +40,13 @@ def retry(tx: Tx, row: Row, message: str | None, forget_checks: bool) -> Row:
             if (job := changes.settled(tx, job.id)).outcome is None:
                 changes.send(tx, job, why)
         for job in waiting:
-            _replace(tx, rows.load(tx, job.id))
+            _replace(tx, rows.load(tx, job.id), taken)
     return made
 
 
-def _replace(tx: Tx, row: Row, message: str | None = None, forget_checks: bool = False) -> Row:
+def _replace(
+    tx: Tx, row: Row, taken: Set[str], message: str | None = None, forget_checks: bool = False
+) -> Row:
     cannot = f"job {row.id}: cannot retry it"
     if row.outcome is None:
         raise InvalidTransition(f"{cannot}; it is still live")
@@ -70,7 +73,7 @@ def _replace(tx: Tx, row: Row, message: str | None = None, forget_checks: bool =
         spec = stored_specs.admit(specs.unchecked(spec))
     new = NewJob(
         spec,
-        _unused_id(tx, row.id),
+        _unused_id(tx, row.id, taken),
         row.data,
         parent=next((job.id for job in parents if job.outcome is None), None),
         needs=tuple(dict.fromkeys(job.id for job in needed)),
@@ -104,9 +107,9 @@ def _latest_try(tx: Tx, row: Row) -> Row:
     return row
 
 
-def _unused_id(tx: Tx, id: str) -> str:
+def _unused_id(tx: Tx, id: str, taken: Set[str]) -> str:
     """Return `parser-r1` for `parser`, and then `parser-r2`: the names that a governor knows."""
     stem, number = re.sub(r"-r\d+\Z", "", id)[:120], 1
-    while tx.query("SELECT 1 FROM jobs WHERE id = ?", (f"{stem}-r{number}",)):
+    while (id := f"{stem}-r{number}") in taken or tx.query("SELECT 1 FROM jobs WHERE id = ?", [id]):
         number += 1
-    return f"{stem}-r{number}"
+    return id

@@ -36,7 +36,8 @@ def test_prune_leaves_no_history_or_notes_behind(timed):
         timed.note(timed.create(id=id).id, "a remark")
         timed.cancel(id)
     for sql in (
-        "INSERT INTO printed (job, turn, at, text) SELECT seq, 't', 0, 'words' FROM jobs",
+        "INSERT INTO printed (job, turn, position, text, job_size) "
+        "SELECT seq, 't', 0, 'words', 5 FROM jobs",
         "INSERT INTO send_keys (job, key) SELECT seq, 'k' FROM jobs",
     ):
         timed.core.write(lambda tx, sql=sql: tx.execute(sql))
@@ -60,3 +61,14 @@ def test_a_cursor_is_never_given_out_again_after_a_prune(timed):
         assert [step.job_id for step in timed.follow(cursor, timeout=0)] == ["later"]
         timed.prune(0)
     assert len(timed.core.read(lambda tx: tx.query("SELECT seq FROM history"))) <= 1
+
+
+def test_a_job_that_a_live_job_needs_only_indirectly_is_kept(reg):
+    for id, needs in (("a", []), ("b", ["a"]), ("c", ["b"]), ("unused", ["a"])):
+        with reg.job(id=id, needs=needs) as job:
+            for event in ("inject", "delivered", "complete"):
+                job.send(event)
+    reg.create(id="live", needs=["c"])
+    assert (reg.prune(0), [job.id for job in reg.jobs()]) == (1, ["a", "b", "c", "live"])
+    reg.cancel("live")
+    assert reg.prune(0) == 4
