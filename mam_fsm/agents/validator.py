@@ -36,7 +36,7 @@ class Validator(BaseAgent):
 
     def __init__(self, commands: Commands, cwd: StrPath | None = None) -> None:
         self.commands = as_commands(commands)
-        self._cwd = process.as_folder(cwd)
+        self.cwd = process.as_folder(cwd)
 
     def label(self) -> str:
         return one_line(" && ".join(map(shlex.join, self.commands)))
@@ -46,15 +46,17 @@ class Validator(BaseAgent):
         for argv in self.commands:
             if "/" in argv[0]:
                 yield argv[0]
-            for word, after in pairwise(argv):
-                if _INTERPRETER.fullmatch(PurePath(word).name) and not after.startswith("-"):
+            # After `-m` comes a module, which may be the very code that is to be changed.
+            words = (word for word in argv if word == "-m" or not word.startswith("-"))
+            for word, after in pairwise(words):
+                if _INTERPRETER.fullmatch(PurePath(word).name) and after != "-m":
                     yield after
 
     def check(self) -> None:
         for argv in self.commands:
             # A path may be one that the worker has yet to write.
             if "/" not in argv[0]:
-                process.find_program(argv, self._cwd)
+                process.find_program(argv, self.cwd)
 
     def deliver(self, turn: Turn) -> None:
         """A command reads the work, not a prompt."""
@@ -75,7 +77,7 @@ class Validator(BaseAgent):
         # It is no agent, so the jobs that it makes are not an agent's.
         env = turn.variables() | {inside.ROLE: None}
         try:
-            started = process.Process(argv, cwd=self._cwd or turn.folder, env=env, turn=turn)
+            started = process.Process(argv, cwd=self.cwd or turn.folder, env=env, turn=turn)
         except BadInput as error:
             return Report("revise", f"`{command}` did not start: {error}")
         ran = started.wait(turn.stop, lambda: time.monotonic() > end)

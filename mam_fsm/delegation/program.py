@@ -20,7 +20,7 @@ from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.running.handlers import Action, Program
 from mam_fsm.running.runtime import Runtime
 from mam_fsm.running.visit import AsyncVisit, Visit
-from mam_fsm.running.visit_state import Step, VisitState, name_of
+from mam_fsm.running.visit_state import Step, VisitState, as_message, name_of
 from mam_fsm.text import counted, fit, one_line
 from mam_fsm.worktrees import Worktrees
 from mam_fsm.worktrees.job import has_passed
@@ -160,7 +160,12 @@ class Delegation(Program):
             is_last = dst in self.waits and event in ("review", "approve", "complete")
             is_last |= self.spec.state(dst).outcome == "success"
             if is_last and (objection := await visit.call(lambda: trees.check(visit))):
-                raise AgentError("check_failed", objection)
+                if "revise" not in self.spec.table.edges.get(dst, {}):
+                    raise AgentError("check_failed", objection)
+                # The job keeps its owner through the person's review, to send the work back.
+                state.states, state.unowned_in = [*state.states, dst], ()
+                await visit.call(lambda: state.send(as_message(answer)))
+                return Step("revise", detail=objection)
         return answer
 
     async def _wait(self, runtime: Runtime, visit: VisitState) -> object:

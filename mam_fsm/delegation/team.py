@@ -97,8 +97,9 @@ class Team:
 
     def state_of_work(self, folder: Path | None) -> object:
         """Return a value that changes if reviewers edit files that the validator has passed."""
-        is_shared = self.validator and not self.worktrees
-        return checkout.state_of_files(folder) if folder and is_shared else None
+        if self.worktrees or not self.validator:
+            return None
+        return checkout.state_of_files(Path(self.validator.cwd or folder or "."))
 
     def why_uncounted(self, limits: Limits) -> str | None:
         """Say which of the agents a limit on money or tokens would count nothing for."""

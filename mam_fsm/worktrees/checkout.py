@@ -71,7 +71,8 @@ class Checkout:
             yield 'git cannot have the branches mam/… beside a branch named "mam"; rename that one'
         if self.prefix and git.answer("cat-file", "-e", f"{commit}:{self.prefix}") is None:
             yield f"{self.prefix} is not committed in {self.base}, so no job's folder would have it"
-        if not os.access(self.root if self.root.exists() else self.root.parent, os.W_OK):
+        nearest = self.root if os.path.lexists(self.root) else self.root.parent
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             yield (
                 f"the jobs' folders go in {self.root}, which cannot be written; make that folder, "
                 "or a link of that name to another"

@@ -3,6 +3,7 @@
 A linked worktree would share the stash, the refs and the configuration with the user.
 """
 
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -59,7 +60,9 @@ def _settings(user: Git) -> Iterator[str]:
     for entry in settings_in(user):
         key, has_value, value = entry.partition("\n")
         storage = value if key == "lfs.storage" else storage
-        if entry in everywhere:
+        if key in ("core.excludesfile", "core.attributesfile") and not value.startswith("~"):
+            yield f"{key}={value and user.folder / value}"
+        elif entry in everywhere:
             everywhere.remove(entry)
         elif not _NOT_COPIED.match(key):
             yield f"{key}={value if has_value else 'true'}"
@@ -94,8 +97,12 @@ def copy_hooks(user: Git, git: Git) -> None:
     [theirs], [ours] = user.places("hooks"), git.places("hooks")
 
     def copy_if_missing(src: str, dst: str) -> None:
-        if Path(src).exists() and not Path(dst).exists():
-            shutil.copy2(src, dst)
+        if not Path(src).exists() or os.path.lexists(dst):
+            return
+        # A hook that is a link may look for files beside its target, so it stays a link if it can.
+        target = Path(src).is_symlink() and (Path(dst).parent / Path(src).readlink()).resolve()
+        is_usable = target and target.exists() and not target.is_relative_to(user.folder)
+        shutil.copy2(src, dst, follow_symlinks=not is_usable)
 
     if theirs.is_dir() and ours.resolve().is_relative_to(git.folder.resolve()):
         shutil.copytree(theirs, ours, copy_function=copy_if_missing, dirs_exist_ok=True)
@@ -109,8 +116,10 @@ def copy_ignore_rules(user: Git, git: Git) -> None:
         if theirs.is_file():
             shutil.copyfile(theirs, ours)
     rules = []
-    uncommitted = ("--modified", "--others", "--exclude-standard", "--", ":(glob)**/.gitignore")
-    for name in user.listed("ls-files", *uncommitted):
+    uncommitted = ("--porcelain", "--no-renames", "--untracked-files=all", "--ignored=matching")
+    reader = user.with_env(GIT_OPTIONAL_LOCKS="0")
+    for entry in reader.listed("status", *uncommitted, "--", ":(glob)**/.gitignore"):
+        name = entry[3:]
         committed, place = _lines(git.folder / name), _escaped(str(PurePosixPath("/", name).parent))
         for rule in _lines(user.folder / name):
             if rule not in committed and not rule.startswith("#"):

@@ -104,7 +104,7 @@ class Folder:
         """Keep all that set-up has done out of the job's commits."""
         if has_run:
             self.git("checkout-index", "--all", "--force", "--index")
-        made = self.git.listed("ls-files", "--others", "--directory")
+        made = self.git.listed("ls-files", "--others", "--directory", "--no-empty-directory")
         cloning.ignore(self.git, made)
         self.git.places(_SETUP_LIST)[0].write_bytes(os.fsencode("\0".join(made)))
 

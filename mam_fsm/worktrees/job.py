@@ -5,7 +5,7 @@ The job's memo keeps these under "worktree":
     stage         "named"; "made" once the folder may hold work; "ready" once it is set up
     earlier       the `worktree`, `branch`, `base` and `tip` of the try whose work it starts from
     start         the user's commit that it began from
-    ancestors     the commits that its commit must descend from
+    ancestors     the commits that its commit must descend from, of which the first is its base
     tip           where it has put its branch
     is_committed  whether the worker's last turn has been committed, and any `objection` to that
     is_refused    whether that objection is a hook's
@@ -58,6 +58,7 @@ def memo_of(row: Row) -> dict[str, Any]:
     """Return what a job keeps about its worktree. A job whose data has a `base` has begun work."""
     data = read_data(row)
     assumed = {"stage": "ready" if "base" in data else "named", "start": data.get("base")}
+    assumed["ancestors"] = [data.get("base")]
     return assumed | dict(read_memo(row).get("worktree", {}))
 
 
@@ -267,7 +268,7 @@ class JobWorktree:
         self._store(data, _UNCHECKED, move if tip != commit else lambda: None, tip=commit, **memo)
 
     def commit(self) -> None:
-        memo, base, objection = self.memo, self._data["base"], None
+        memo, base, objection = self.memo, self.memo["ancestors"][0], None
         self._folder.remove_stale_locks()
         try:
             message = self._recipe.message_for(self._id, self._data.get("task"))
@@ -275,8 +276,7 @@ class JobWorktree:
         except Objection as raised:
             objection = raised
         head = self._git("rev-parse", "HEAD")
-        ancestors = memo.get("ancestors", [base])
-        if lost := [commit for commit in ancestors if not self._git.descends(head, commit)]:
+        if lost := [commit for commit in memo["ancestors"] if not self._git.descends(head, commit)]:
             words = (
                 f"The work no longer descends from the commit {lost[0]}, which it started from. "
                 f"Run `git merge {lost[0]}`, or do the work again on top of that commit."
@@ -297,9 +297,14 @@ class JobWorktree:
 
     def check(self, round: int | None) -> str | None:
         self._take_over()
-        if objection := self.memo.get("objection") or self._judge_the_change():
+        if objection := self.memo.get("objection"):
             return str(objection)
-        commit, visit = self._data["commit"], self._visit
+        # Any step can change a job's data, but none can change its memo.
+        base, commit, visit = self.memo["ancestors"][0], self.memo["tip"], self._visit
+        proven = {"commit": commit, "branch": self._branch, "worktree": str(self._path)}
+        self._store({**proven, "base": base})
+        if objection := self._judge_the_change(base, commit):
+            return objection
         second = self._checkout.second_folder(self._id)
         visit.folder, visit.env = self._recipe.fresh_folder(self._user, second, commit), self._env
         if validator := self._recipe.validator:
@@ -308,13 +313,13 @@ class JobWorktree:
             )
             if (report := drive(asked)["validate"]).verdict != "approve":
                 return str(report.text) + self._about_ignored_files()
-        self._store(condition={"commit": commit, "branch": self._branch})
+        self._store(condition=proven)
         return None
 
-    def _judge_the_change(self) -> str | None:
+    def _judge_the_change(self, base: str, commit: str) -> str | None:
         """This asks the user's repository, whose answers no worker can have changed."""
-        user, memo, base, commit = self._user, self.memo, self._data["base"], self._data["commit"]
-        if not all(user.descends(commit, ancestor) for ancestor in memo.get("ancestors", [base])):
+        user, memo = self._user, self.memo
+        if not all(user.descends(commit, ancestor) for ancestor in memo["ancestors"]):
             return f"The work does not descend from {base}. Do it again on top of that commit."
         if files := self._recipe.protected_changes(user, base, commit):
             return (

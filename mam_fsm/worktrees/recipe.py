@@ -19,6 +19,7 @@ from mam_fsm.worktrees import cloning
 from mam_fsm.worktrees.checkout import Checkout
 from mam_fsm.worktrees.git import Git, literal, output_of
 
+_LEADS_OUT = re.compile(r"^/|(^|/)\.\.(/|$)")
 _NOT_FROM_CHECKOUT = (
     " outside your checkout. Have --setup install it, and give its path in the job's folder, such "
     "as .venv/bin/pytest"
@@ -115,7 +116,7 @@ class Recipe:
     def protected_changes(self, user: Git, base: str, commit: str) -> list[str]:
         diff = ("diff", "--name-only", "--no-renames", base, commit)
         if self._protect is not None:
-            globs = [f":({magic}){g}" for g in self._protect for magic in ("top", "top,glob")]
+            globs = [f":({m}){os.path.normpath(g)}" for g in self._protect for m in ("", "glob")]
             return user.listed(*diff, "--", *globs) if globs else []
         here = self.checkout.top / self.checkout.prefix
         programs = self.validator.programs() if self.validator else []
@@ -140,10 +141,12 @@ def _check_options(options: WorktreeOptions) -> None:
     for field in set(re.findall(r"\{\w*\}", str(message))) - {"{task}", "{id}"}:
         raise BadInput(f"a commit message can have {{task}} and {{id}}, but not {field}")
     if protect is not None and not (
-        isinstance(protect, list | tuple) and all(isinstance(g, str) and g for g in protect)
+        isinstance(protect, list | tuple)
+        and all(isinstance(g, str) and g and not _LEADS_OUT.search(g) for g in protect)
     ):
         raise BadInput(
-            f'protect must be a list of globs, such as ["tests/**"], not {protect!r:.80}'
+            "protect must be a list of globs from the top of the repository, such as "
+            f'["tests/**"], not {protect!r:.80}'
         )
     if not isinstance(options.get("allow_no_change", False), bool):
         raise BadInput("allow_no_change must be True or False")
