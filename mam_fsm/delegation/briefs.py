@@ -9,11 +9,12 @@ import orjson
 
 from mam_fsm.errors import BadInput
 from mam_fsm.registry import Entry, Job
+from mam_fsm.registry.folders import has_worktree
 from mam_fsm.registry.inputs import DATA_LIMIT
 from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.running.turns import PROMPT_LIMIT, check_request
 from mam_fsm.text import fit
-from mam_fsm.worktrees.job import DATA_KEYS, has_worktree
+from mam_fsm.worktrees.job import DATA_KEYS
 
 #: How many bytes of an earlier try's report are shown beside a person's reply.
 _REPORT_KEPT = 16 * 1024

@@ -9,11 +9,10 @@ import attrs
 
 from mam_fsm.agents import process
 from mam_fsm.errors import BadInput
+from mam_fsm.registry.folders import SUFFIX, branch_of
 from mam_fsm.text import one_line
 from mam_fsm.worktrees.git import REDIRECTS, Git, GitFailed
 
-#: The jobs' folders go beside the checkout: inside it, its tools would find every file twice.
-SUFFIX = ".mam-worktrees"
 #: Variables that hold folders in which programs and libraries are looked for.
 _SEARCH_PATHS = (
     *("PATH", "PYTHONPATH", "NODE_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PROJECT_ENVIRONMENT"),
@@ -127,14 +126,19 @@ class Checkout:
         return changes
 
     def why_id_is_unusable(self, id: str) -> str | None:
-        git, branch = Git(self.top), branch_of(id)
-        if git.answer("check-ref-format", f"refs/heads/{branch}") is None:
-            return f"git cannot have a branch named {branch}; give the job another id"
-        if os.path.lexists(self.root / id):
-            return f"the folder {self.root / id} exists already; remove it, or use another id"
-        if git.commit_of(f"refs/heads/{branch}"):
-            return f"the branch {branch} exists already; rename it, or use another id"
-        return None
+        if Git(self.top).answer("check-ref-format", f"refs/heads/{branch_of(id)}") is None:
+            return f"git cannot have a branch named {branch_of(id)}; give the job another id"
+        return why_id_is_taken(self.top, id)
+
+
+def why_id_is_taken(top: Path, id: str) -> str | None:
+    """Say whether an earlier job's folder or branch has this id, for the checkout at `top`."""
+    git, branch = Git(top), branch_of(id)
+    if os.path.lexists(folder := _root(git) / id):
+        return f"the folder {folder} exists already; remove it, or use another id"
+    if git.commit_of(f"refs/heads/{branch}"):
+        return f"the branch {branch} exists already; rename it, or use another id"
+    return None
 
 
 def _root(git: Git) -> Path:
@@ -144,10 +148,6 @@ def _root(git: Git) -> Path:
         git = git.at(Path(outer))
         name = f"{git.folder.name}.{name}"
     return git.folder.with_name(name + SUFFIX)
-
-
-def branch_of(id: str) -> str:
-    return f"mam/{id}"
 
 
 def state_of_files(folder: Path) -> object:

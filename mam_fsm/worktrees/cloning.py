@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from mam_fsm.registry.location import CHECKOUT_KEY
 from mam_fsm.worktrees.git import Git, GitFailed, literal
 
-#: In a clone's configuration: the checkout that it was made from.
-CHECKOUT_KEY = "mam-fsm.checkout"
 #: The settings that describe one repository, lead to another, or may hold a password.
 _NOT_COPIED = re.compile(
     r"(remote|branch|submodule|extensions|include|includeif|http|credential|url|maintenance)\."

@@ -28,13 +28,14 @@ from mam_fsm.agents import strays
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.registry import changes, creating, log
 from mam_fsm.registry.core import Core
+from mam_fsm.registry.folders import branch_of, has_worktree
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.running.runtime import Threads, drive
 from mam_fsm.running.visit_state import VisitState
 from mam_fsm.text import fit, one_line
 from mam_fsm.worktrees import cloning
-from mam_fsm.worktrees.checkout import SUFFIX, Checkout, branch_of
+from mam_fsm.worktrees.checkout import Checkout
 from mam_fsm.worktrees.folder import Conflict, Folder, HookRefused, Objection, named
 from mam_fsm.worktrees.git import Git, GitFailed
 from mam_fsm.worktrees.recipe import Recipe
@@ -46,12 +47,6 @@ _OBJECTION_LIMIT = 32 * 1024
 _UNCHECKED = "its work has yet to be committed and to pass its validators"
 #: The ownerships under which an earlier owner's processes have been ended.
 _tidied: "weakref.WeakSet[Ownership]" = weakref.WeakSet()
-
-
-def has_worktree(data: Mapping[str, object]) -> bool:
-    """Say whether a job's data names a folder of ours. The same keys may be a user's own."""
-    path = Path(str(data.get("worktree")))
-    return path.parent.name.endswith(SUFFIX) and data.get("branch") == branch_of(path.name)
 
 
 def memo_of(row: Row) -> dict[str, Any]:
