@@ -5,6 +5,7 @@ was started before its job, so the job leaves a file beside the tmux socket whil
 """
 
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -95,3 +96,8 @@ def _read_pane_file() -> Mapping[str, str | None] | None:
             found: Mapping[str, str | None] = orjson.loads(path.read_bytes())["env"]
             return found
     return None
+
+
+def place(folder: os.PathLike[str]) -> dict[str, str]:
+    """Return a folder of this host, in a form that JSON can hold."""
+    return {"host": socket.gethostname(), "folder": os.fsencode(folder).decode(errors="replace")}

@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+import attrs
 import click
 
 from mam_fsm.cli import options, orphans
@@ -22,9 +23,11 @@ from mam_fsm.cli.output import (
 )
 from mam_fsm.errors import InvalidTransition, JobExists, JobFinished, StaleVersion
 from mam_fsm.files import read_stream
-from mam_fsm.registry import Job, Registry, families
+from mam_fsm.registry import Job, Registry, creating, families
+from mam_fsm.registry.creating import NewJob
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.limits import DAY
+from mam_fsm.registry.rows import as_job
 from mam_fsm.text import MIB, counted, duration
 
 
@@ -59,6 +62,7 @@ def create_command(
       mam-fsm create --task "Use the parser" --needs parser
       mam-fsm create --id release-7 --spec deploy.toml
     """
+    from mam_fsm.delegation import terms
     from mam_fsm.delegation.briefs import task_in, with_task
 
     if task is not None:
@@ -66,7 +70,11 @@ def create_command(
     if spec is None and task_in(data or {}):
         spec = "unattended"
     chosen = options.choose_spec(spec, deadlines)
-    job = open_registry().create(chosen, id, data, parent=parent, needs=needs)
+    new = NewJob.of(chosen, id, data, parent, needs)
+    if task_in(data or {}):
+        new = attrs.evolve(new, memo=terms.for_new_job())
+    reg = open_registry()
+    job = as_job(reg.core.attempt(creating.create, new.made_here(reg.location)))
     say_result(job.id, job, as_json)
 
 

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Unpack
 
+import attrs
+
 from mam_fsm.agents.turn import AgentLike
 from mam_fsm.agents.validator import Commands
-from mam_fsm.delegation import briefs
+from mam_fsm.delegation import briefs, terms
 from mam_fsm.delegation.briefs import Brief
 from mam_fsm.delegation.program import Delegation
 from mam_fsm.delegation.team import Team
@@ -129,6 +131,8 @@ def prepare_delegation(
         program = program_for(spec, None if row.outcome else row.state)
         if problem := program.why_too_few_turns(program.narrowed(spec)):
             raise SpecError(f"job {row.id}: {problem}")
+        if problem := terms.why_elsewhere(row, team) or terms.why_too_few_checks(row, team):
+            raise BadInput(f"job {row.id}: {problem}")
         started(row)
         return partial(_run_in_scope, target, program)
     program = program_for(spec)  # a missing event says more than the verifier would
@@ -137,7 +141,7 @@ def prepare_delegation(
     new = NewJob.of(
         spec, id, briefs.with_task(data, task, team.worktrees is not None), parent, needs
     )
-    new = new.made_here(target.location)
+    new = attrs.evolve(new.made_here(target.location), memo=terms.for_new_job(team))
     return partial(run_to_end, target.core, new, program_for, on_start=started)
 
 

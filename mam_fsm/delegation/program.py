@@ -7,7 +7,7 @@ from functools import partial
 import attrs
 
 from mam_fsm import specs
-from mam_fsm.delegation import briefs
+from mam_fsm.delegation import briefs, terms
 from mam_fsm.delegation.standard import StandardHandlers
 from mam_fsm.delegation.team import Team, lengthened
 from mam_fsm.errors import AgentError, BadInput, SpecError
@@ -99,6 +99,7 @@ class Delegation(Program):
         return self.narrowed(self.spec, is_retry=row.retry_of is not None)
 
     async def on_owned(self, runtime: Runtime, ownership: Ownership) -> None:
+        await runtime.call(partial(terms.remember_checks, ownership, self.handlers.team))
         if changes.is_unbegun(ownership.row):
             await runtime.call(partial(self._narrow_stored_spec, ownership))
 
@@ -124,8 +125,11 @@ class Delegation(Program):
 
     def why_not(self, row: Row) -> str | None:
         """Say why this team must not run a stored job."""
-        too_few = None if row.outcome else self.why_too_few_turns(self._spec_for(row))
-        return too_few or briefs.why_not_to_start(row, self.handlers.team.worktrees is not None)
+        team = self.handlers.team
+        problem = briefs.why_not_to_start(row, team.worktrees is not None)
+        if problem or row.outcome:
+            return problem
+        return self.why_too_few_turns(self._spec_for(row)) or terms.why_too_few_checks(row, team)
 
     def check_stored(self, row: Row) -> None:
         task = self.handlers.task
@@ -133,7 +137,7 @@ class Delegation(Program):
         stored = read_data(row).get("task", None if row.outcome else task)
         if not isinstance(stored, str) or stored.strip() != task.strip():
             raise creating.is_another(row, f"its task is {one_line(repr(stored), 80)}")
-        if problem := self.why_not(row):
+        if problem := terms.why_elsewhere(row, self.handlers.team) or self.why_not(row):
             raise BadInput(f"job {row.id}: {problem}")
 
     def obstacle(self, core: Core, row: Row) -> str | None:
@@ -223,7 +227,7 @@ def _check_runnable(
         if event == "complete" and event not in edges[state] and "review" in edges[state]:
             raise SpecError(
                 f'spec "{spec.name}" has no "complete" in {state}, so it cannot succeed unchecked; '
-                "give a validator or a reviewer"
+                "give a validator or a reviewer, or see `retry --forget-checks`"
             )
         if event not in edges[state]:
             raise SpecError(

@@ -16,7 +16,8 @@ import attrs
 from mam_fsm import inside
 from mam_fsm.agents.turn import AgentLike
 from mam_fsm.agents.validator import Commands
-from mam_fsm.delegation import briefs
+from mam_fsm.delegation import briefs, terms
+from mam_fsm.delegation.brakes import Brakes
 from mam_fsm.delegation.briefs import Brief
 from mam_fsm.delegation.program import Delegation
 from mam_fsm.delegation.team import Team
@@ -31,20 +32,14 @@ from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_data
 from mam_fsm.running.adapters import as_base_agent
 from mam_fsm.running.handlers import Program
 from mam_fsm.running.runtime import Runtime, Threads, check_callback, drive
-from mam_fsm.running.serve import Queue, Stoppable, serve_from
+from mam_fsm.running.serve import Queue, Stoppable, check_stop, serve_from
 from mam_fsm.specs import LIFECYCLES
-from mam_fsm.text import duration, one_line
-from mam_fsm.worktrees import WorktreeOptions
+from mam_fsm.text import one_line
+from mam_fsm.worktrees import WorktreeOptions, repository
+from mam_fsm.worktrees.job import why_not_here
 
 logger = logging.getLogger("mam_fsm")
 
-#: The reasons that say more about the agents, or this host, than about the job.
-_FAULTS = (
-    *("injection_failed", "agent_failed", "agent_exited", "agent_idle", "agent_blocked"),
-    *("bad_report", "usage_limit", "exception", "worktree_failed"),
-)
-_FAULTS_ALLOWED = 3
-_LONGEST_PAUSE = 900
 #: The seconds before a worker that could not take a job is looked at again.
 _RECHECK = 1.0
 
@@ -138,12 +133,16 @@ class Crew:
         self._busy: dict[Ownership, _Worker] = {}
         #: The jobs that were let go here before they had ended.
         self._let_go: set[str] = set()
-        self._faults = 0
-        self._resume_at = 0.0
+        self._brakes = Brakes(reg.core)
+        #: What git has said of each job's commits, and the period in which it said so.
+        self._lacking: tuple[int, dict[tuple[int, int], str | None]] = (0, {})
         self._told: str | None = None
         self._told_once: set[str] = set()
 
     async def serve(self, runtime: Runtime, until_idle: bool, stop: Stoppable | None) -> None:
+        check_stop(stop)
+        if trees := self._any_team.worktrees:
+            await self._brakes.check_base(trees.recipe, runtime, stop)
         logger.info("taking jobs from %s, %d at a time", self.core.store.name, self._concurrency)
         await serve_from(self, runtime, self._concurrency, until_idle, stop)
         for id in sorted(self._let_go):
@@ -196,12 +195,13 @@ class Crew:
         return bool(self._workers_for(row)) and max(times, default=0) < (row.deadline_at or 0)
 
     def take_next(self, ownership: Ownership) -> Program | None:
+        must_wait = self._brakes.are_on()
         # A pane that is in the middle of a job's turn looks busy, and costs no new turn.
         for row in self.core.read(turns.waiting_with_open_turn):
             is_at_work = "worker" in self.core.read(turns.open_addresses, row).values()
             if program := self._try(ownership, row, check=not is_at_work):
                 return program
-        if time.monotonic() < self._resume_at:
+        if must_wait:
             return None
         for row in self._queue.rows(self._queue.has_handler):
             if spent := self._spent_budgets():
@@ -226,7 +226,8 @@ class Crew:
             self._tell_once(problem)
             return []
         panes = self.core.read(turns.open_addresses, row)
-        able = [worker for worker in self._workers if worker.team.has_panes(panes)]
+        able = [w for w in self._workers if w.team.has_panes(panes)]
+        able = [worker for worker in able if not terms.why_elsewhere(row, worker.team)]
         # The pane that began the work has its conversation, and its checkout.
         past = self.core.read(log.entries, row) if row.version else []
         began = briefs.last_worker_turn(past).get("address")
@@ -236,8 +237,20 @@ class Crew:
     def _why_not_ours(self, row: Row) -> str | None:
         if briefs.task_in(read_data(row)) is None:
             return 'leaving jobs with no "task" in their data alone'
-        problem = cast(Delegation, self._queue.program_for(self.core.spec(row))).why_not(row)
+        program = cast(Delegation, self._queue.program_for(self.core.spec(row)))
+        elsewhere = [terms.why_elsewhere(row, worker.team) for worker in self._workers]
+        problem = elsewhere[0] if all(elsewhere) else program.why_not(row) or self._lacks(row)
         return problem and f"leaving job {row.id} alone: {problem}"
+
+    def _lacks(self, row: Row) -> str | None:
+        """Say which commit a job needs that is not here. Another host may have it."""
+        if not (trees := self._any_team.worktrees) or row.unmet:
+            return None
+        if self._lacking[0] != repository.period():
+            self._lacking = (repository.period(), {})
+        if (key := (row.seq, row.version)) not in (known := self._lacking[1]):
+            known[key] = why_not_here(self.core, row, trees.recipe.checkout)
+        return known[key]
 
     def _try(self, ownership: Ownership, row: Row, check: bool) -> Program | None:
         """Take a job for the first worker that is free and, with `check`, could start a turn."""
@@ -313,19 +326,11 @@ class Crew:
         self._busy.pop(ownership).jobs -= 1
         row = ownership.row
         self._let_go.add(row.id)
+        self._brakes.done.append(row)
         self._pass_on_end(row)
         if row.deadline_at is not None and row.reason:
             until = time.strftime("%H:%M:%S", time.localtime(row.deadline_at))
             logger.info("job %s is %s (%s) until %s", row.id, row.state, row.reason, until)
-        if row.reason in _FAULTS:
-            self._faults += 1
-        elif row.outcome == "success" or row.reason == "limit":
-            self._faults = self._resume_at = 0
-        if row.reason in _FAULTS and self._faults >= _FAULTS_ALLOWED:
-            pause = min(2 ** min(self._faults - _FAULTS_ALLOWED, 20), _LONGEST_PAUSE)
-            self._resume_at = time.monotonic() + pause
-            message = "%d faults in a row, the last %s; slowing down: the next job is taken in %s"
-            logger.warning(message, self._faults, row.reason, duration(pause))
 
     def _pass_on_end(self, row: Row) -> None:
         if row.outcome:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import attrs
 import orjson
@@ -48,12 +49,17 @@ class NewJob:
         needs = tuple(dict.fromkeys(inputs.check_ids(() if needs is None else needs)))
         if len(needs) > MAX_NEEDS:
             raise BadInput(f"a job can need {MAX_NEEDS:,} others at most, not {len(needs):,}")
+        memo = {}
+        if isinstance(data, Mapping) and "task" in data:  # a task means little in another project
+            with suppress(FileNotFoundError):
+                memo["made_in"] = inside.place(Path.cwd())
         return cls(
             stored_specs.admit(spec),
             inputs.new_id() if id is None else inputs.check_id(id),
             inputs.encode_data({} if data is None else data),
             None if parent is None else inputs.check_id(parent),
             needs,
+            memo=memo,
         )
 
     def made_here(self, location: str) -> "NewJob":

@@ -23,7 +23,7 @@ from mam_fsm.text import describe
 log = logging.getLogger("mam_fsm")
 
 #: The seconds between looks at the caller's `stop`, which has no way to call back.
-_STOP_POLL = 0.1
+STOP_POLL = 0.1
 #: A job that its clocks would move this often is taken to go round its waits until it fails.
 _MOST_STEPS = 1000
 
@@ -32,6 +32,11 @@ class Stoppable(Protocol):
     """A `threading.Event`, an `asyncio.Event`, or the like."""
 
     def is_set(self) -> bool: ...
+
+
+def check_stop(stop: object) -> None:
+    if stop is not None and not callable(getattr(stop, "is_set", None)):
+        raise BadInput(f"stop must be an Event, not {stop!r:.80}")
 
 
 def serve(
@@ -175,8 +180,7 @@ async def serve_from(
 ) -> None:
     """Start a runner for each job that the source gives, until `stop` is set or it is idle."""
     check_count("concurrency", concurrency, least=1)
-    if stop is not None and not callable(getattr(stop, "is_set", None)):
-        raise BadInput(f"stop must be an Event, not {stop!r:.80}")
+    check_stop(stop)
     is_stopped = stop.is_set if stop is not None else lambda: False
     core, woken = source.core, Flag()
     running: dict[Ownership, Task[None]] = {}
@@ -240,8 +244,8 @@ async def serve_from(
                     if taking.has_job:
                         taking.walk_away()
                     taking = new_ownership()
-                    await runtime.wait([Flag()], _STOP_POLL)
-                while not (await runtime.wait([woken], _STOP_POLL) or is_stopped()):
+                    await runtime.wait([Flag()], STOP_POLL)
+                while not (await runtime.wait([woken], STOP_POLL) or is_stopped()):
                     pass
         await finish_all(None)
     except BaseException as error:

@@ -49,6 +49,10 @@ _UNCHECKED = "its work has yet to be committed and to pass its validators"
 _tidied: "weakref.WeakSet[Ownership]" = weakref.WeakSet()
 
 
+class NotHere(BadInput):
+    """A commit that a job needs is not in this repository, though it may be in another host's."""
+
+
 def memo_of(row: Row) -> dict[str, Any]:
     """Return what a job keeps about its worktree. A job whose data has a `base` has begun work."""
     data = read_data(row)
@@ -71,11 +75,26 @@ def needed_commits(core: Core, row: Row, checkout: Checkout) -> dict[str, str]:
         if has_worktree(data := read_data(needed)):
             found[data["branch"]] = commit = str(data.get("commit"))
             if not Git(checkout.top).commit_of(commit):
-                raise BadInput(
+                raise NotHere(
                     f"it needs the commit of job {id}, which {checkout.top} lacks; fetch "
                     f"{data['branch']} from where that job ran"
                 )
     return found
+
+
+def why_not_here(core: Core, row: Row, checkout: Checkout) -> str | None:
+    """Say which commit the job would fail for want of, if it were run in this checkout."""
+    memo, branch = memo_of(row), branch_of(row.id)
+    if read_data(row).get("branch") != branch or memo["stage"] == "named":
+        try:
+            needed_commits(core, row, checkout)
+        except BadInput as error:  # no host could run a job whose need was pruned, so that fails
+            return str(error) if isinstance(error, NotHere) else None
+    elif not (checkout.root / row.id / ".git").exists() and not Git(checkout.top).commit_of(
+        memo.get("tip") or f"refs/heads/{branch}"
+    ):
+        return f"its work is not in {checkout.top}; fetch {branch} from where the job ran"
+    return None
 
 
 class JobWorktree:
