@@ -22,8 +22,8 @@ from mam_fsm.registry.job import reason_in_words
 from mam_fsm.text import abridged, counted, duration, one_line
 from mam_fsm.usage import Usage
 
-#: How many last lines of a command's output are shown, and how many names of files.
-_TAIL = 8
+#: How many lines of a long text are shown, and how many names of files.
+_LINES = 9
 _NAMES = 10
 #: In an objection, what comes between one validator's output and the next one's.
 _NEXT_VALIDATOR = re.compile(r"\n\n(?=`.+` (?:exited|was|did not start))")
@@ -164,18 +164,31 @@ def _failure(line: Line, width: int | None) -> Iterator[Text]:
     facts = (rounds, _took(line), usage_words(job.usage), _agents(line), _branch(line))
     what = "stopped, and its worker says" if line.question else f"failed: {reason_in_words(job)}"
     yield _problem(line, f"{what} ({', '.join(filter(None, facts))})".removesuffix(" ()"))
-    texts = [part for text in line.objections for part in _NEXT_VALIDATOR.split(text)]
-    for text in [line.question] if line.question else map(_excerpt, texts or [job.detail or ""]):
+    for text in _explanations(line):
         yield from layout.quoted(text, "  │ ", width)
     yield from (layout.cut(text, width) for text in _files(line))
     yield _step_after_failure(line)
 
 
-def _excerpt(text: str) -> str:
-    """The first line says what failed, and a command's output has the failure at its end."""
+def _explanations(line: Line) -> list[str]:
+    job = line.job
+    if line.question:
+        return [line.question]
+    if line.is_reviewed:
+        return [_excerpt(text, head=_LINES) for text in line.objections]
+    texts = [part for text in line.objections for part in _NEXT_VALIDATOR.split(text)]
+    # The first line says what failed, and a command's output has the failure at its end.
+    excerpts = [_excerpt(text, head=1) for text in texts or [job.detail or ""]]
+    if job.reason == "no_change" and (result := job.data.get("result")):
+        excerpts.append(_excerpt(f"It says: {result}", head=_LINES))
+    return excerpts
+
+
+def _excerpt(text: str, head: int) -> str:
+    """Shorten a text to its first `head` lines, and as many of its last as there is room for."""
     lines = [line[:400] for line in text.split("\n") if line.strip()]
-    if len(lines) > _TAIL + 2:
-        lines[1:-_TAIL] = [f"… {len(lines) - _TAIL - 1:,} more lines"]
+    if (more := len(lines) - _LINES) > 1:
+        lines[head : head + more] = [f"… {more:,} more lines"]
     return "\n".join(lines)
 
 

@@ -40,6 +40,8 @@ class Line:
     question: str | None = None
     #: What its last round was refused for, if it ran out of rounds.
     objections: Sequence[str] = ()
+    #: Whether those are reviewers' words, and not a command's output.
+    is_reviewed: bool = False
     #: The gate that refused its turn, if that ended the job.
     gate: str | None = None
     #: Whether it waits for an owner, and none is in sight.
@@ -105,7 +107,8 @@ def _line(core: Core, row: Row, now: float) -> Line:
     kinds = ("report", "fault", "refusal")
     last = next((entry for entry in reversed(entries) if entry.kind in kinds), None)
     if reason_in_words(row) == OUT_OF_ROUNDS:
-        return attrs.evolve(line, objections=last_objections(entries))
+        is_reviewed = last is not None and last.facts.get("name", "").startswith("reviewer")
+        return attrs.evolve(line, objections=last_objections(entries), is_reviewed=is_reviewed)
     if last and row.reason == "agent_failed" and last.facts.get("verdict") == "failed":
         return attrs.evolve(line, question=last.text or None)
     if last and row.reason == "over_budget":

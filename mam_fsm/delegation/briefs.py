@@ -1,5 +1,6 @@
 """What agents are told: a job's stored task, its round and objections, and the prompts' wording."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from mam_fsm.worktrees.job import DATA_KEYS
 
 #: How many bytes of an earlier try's report are shown beside a person's reply.
 _REPORT_KEPT = 16 * 1024
+#: What a step's detail has before an objection that no agent made, such as a hook's refusal.
+_HEADINGS = re.compile(r'\A("revise" has used up its limit in .*\n)?(validate: revise\n)?')
 
 
 def task_in(data: Mapping[str, object]) -> str | None:
@@ -164,7 +167,7 @@ def last_objections(entries: Sequence[Entry]) -> tuple[str, ...]:
                 # Reviewers answer in any order, and the same review should give the same prompt.
                 in_order = (reports[name] for name in sorted(reports, key=lambda n: (len(n), n)))
                 texts = tuple(r.text for r in in_order if r.facts["verdict"] == "revise")
-                objections = texts or (entry.text,)
+                objections = texts or (_HEADINGS.sub("", entry.text),)
             reports.clear()
     return objections
 

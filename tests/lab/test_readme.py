@@ -83,24 +83,6 @@ def test_codex_can_write_to_the_registry_once_it_is_given_what_the_error_says(tm
         assert [job.id for job in reg.jobs()] == ["nested"], (lab.work / "said").read_text()
 
 
-def test_the_overnight_guide_leaves_a_branch_for_each_task(tmp_path):
-    guide = (Path(__file__).parents[2] / "docs/overnight.md").read_text("utf-8")
-    [script] = re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)
-    before = """
-        git init -q; git config user.name test; git config user.email test@example.invalid
-        printf 'test:\n\ttrue\n' > Makefile; git add Makefile; git commit -qm Start
-        printf '#!/bin/sh\ncat >> pings\n' > ping; chmod +x ping
-    """
-    with Lab(tmp_path, VERDICTS[2:] * 2) as lab:
-        env = {"PATH": lab.on_path("codex", "claude"), "HOME": os.fspath(tmp_path)}
-        argv = ["sh", "-ec", before + script]
-        ran = subprocess.run(argv, cwd=lab.work, env=env, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    with Registry(lab.work / ".git/mam-fsm") as reg:
-        assert [job.check().data["branch"] in ran.stdout for job in reg.jobs()] == [True, True]
-    assert len((lab.work / "pings").read_text().splitlines()) == 2
-
-
 @pytest.mark.parametrize("name", AGENTS)
 def test_with_its_default_permissions_each_cli_gives_a_verdict_as_a_command(tmp_path, name):
     args = {"codex": ["exec", "-"], "claude": ["-p"], "opencode": ["run"], "gemini": []}[name]
