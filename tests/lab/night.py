@@ -92,7 +92,7 @@ def run(folder, more):
         (lab.work / "ping").chmod(0o755)
         lab.commit()
         sh("uv venv -q; uv pip install -q -e . pytest freezegun; pre-commit install")
-        (lab.work / "tox.ini").write_text("The user's own, uncommitted edit.\n")
+        (lab.work / "CHANGES.rst").write_text("The user's own, uncommitted edit.\n")
         look = "git status --porcelain --branch; git diff main; git rev-parse main; git stash list"
         checkout = sh(look)
 
@@ -123,7 +123,7 @@ def run(folder, more):
         merged = sh("git diff --name-only $(git rev-list --max-parents=0 main) main").split()
         assert set(merged) == {*added, *edited, *(f"docs/{page}.rst" for page in pages)}, merged
         assert "raw.hex()\n" in sh("git show main:src/itsdangerous/hexed.py")
-        assert sh("git status --porcelain") == " M tox.ini\n"
+        assert sh("git status --porcelain") == " M CHANGES.rst\n"
         where = sh("python -c 'from itsdangerous import hex_encode, __file__; print(__file__)'")
         assert Path(where.strip()).is_relative_to(lab.work)
         _check_accounts(lab, json.loads(sh("mam-fsm report --json")), has_paused=bool(pages))
