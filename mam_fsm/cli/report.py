@@ -27,6 +27,15 @@ _LINES = 9
 _NAMES = 10
 #: In an objection, what comes between one validator's output and the next one's.
 _NEXT_VALIDATOR = re.compile(r"\n\n(?=`.+` (?:exited|was|did not start))")
+#: What a worker or a reviewer did, by the reason that it ended a job with.
+_AGENT_FAULTS = {
+    "injection_failed": "never got the prompt",
+    "agent_failed": "gave up or crashed",
+    "agent_exited": "went away with no answer",
+    "agent_idle": "never answered",
+    "agent_blocked": "was stuck in a dialog",
+    "bad_report": "gave no usable answer",
+}
 
 
 @click.command("report")
@@ -140,7 +149,10 @@ def _needing_a_person(lines: Sequence[Line], width: int | None) -> Iterator[Text
         if line.job.reason != "dependency_failed":
             yield from _failure(line, width)
     if ids := [line.job.id for line in failed if line.job.reason == "dependency_failed"]:
-        what = f"{abridged(ids)} never started. Once the failed dependency has been retried:"
+        needs = {id for line in failed if line.job.id in ids for id in line.job.needs}
+        causes = [line.job.id for line in failed if line.job.id in needs and line.job.id not in ids]
+        what = f"{abridged(ids)} never started."
+        what += f" Retry {abridged(causes)} first, and then:" if causes else " To try again:"
         step = f"retry {' '.join(ids) if len(ids) <= _NAMES else '--failed'}"
         yield from (Text(" ").join([layout.mark("failure"), cell(what)]), _steps(step))
 
@@ -162,7 +174,7 @@ def _failure(line: Line, width: int | None) -> Iterator[Text]:
     job = line.job
     rounds = counted(line.rounds, "round") if line.rounds else ""
     facts = (rounds, _took(line), usage_words(job.usage), _agents(line), _branch(line))
-    what = "stopped, and its worker says" if line.question else f"failed: {reason_in_words(job)}"
+    what = "stopped, and its worker says" if line.question else f"failed: {_cause(line)}"
     yield _problem(line, f"{what} ({', '.join(filter(None, facts))})".removesuffix(" ()"))
     for text in _explanations(line):
         yield from layout.quoted(text, "  │ ", width)
@@ -170,12 +182,18 @@ def _failure(line: Line, width: int | None) -> Iterator[Text]:
     yield _step_after_failure(line)
 
 
+def _cause(line: Line) -> str:
+    if line.last_role and (fault := _AGENT_FAULTS.get(line.job.reason or "")):
+        return f"its {line.last_role} {fault}"
+    return reason_in_words(line.job)
+
+
 def _explanations(line: Line) -> list[str]:
     job = line.job
     if line.question:
         return [line.question]
-    if line.is_reviewed:
-        return [_excerpt(text, head=_LINES) for text in line.objections]
+    if line.last_role == "reviewer" and line.objections:
+        return [_excerpt(f"A reviewer says: {text}", head=_LINES) for text in line.objections]
     texts = [part for text in line.objections for part in _NEXT_VALIDATOR.split(text)]
     # The first line says what failed, and a command's output has the failure at its end.
     excerpts = [_excerpt(text, head=1) for text in texts or [job.detail or ""]]

@@ -40,8 +40,8 @@ class Line:
     question: str | None = None
     #: What its last round was refused for, if it ran out of rounds.
     objections: Sequence[str] = ()
-    #: Whether those are reviewers' words, and not a command's output.
-    is_reviewed: bool = False
+    #: "worker" or "reviewer", if a failed job's last report or fault came from one.
+    last_role: str | None = None
     #: The gate that refused its turn, if that ended the job.
     gate: str | None = None
     #: Whether it waits for an owner, and none is in sight.
@@ -106,9 +106,11 @@ def _line(core: Core, row: Row, now: float) -> Line:
     entries = core.read(log.entries, row)
     kinds = ("report", "fault", "refusal")
     last = next((entry for entry in reversed(entries) if entry.kind in kinds), None)
+    # Reviewers' names are numbered, as in "reviewer 1".
+    if last and (role := str(last.facts.get("name")).partition(" ")[0]) in ("worker", "reviewer"):
+        line = attrs.evolve(line, last_role=role)
     if reason_in_words(row) == OUT_OF_ROUNDS:
-        is_reviewed = last is not None and last.facts.get("name", "").startswith("reviewer")
-        return attrs.evolve(line, objections=last_objections(entries), is_reviewed=is_reviewed)
+        return attrs.evolve(line, objections=last_objections(entries))
     if last and row.reason == "agent_failed" and last.facts.get("verdict") == "failed":
         return attrs.evolve(line, question=last.text or None)
     if last and row.reason == "over_budget":

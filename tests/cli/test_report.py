@@ -78,9 +78,9 @@ def test_a_question_is_whole_and_its_command_answers_it(mam, jobs, create, work)
     assert first.startswith("✗ a stopped, and its worker says (1 round, ")
     assert lines[:30] == [f"  │ {line}" for line in question]
     assert lines[30] == '    mam-fsm retry a -m "YOUR ANSWER"'
-    assert lines[31].startswith("✗ crash failed: agent_failed (")
+    assert lines[31].startswith("✗ crash failed: its worker gave up or crashed (")
     assert lines[-2:] == [
-        "✗ b never started. Once the failed dependency has been retried:",
+        "✗ b never started. Retry a first, and then:",
         "    mam-fsm retry b",
     ]
     assert [job["question"] for job in records(mam).values()] == ["\n".join(question), None, None]
@@ -106,6 +106,32 @@ def test_each_validator_that_fails_is_shown_by_the_end_of_its_output(mam, create
     for said in (ran, *(mam(*words) for words in views)):
         assert "out of rounds" in said.out + said.err
         assert not re.search(r"\(limit\)|: limit|  limit", said.out + said.err)
+
+
+@pytest.mark.parametrize(
+    ("reviewer", "cause", "first"),
+    [
+        ("echo revise; echo Too long; seq 50", "out of rounds", "A reviewer says: Too long"),
+        ("exit 3", "its reviewer gave up or crashed", "sh exited with status 3"),
+    ],
+)
+def test_a_reviewers_part_in_a_failure_is_named(mam, create, work, reviewer, cause, first):
+    create("a", WRITES)
+    work("--reviewer-cmd", f"sh -c '{reviewer}'")
+    lines = needs_you(mam)
+    assert lines[0].startswith(f"✗ a failed: {cause} (")
+    assert lines[1] == f"  │ {first}"
+
+
+def test_a_hooks_refusal_and_a_worker_that_changed_nothing_are_quoted(mam, repo, create, work):
+    (hook := repo / ".git/hooks/pre-commit").write_text("#!/bin/sh\necho Bad style; exit 1\n")
+    hook.chmod(0o755)
+    create("a", WRITES), create("b", "echo done; echo All is well")
+    work()
+    lines = needs_you(mam)
+    assert lines[1].startswith("  │ The work is not committed, since the pre-commit hook refused")
+    assert lines[2] == "  │ Bad style"
+    assert lines[-2] == "  │ It says: All is well"
 
 
 @pytest.mark.parametrize(
