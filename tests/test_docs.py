@@ -10,6 +10,7 @@ import pytest
 
 import mam_fsm
 from tests.agents.panes import private_tmux
+from tests.worktrees.project import new_repository
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,7 +23,7 @@ def snippets(page):
 @pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, request):
     code, work = "\n".join(snippets(page)), tmp_path / "work"
-    work.mkdir()
+    new_repository(work, "touch schema.sql") if "Worktrees(" in code else work.mkdir()
     (tmp_path / "page.py").write_text(code)
     env = dict(os.environ)
     if "DATABASE_URL" in code:
@@ -64,7 +65,7 @@ def test_reference_has_every_public_name_and_method():
     reference = (ROOT / "docs" / "reference.md").read_text()
     code = " ".join(re.findall(r"`(.+?)`", reference))
     names = {*mam_fsm.__all__, *mam_fsm.aio.__all__, *mam_fsm.testing.__all__}
-    for kind in ("Registry", "Scope", "Spec", "Governor", "Policy", "TmuxAgent"):
+    for kind in ("Registry", "Scope", "Spec", "Governor", "Policy", "TmuxAgent", "Worktrees"):
         members = vars(getattr(mam_fsm, kind)).items()
         names |= {name for name, member in members if callable(member) and name[0] != "_"}
     assert names - set(re.findall(r"\w+", code)) == set()
