@@ -5,6 +5,7 @@ Shell loops call these often, so whatever `status` does not need is imported whe
 
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -64,6 +65,7 @@ def create_command(
     """
     from mam_fsm.delegation import terms
     from mam_fsm.delegation.briefs import task_in, with_task
+    from mam_fsm.worktrees.checkout import why_id_is_taken
 
     if task is not None:
         data = with_task(data, options.read_task(task))
@@ -71,9 +73,12 @@ def create_command(
         spec = "unattended"
     chosen = options.choose_spec(spec, deadlines)
     new = NewJob.of(chosen, id, data, parent, needs)
-    if task_in(data or {}):
-        new = attrs.evolve(new, memo=terms.for_new_job())
     reg = open_registry()
+    if task_in(data or {}):
+        memo = terms.for_new_job()
+        new = attrs.evolve(new, memo=memo)
+        if id and (made_in := memo.get("made_in")):
+            terms.refuse_new_id(reg.core, id, why_id_is_taken(Path(made_in["folder"]), id))
     job = as_job(reg.core.attempt(creating.create, new.made_here(reg.location)))
     say_result(job.id, job, as_json)
 
@@ -252,7 +257,7 @@ def retry_command(
 ) -> None:
     """Queue new jobs in place of ended ones, and print their ids.
 
-    Each has the old one's spec, task, branch and last objections, and needs the retries of the jobs
+    Each has the old one's spec, task, work and last objections, and needs the retries of the jobs
     that it needed. A job that succeeded takes -m. The exit status is 3 if one was refused.
 
     \b

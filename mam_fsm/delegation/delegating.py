@@ -142,6 +142,8 @@ def prepare_delegation(
         spec, id, briefs.with_task(data, task, team.worktrees is not None), parent, needs
     )
     new = attrs.evolve(new.made_here(target.location), memo=terms.for_new_job(team))
+    if id and team.worktrees:
+        terms.refuse_new_id(target.core, id, team.worktrees.recipe.checkout.why_id_is_unusable(id))
     return partial(run_to_end, target.core, new, program_for, on_start=started)
 
 

@@ -9,10 +9,12 @@ import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from mam_fsm.delegation.team import Team
-from mam_fsm.errors import JobFinished, StaleVersion
+from mam_fsm.errors import BadInput, JobFinished, JobNotFound, StaleVersion
 from mam_fsm.registry import changes
+from mam_fsm.registry.core import Core
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import Row, read_memo
 from mam_fsm.text import counted, one_line
@@ -21,7 +23,7 @@ from mam_fsm.worktrees import repository
 _WAY_OUT = "give those, or cancel it and use `retry --forget-checks`"
 
 
-def for_new_job(team: Team | None = None) -> dict[str, object]:
+def for_new_job(team: Team | None = None) -> dict[str, Any]:
     """Return the memo of a job that is made here, for this team or for any."""
     made_in = next(filter(None, map(repository.describe, _folders(team))), None)
     terms = {"made_in": made_in, "checks": team and _checks(team)}
@@ -43,6 +45,15 @@ def _checks(team: Team) -> dict[str, int]:
         "worktree": int(team.worktrees is not None),
     }
     return {check: count for check, count in counts.items() if count}
+
+
+def refuse_new_id(core: Core, id: str, problem: str | None) -> None:
+    """Raise the problem with an id's branch or folder, unless those may be a stored job's own."""
+    if problem:
+        try:
+            core.current(id)
+        except JobNotFound:
+            raise BadInput(f"cannot create job {id}: {problem}") from None
 
 
 def remember_checks(ownership: Ownership, team: Team) -> None:

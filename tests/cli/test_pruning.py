@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.test_settings import git, repo  # noqa: F401
+from tests.cli.test_settings import WRITES, git, repo  # noqa: F401
+from tests.worktrees.project import add_submodule, sh
 
 pytestmark = pytest.mark.usefixtures("repo")
 PRUNE = ("prune", "--older-than", "0")
@@ -96,3 +97,54 @@ def test_a_retry_skips_the_ids_of_old_branches_and_folders(here, jobs, run, monk
     assert jobs.retry("b").id == "b-r2"
     monkeypatch.chdir(here)
     assert jobs.retry("a").id == "a-r3"
+
+
+ON_A_SIDE_BRANCH = (
+    "git checkout -qb side; "
+    "git -c user.name=W -c user.email=w@example.invalid commit -q --allow-empty -m Mine; "
+    "git checkout -q -"
+)
+
+
+@pytest.mark.parametrize(
+    ("script", "lost"),
+    [
+        ("git init -q app; touch app/a", "app/"),
+        (ON_A_SIDE_BRANCH, "commits that are on none of your branches"),
+        (f"cd lib; {ON_A_SIDE_BRANCH}", "commits in lib"),
+        ("cd lib; touch notes.log", "lib"),
+        ("cd lib; mkdir .git/info; echo '*.log' >.git/info/exclude; touch a.log", "lib/a.log"),
+    ],
+)
+def test_work_beside_the_commit_keeps_its_folder(here, jobs, mam, run, script, lost):
+    add_submodule(here / "lib")
+    clean, kept = run("clean"), run("kept")
+    sh(script, kept)
+    assert f"{kept}, which holds the last copy of {lost}; --force" in mam(*PRUNE).err
+    assert (ids(jobs), clean.exists()) == (["kept"], False)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["create", "--task", "Go"], ["delegate", "Go", "--worktree", "--worker-cmd", WRITES]],
+)
+def test_a_pruned_jobs_id_is_refused_while_its_branch_is_there(jobs, mam, run, words):
+    run("a"), mam(*PRUNE)
+    status, _, err = mam(*words, "--id", "a")
+    assert (status, "the branch mam/a exists already" in err, ids(jobs)) == (2, True, [])
+    git("branch", "-m", "mam/a", "old")
+    assert mam(*words, "--id", "a").status == 0
+
+
+def test_a_stored_jobs_own_branch_is_no_reason_to_refuse_its_id(mam, run):
+    run("a")
+    assert mam("delegate", "Go", "--id", "a", "--worktree", "--worker-cmd", "false").status == 0
+    assert "job a exists already" in mam("create", "--task", "Go", "--id", "a").err
+
+
+def test_a_retry_is_refused_once_a_job_that_it_needs_has_been_pruned(jobs, mam, run):
+    run("a")
+    (run("b", "echo failed", "--needs", "a") / "by-hand.txt").touch()
+    mam(*PRUNE)
+    status, _, err = mam("retry", "b")
+    assert (status, "it needs a, which was pruned" in err, ids(jobs)) == (3, True, ["b"])

@@ -1,12 +1,15 @@
 """What a job starts from: the base, the jobs that it needs, and an earlier try."""
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from mam_fsm import BadInput
-from tests.worktrees.project import Shell, changed, commit, sh
+from tests.worktrees.project import Shell, add_submodule, changed, commit, new_repository, sh
 
 
 def test_a_job_starts_from_the_committed_base_in_a_folder_of_its_own(repo, go):
@@ -52,6 +55,29 @@ def test_a_users_linked_worktree_will_do(go, monkeypatch):
     monkeypatch.chdir("../side")
     commit("touch side.txt")
     assert changed(go("cp side.txt a.txt")) == ["a.txt"]
+
+
+def test_a_worktree_of_a_bare_repository_will_do(repo, go, monkeypatch):
+    sh("git clone -q --bare . ../bare.git; git -C ../bare.git worktree add -q ../side main")
+    monkeypatch.chdir("../side")
+    sh("git config user.name Test; git config user.email test@example.invalid")
+    assert changed(go(validate=["./check"])) == ["a.txt"]
+
+
+def test_jobs_in_a_submodule_leave_nothing_in_the_outer_checkout(repo, go, tmp_path, monkeypatch):
+    add_submodule(tmp_path / "lib")
+    monkeypatch.chdir("lib")
+    sh("git config user.name Test; git config user.email test@example.invalid")
+    assert (changed(go()), sh("git status -s", repo)) == (["a.txt"], "")
+
+
+def test_needs_are_merged_whatever_the_users_settings_and_hashes(go, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_DEFAULT_HASH", "sha256")
+    monkeypatch.chdir(new_repository(tmp_path / "shöp [1]", "touch base.txt"))
+    monkeypatch.delenv("GIT_DEFAULT_HASH")
+    sh("git config color.ui always; git config merge.ff only")
+    go(id="a"), go("echo b >b.txt", "b")
+    assert changed(go("cat a.txt b.txt >c.txt", needs=["a", "b"])) == ["c.txt"]
 
 
 def test_a_need_is_merged_through_a_job_that_has_no_commit(go, jobs):
@@ -127,6 +153,15 @@ def test_a_retry_that_conflicts_with_todays_base_can_be_merged_by_hand(go, jobs,
     assert sh(f"git show {job.data['branch']}:base.txt") == "both"
 
 
+def test_a_completed_job_that_is_sent_back_must_change_again_on_a_new_branch(go, jobs):
+    first, worker = go(), Shell(":", "echo b >>a.txt")
+    job = go(worker, jobs.retry("j", "Add a line.").id)
+    assert (changed(job), sh("git show mam/j-r1:a.txt")) == (["a.txt"], "a\nb")
+    assert all("Do it" in text and "Add a line." in text for text in worker.prompts)
+    assert "Nothing has changed" in worker.prompts[1]
+    assert sh("git rev-parse mam/j") == first.data["commit"]
+
+
 def test_a_retry_is_still_judged_for_what_the_old_try_changed(go, jobs):
     options = {"validate": ["./check"], "max_rounds": 1}
     go("echo '#!/bin/sh' >check", **options)
@@ -150,6 +185,9 @@ def test_a_retry_commits_nothing_that_the_old_set_up_made(go, jobs):
         ('touch "$PWD.mam-worktrees"', {}, "cannot be written"),
         ('ln -s nowhere/at-all "$PWD.mam-worktrees"', {}, "cannot be written"),
         (":", {"validate": ["no-such-tool"]}, "no-such-tool"),
+        ("git branch mam/j", {}, "the branch mam/j exists already"),
+        ('mkdir -p "$PWD.mam-worktrees/j"', {}, "mam-worktrees/j exists already"),
+        (":", {"id": "a.lock"}, "give the job another id"),
         (":", {"protect": "tests"}, "list of globs"),
         (":", {"protect": ["../tests"]}, "list of globs"),
         (":", {"protect": ["/tests"]}, "list of globs"),
@@ -161,6 +199,16 @@ def test_what_no_job_could_work_with_is_refused_by_its_cause(go, jobs, spoil, op
     with pytest.raises(BadInput, match=says):
         go(**options)
     assert jobs.jobs() == []
+
+
+def test_a_parent_that_cannot_be_written_is_refused(repo):
+    code = "import mam_fsm; mam_fsm.Worktrees()"
+    # Root may write anywhere, unless it gives that up.
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    repo.parent.chmod(0o555)
+    ran = subprocess.run([*as_a_user, sys.executable, "-c", code], capture_output=True, text=True)
+    repo.parent.chmod(0o755)
+    assert f"{repo}.mam-worktrees, which cannot be written" in ran.stderr
 
 
 def test_a_subfolder_that_is_not_committed_is_refused(go, monkeypatch):
