@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import PurePath
 from typing import Any
 
 import orjson
@@ -181,6 +182,7 @@ def _rebuild(tx: Tx, tables: Tables, old: Layout, keep: Collection[str]) -> None
     _fill_in_clocks(tx)
     _fill_in_deliveries(tx)
     _fill_in_visits(tx)
+    _fill_in_conditions(tx)
     _share_trees(tx, _fill_in_retries(tx))
     # An index is quicker to make once its rows are final.
     for _, *indexes in remade.values():
@@ -259,6 +261,19 @@ def _fill_in_deliveries(tx: Tx) -> None:
     sql = "SELECT seq, substr(text, 14) FROM entries WHERE kind = 'delivery' AND facts IS NULL"
     facts = {seq: _json({"report": report}) for seq, report in tx.query(sql)}
     _update(tx, "entries", "facts", "TEXT", facts)
+
+
+def _fill_in_conditions(tx: Tx) -> None:
+    """0.3 committed a worktree only as its job succeeded, so no other's work has been checked."""
+    conditions = {}
+    sql = "SELECT seq, data FROM jobs WHERE coalesce(outcome, '') <> 'success' AND data LIKE ?"
+    for seq, stored in tx.query(sql, ("%.mam-worktrees/%",)):
+        with suppress(ValueError, KeyError, TypeError):  # a damaged row stays damaged
+            data = orjson.loads(stored)
+            folder = PurePath(data["worktree"])
+            if folder.parent.suffix == ".mam-worktrees" and data["branch"] == f"mam/{folder.name}":
+                conditions[seq] = _json("its work has yet to be checked")
+    _update(tx, "jobs", "condition", "TEXT", conditions)
 
 
 def _fill_in_retries(tx: Tx) -> dict[int, int]:

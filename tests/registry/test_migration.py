@@ -18,6 +18,7 @@ import pytest
 from mam_fsm import (
     BadInput,
     Governor,
+    InvalidTransition,
     Limits,
     Registry,
     RegistryError,
@@ -178,6 +179,17 @@ def test_retries_of_0_3_join_their_jobs_tree_and_keep_their_data(server, tmp_pat
     links = "SELECT source, job FROM links WHERE kind = 'retry' ORDER BY job"
     assert sql(location, server, links) == [(15, 16), (30, 31), (31, 33)]
     assert sql(location, server, "SELECT * FROM trees WHERE root > 12") == [(22, 3, 3, 1.75)]
+
+
+def test_only_a_job_with_a_worktree_of_its_own_must_be_checked(server, tmp_path):
+    location = restore(V3, tmp_path, server)
+    names = '"worktree":"/a.mam-worktrees/j","branch":"mam/j"'
+    data = ["{" + names + "}", '{"other":{' + names + "}}", "{" + names]
+    add_0_3_jobs(
+        location, server, *({"seq": n, "id": f"j{n}", "data": d} for n, d in enumerate(data, 30))
+    )
+    opened(location).close()
+    assert sql(location, server, "SELECT id FROM jobs WHERE condition IS NOT NULL") == [("j30",)]
 
 
 def test_a_total_that_lacks_a_turn_and_a_task_that_was_cut_are_marked(server, tmp_path):
@@ -402,8 +414,16 @@ def test_eight_processes_race_to_migrate(server, tmp_path):
     assert_whole(opened(location), V3, server)
 
 
-def test_work_finishes_a_night_that_0_3_left_in_mid_turn(server, tmp_path):
+@pytest.mark.parametrize("state", ["running", "reviewing"])
+def test_work_finishes_a_night_that_0_3_left_with_uncommitted_work(server, tmp_path, state):
     location, project = night.restore(tmp_path, server), tmp_path / "project"
+    if state == "reviewing":
+        with Registry(location) as reg, reg.own("parser") as job:
+            for event in job.spec.route(job.spec.position(reg.get("parser").state, []), state):
+                job.send(event)
+            with pytest.raises(InvalidTransition, match="yet to be checked"):
+                job.send("approve")
+            job.release()
     worker = """sh -c 'cat > "$MAM_JOB_ID.prompt"; echo done'"""
     options = ["--worktree", "--worker-cmd", worker, "--until-idle"]
     ran = cli("--registry-dir", location, "work", *options, cwd=project)
@@ -417,6 +437,7 @@ def test_work_finishes_a_night_that_0_3_left_in_mid_turn(server, tmp_path):
         assert [job.id for job in reg.jobs("completed")] == ["parser", "docs", "lint-r1"]
         assert "owner_lost" in [step.event for step in reg.history("parser")]
         assert committed("parser", "draft.txt") == "half a parser\n"
+        assert ("parser.prompt" in committed("parser", "")) == (state == "running")
         assert committed("docs", "draft.txt") == "half a parser\n"
         assert committed("lint-r1", "lint.txt") == "x\n"
         assert "Line 3 is too long" in committed("lint-r1", "lint-r1.prompt")
