@@ -4,6 +4,7 @@ import fcntl
 import io
 import os
 import pwd
+import re
 import stat
 import sys
 from collections.abc import Collection, Iterable
@@ -54,7 +55,11 @@ def parse_document(text: str, name: str) -> dict[str, Any]:
     try:
         document = tomllib.loads(text) if kind == "TOML" else orjson.loads(text)
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"{name} is not valid {kind}: {error}") from error
+        # The character may be one that no editor shows, such as a no-break space.
+        place, found = re.search(r"at line (\d+), column (\d+)\)$", str(error)), ""
+        if place and (char := text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]):
+            found = f", where it has {char!a}"
+        raise BadInput(f"{name} is not valid {kind}: {error}{found}") from error
     if not isinstance(document, dict):
         raise BadInput(f"{name} must hold a JSON object, not {type(document).__name__}")
     return document

@@ -87,7 +87,7 @@ def _table_for(ctx: click.Context, path: Path) -> tuple[Mapping[str, Any], str]:
     table, root = read_document(path), ctx.find_root()
     version = table.pop("format", FORMAT)
     if type(version) is not int or version != FORMAT:
-        raise BadInput(f"{path} has format {version!r:.40}; this mam-fsm reads format {FORMAT}")
+        raise BadInput(f"{path} has format {version!r:.40}; this mam-fsm reads `format = {FORMAT}`")
     if loose := [key for key, value in table.items() if not isinstance(value, dict)]:
         raise BadInput(f'{path}: "{loose[0]}" must be in a command\'s table, such as [work]')
     assert isinstance(root.command, click.Group)

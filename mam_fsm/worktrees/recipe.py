@@ -1,5 +1,6 @@
 """What is the same for every job: its set-up, its validators, and the rules for its commit."""
 
+import logging
 import os
 import re
 import shlex
@@ -18,6 +19,8 @@ from mam_fsm.text import duration, fit, one_line, printable
 from mam_fsm.worktrees import cloning
 from mam_fsm.worktrees.checkout import Checkout
 from mam_fsm.worktrees.git import Git, literal, output_of
+
+logger = logging.getLogger("mam_fsm")
 
 _LEADS_OUT = re.compile(r"^/|(^|/)\.\.(/|$)")
 _NOT_FROM_CHECKOUT = (
@@ -46,6 +49,10 @@ class Recipe:
         self.allows_no_change = options.get("allow_no_change", False)
         self._protect, self._message = options.get("protect"), options.get("commit_message")
         self.checkout = Checkout.here(options.get("base"))
+        for glob in self._protect or ():
+            # This is no error, since a glob may be meant to keep new files out.
+            if not Git(self.checkout.top)("ls-files", "--", *_pathspecs([glob])):
+                logger.warning("protect: no file in %s matches %r", self.checkout.top, glob)
         env = self.checkout.isolating_variables()
         for argv in (*self.setup, *(self.validator.commands if self.validator else ())):
             if "/" not in argv[0]:  # a path is one in the job's folder
@@ -116,8 +123,7 @@ class Recipe:
     def protected_changes(self, user: Git, base: str, commit: str) -> list[str]:
         diff = ("diff", "--name-only", "--no-renames", base, commit)
         if self._protect is not None:
-            globs = [f":({m}){os.path.normpath(g)}" for g in self._protect for m in ("", "glob")]
-            return user.listed(*diff, "--", *globs) if globs else []
+            return user.listed(*diff, "--", *_pathspecs(self._protect)) if self._protect else []
         here = self.checkout.top / self.checkout.prefix
         programs = self.validator.programs() if self.validator else []
         paths = {
@@ -127,6 +133,11 @@ class Recipe:
         own = literal(path for path in inside if not path.startswith(".."))
         # A program that the base lacks is one that the worker is meant to write.
         return user.listed(*diff, "--diff-filter=a", "--", *own) if own else []
+
+
+def _pathspecs(globs: Sequence[str]) -> list[str]:
+    """Git reads a glob in two ways, and a path that either matches is protected."""
+    return [f":({magic}){os.path.normpath(glob)}" for glob in globs for magic in ("", "glob")]
 
 
 def _check_options(options: WorktreeOptions) -> None:

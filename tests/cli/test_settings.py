@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import cli
+
 WRITES = "sh -c 'echo $MAM_JOB_ID >>work.txt; echo done'"
 
 
@@ -139,7 +141,10 @@ def test_a_subcommand_has_a_table_within_its_groups(mam, jobs):
         ("[work]\nconcurrency = 1.5", "\"concurrency\": '1.5' is not a valid integer"),
         ('[work]\nsettle = "soon"', '"settle": "soon" is not a time'),
         ('[work]\nvalidate = "a && b"', '"validate": "&&" needs a shell'),
-        ("format = 2", "has format 2; this mam-fsm reads format 1"),
+        ("format = 2", "has format 2; this mam-fsm reads `format = 1`"),
+        ('format = "1"', "has format '1'; this mam-fsm reads `format = 1`"),
+        ("```toml\n[work]\n```", "(at line 1, column 1), where it has '`'"),
+        ("[work]\nworktree =\xa0true", r"(at line 2, column 11), where it has '\xa0'"),
         ("[limits]\nusd-per-day = 5", "[limits] would limit nothing"),
         ("[work", "is not valid TOML"),
     ],
@@ -150,9 +155,42 @@ def test_a_mistake_in_the_file_is_refused_by_name(here, mam, text, words):
     assert (status, words in err, str(here / "mam-fsm.toml") in err) == (2, True, True), err
 
 
-def test_the_file_is_read_as_windows_saves_it(mam, jobs):
-    Path("mam-fsm.toml").write_bytes(b"\xef\xbb\xbf[list]\r\njson = true\r\n")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff[list]\r\njson = true\r\n",
+        "[list]\rjson = true\r",
+        "# Café\r\n[list]\njson = true",
+        "[list]  \n   \njson = true  # for scripts\n\n\n",
+    ],
+)
+def test_the_file_is_read_as_editors_save_it(mam, jobs, text):
+    Path("mam-fsm.toml").write_bytes(text.encode())
     assert mam("list").out == "[]\n"
+
+
+def test_a_file_in_utf_16_is_refused_with_the_way_out(mam):
+    Path("mam-fsm.toml").write_text("[list]\njson = true", "utf-16")
+    assert "save it as UTF-8" in mam("list").err
+
+
+@pytest.mark.parametrize(
+    ("name", "says"), [("codex.", "cannot read codex."), ("\uff43odex", 'did you mean "codex"')]
+)
+def test_a_misspelt_agent_in_the_file_is_refused_by_name(mam, name, says):
+    save(f'[work]\nworker-agent = "{name}"')
+    status, _, err = mam("work", "--until-idle")
+    assert (status, says in err) == (2, True), err
+
+
+def test_a_message_in_any_script_is_committed_as_written_under_an_ascii_locale(repo, monkeypatch):
+    message = "Mië\xa0Пиро 电喇 ✅"
+    save(f'[delegate]\nworktree = true\ncommit-message = "{message}"\nworker-cmd = "{WRITES}"')
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    ran = cli("delegate", "Go", "--id", "a")
+    assert ran.returncode == 0, ran.stderr
+    assert git("log", "-1", "--format=%s", "mam/a") == message
 
 
 @pytest.mark.parametrize("place", [".", "src", "new"])

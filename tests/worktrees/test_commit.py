@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mam_fsm import job_lifecycle
+from mam_fsm import CommandAgent, Worktrees, job_lifecycle
 from tests.support import until
 from tests.worktrees.project import Shell, add_submodule, changed, commit, hook, sh
 
@@ -12,6 +12,12 @@ from tests.worktrees.project import Shell, add_submodule, changed, commit, hook,
 def test_failed_work_is_on_its_branch(go):
     job = go(Shell("echo a >a.txt", verdicts=["failed"]))
     assert (job.reason, sh("git show mam/j:a.txt")) == ("agent_failed", "a")
+
+
+def test_a_worker_is_told_to_ask_and_its_question_is_the_result(go):
+    asks = """grep -q '"failed" if .* need a decision' && echo failed && echo Which one?"""
+    job = go(CommandAgent(["sh", "-c", asks]))
+    assert (job.reason, job.data["result"]) == ("agent_failed", "Which one?")
 
 
 def test_a_workers_own_commits_and_branch_are_the_work(go):
@@ -223,6 +229,12 @@ def test_a_change_to_a_protected_path_never_completes(go, validate, protect, scr
     commit("mkdir -p tests/unit; touch tests/unit/a.py; ln -s check link")
     job = go(script, validate=validate, protect=protect, max_rounds=1)
     assert (job.state, f"the work changes them: {named}." in job.detail) == ("error", True)
+
+
+def test_a_protected_glob_that_matches_no_file_is_named(repo, caplog):
+    Worktrees(protect=["check", "**/*.txt", "check, base.txt", "check "])
+    named = [text.partition(" matches ")[2] for text in caplog.messages]
+    assert named == ["'check, base.txt'", "'check '"]
 
 
 def test_a_validator_may_be_changed_on_request_and_a_new_one_written(go):
