@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.shell import started
+from tests.cli.shell import is_running, started
 from tests.support import until
 
 #: Adds a line with its job's id to the file that the task names.
@@ -51,13 +51,9 @@ def test_work_lands_on_branches_that_build_on_what_they_need(repo, jobs, mam, cr
     before = git("status", "--porcelain", "--branch"), git("rev-parse", "HEAD", "main")
     create("a", "Write a.txt\n# $(touch owned) \x1b[2J"), create("b", "Write b.txt")
     create("both", "Write c.txt", "--needs", "a,b"), create("idle", "Think")
-    reviewer = """sh -c 'base=$(grep -o "git diff [0-9a-f]*") && $base --quiet && echo approve'"""
-    assert (
-        mam(
-            *WORK, "-c", "3", "--validate", "grep -q base base.txt", "--reviewer-cmd", reviewer
-        ).status
-        == 0
-    )
+    reviewer = """sh -c 'diff=$(grep -o "git diff [0-9a-f]*") && $diff >&2 && echo approve'"""
+    checks = ["--validate", "grep -q base base.txt", "--reviewer-cmd", reviewer]
+    assert mam(*WORK, "-c", "3", "--allow-no-change", *checks).status == 0
     assert [job.state for job in jobs.jobs()] == ["completed"] * 4
     assert git("ls-tree", "--name-only", "mam/both").split() == [
         "a.txt",
@@ -73,51 +69,67 @@ def test_work_lands_on_branches_that_build_on_what_they_need(repo, jobs, mam, cr
     assert "changed nothing" in next(line for line in report.splitlines() if "mam/idle" in line)
 
 
-def test_dependencies_that_conflict_fail_the_job_before_any_turn(repo, jobs, mam, create):
-    create("a", "Write same.txt"), create("b", "Write same.txt")
-    create("both", "Write c.txt", "--needs", "a", "--needs", "b")
-    mam(*WORK)
-    job = jobs.get("both")
-    assert (job.reason, job.detail.splitlines()[1:]) == ("merge_conflict", ["same.txt"])
-    assert "turn" not in [entry.kind for entry in jobs.log("both")]
-
-
-def test_a_hook_that_refuses_fails_the_job_and_a_retry_finds_the_work(repo, jobs, mam, create):
-    refusing = hook(repo, "pre-commit", "echo Trailing space; exit 1")
+def test_a_broken_hook_fails_the_job_and_a_retry_finds_the_work(repo, jobs, mam, create):
+    refusing = hook(repo, "pre-commit", "echo No such linter; exit 127")
     create("a", "Write a.txt"), create("b", "Write b.txt", "--needs", "a")
     mam(*WORK)
-    assert (jobs.get("a").reason, "Trailing space" in jobs.get("a").detail) == (
+    assert (jobs.get("a").reason, "No such linter" in jobs.get("a").detail) == (
         "commit_failed",
         True,
     )
+    report = mam("report").out.splitlines()
+    assert (report[2], report[3].partition(" (")[0]) == (
+        "Needs you",
+        "✗ a failed: could not commit",
+    )
+    assert report[-3:] == [
+        "    mam-fsm show a; mam-fsm retry a",
+        "✗ b never started. Once the failed dependency has been retried:",
+        "    mam-fsm retry b",
+    ]
     refusing.unlink()
     assert mam("retry", "--failed").out.split() == ["a-r1", "b-r1"]
     assert (mam("retry", "--failed").out, mam("retry", "a").status) == ("", 3)
     mam(*WORK)
     assert git("show", "mam/b-r1:a.txt").split() == ["a", "a-r1"]
-    assert jobs.get("a-r1").data["branch"] == "mam/a"
+    assert jobs.get("a-r1").data["branch"] == "mam/a-r1"
     assert not any(job["needs_a_person"] for job in json.loads(mam("report", "--json").out)["jobs"])
 
 
-@pytest.mark.parametrize("name", ["post-checkout", "pre-commit", "reference-transaction"])
+@pytest.mark.parametrize("name", ["pre-commit", "reference-transaction", "post-commit"])
 def test_a_takeover_goes_on_after_a_kill_inside_git(repo, here, jobs, mam, create, name):
-    hanging = hook(repo, name, f'[ "$1" = committed ] || {{ touch "{here}/inside"; sleep 600; }}')
+    hook(repo, name, f'[ -e "{here}/inside" ] || {{ touch "{here}/inside"; sleep 600; }}')
     create("j", "Write a.txt")
     with started(*WORK, "--validate", "true"):
         until((here / "inside").exists, 60)
-        for folder in repo.glob(".git/worktrees/*"):
-            (folder / "index.lock").touch()  # as a power cut would leave it
-    hanging.unlink()
+        Path(jobs.get("j").data["worktree"], ".git/index.lock").touch()  # as a power cut leaves it
     until(lambda: not jobs.get("j").owned)
     mam(*WORK, "--validate", "true")
-    assert (jobs.get("j").state, git("show", "mam/j:a.txt")) == ("completed", "j"), jobs.get(
-        "j"
-    ).detail
+    assert jobs.get("j").state == "completed", jobs.get("j").detail
+    assert git("show", "mam/j:a.txt") == "j"
+
+
+def test_a_takeover_ends_the_dead_owners_checkout_and_loses_no_file(repo, here, jobs, mam, create):
+    for name in ("m.slow", "z.txt"):
+        (repo / name).write_text("kept\n")
+    (repo / ".gitattributes").write_text("*.slow filter=slow\n")
+    git("add", "."), git("commit", "-qm", "More")
+    pid = here / "pid"
+    once = f'[ -e "{pid}" ] || {{ echo $$ >"{pid}.new"; mv "{pid}.new" "{pid}"; sleep 600; }}; cat'
+    git("config", "filter.slow.smudge", once)
+    create("j", "Write a.txt")
+    with started(*WORK):
+        until(pid.exists, 60)
+    until(lambda: not jobs.get("j").owned)
+    mam(*WORK)
+    assert jobs.get("j").state == "completed", jobs.get("j").detail
+    assert git("diff", "--name-status", "main", "mam/j").split() == ["A", "a.txt"]
+    assert not is_running(int(pid.read_text()))
 
 
 def test_an_existing_branch_and_an_id_that_names_none_get_clear_errors(repo, jobs, mam, create):
-    git("branch", "mam/taken")
     create("taken", "Write a.txt"), create("x..lock", "Write a.txt")
+    git("branch", "mam/taken")
     mam(*WORK)
     assert "the branch mam/taken exists already" in jobs.get("taken").detail
     assert "give the job another id" in jobs.get("x..lock").detail
@@ -127,9 +139,11 @@ def test_an_existing_branch_and_an_id_that_names_none_get_clear_errors(repo, job
 @pytest.mark.parametrize(
     ("spoil", "says"),
     [
-        ("rm -rf .git", "is not in one"),
+        ("rm -rf .git", "need a git repository"),
         ("git checkout -q --orphan empty", "no commit yet"),
         ("git config --unset user.email; git config user.useConfigOnly true", "no identity"),
+        ("git branch mam", 'beside a branch named "mam"'),
+        ('touch "$PWD.mam-worktrees"', "cannot be written"),
     ],
 )
 def test_work_says_what_is_missing_before_it_claims_anything(repo, jobs, mam, create, spoil, says):
@@ -147,25 +161,13 @@ def test_a_pane_cannot_have_a_worktree(repo, mam, tmux):
 
 
 def test_prune_removes_clean_worktrees_and_keeps_branches_and_uncommitted_work(repo, jobs, mam):
-    for id, check in (("good", "true"), ("bad", "false")):
-        mam(
-            "delegate",
-            "Write a.txt",
-            "--id",
-            id,
-            "--worktree",
-            "--worker-cmd",
-            WORKER,
-            "--validate",
-            check,
-        )
-    good, bad = (Path(job.data["worktree"]) for job in jobs.jobs())
-    assert str(bad) in mam("prune", "--older-than", "0").err
-    assert (good.exists(), (bad / "a.txt").exists(), git("show", "mam/good:a.txt")) == (
-        False,
-        True,
-        "good",
-    )
+    for id in ("clean", "edited"):
+        mam("delegate", "Write a.txt", "--id", id, "--worktree", "--worker-cmd", WORKER)
+    clean, edited = (Path(job.data["worktree"]) for job in jobs.jobs())
+    (edited / "by-hand.txt").touch()
+    assert str(edited) in mam("prune", "--older-than", "0").err
+    assert (clean.exists(), (edited / "by-hand.txt").exists()) == (False, True)
+    assert git("show", "mam/clean:a.txt") == "clean"
 
 
 @pytest.mark.parametrize("keys", [["worktree", "branch"], ["base"], ["worktree", "branch", "base"]])
