@@ -83,6 +83,8 @@ class Checkout:
         env = process.environment(changes)
         active = (f"{env[name]}/bin" for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if name in env)
         pythons = {shutil.which("python3", path=path) for path in (env.get("PATH"), *active)}
+        # A relative entry, such as `src`, leads into the checkout only from the current folder.
+        changes["PYTHONPATH"] = None
         for python in filter(None, pythons):
             ran = process.run_for(30, [python, "-c", _LIST_IMPORT_PATHS], env=changes)
             for path in filter(self.holds, ran.stdout.splitlines()):

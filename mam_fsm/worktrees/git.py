@@ -23,9 +23,11 @@ REDIRECTS: Mapping[str, None] = dict.fromkeys(
 )
 # With no upkeep and no monitor, git leaves no process behind.
 # Protocol 2 lets a commit be fetched by its hash.
+# A reftable has one lock for all refs, which the user's own git may hold for a moment.
 _SETTINGS = (
     *("gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false"),
     *("core.quotePath=false", "protocol.version=2", "submodule.recurse=false"),
+    "reftable.lockTimeout=3000",
 )
 _NO_HOOKS = "core.hooksPath=/dev/null"
 
