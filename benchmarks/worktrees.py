@@ -14,6 +14,9 @@ from mam_fsm import Registry, Report, delegate
 
 #: Bytes of a file that an old commit had, which stand for a long history.
 HISTORY = 20_000_000
+#: Git reads a file again and again while it is of the same second as the index. A real checkout is
+#: older than that, and a real worker slower. So both wait, and the worker's wait is not counted.
+PAUSE = 1
 
 
 def git(*args):
@@ -34,6 +37,7 @@ def make_repository(files):
     for n in range(files):
         Path(str(n // 100)).mkdir(exist_ok=True)
         Path(f"{n // 100}/{n}").write_text(" ".join(rng.choices(words, k=228)))
+    time.sleep(PAUSE)
     git("add", "--all")
     git("commit", "-qm", "Add the files")
     git("gc", "-q")
@@ -48,8 +52,9 @@ def clocks():
 def measure(call, turn):
     os.sync()
     before = clocks()
-    call(turn)
-    return [after - start for start, after in zip(before, clocks(), strict=True)]
+    waited = call(turn) or 0
+    wall, cpu = (after - start for start, after in zip(before, clocks(), strict=True))
+    return wall - waited, cpu
 
 
 def bytes_of_objects(folder):
@@ -62,6 +67,7 @@ def one_size(lab, files, rounds):
     stored = {}
 
     def worker(turn):
+        time.sleep(PAUSE)
         (turn.folder / "0/0").write_text(turn.job_id)
         return Report("done")
 
@@ -73,6 +79,7 @@ def one_size(lab, files, rounds):
     def job(_):
         ended = delegate(reg, "Edit a file", worker=worker, reviewers=[reviewer], worktree=True)
         assert ended.state == "completed", ended.detail
+        return PAUSE
 
     def linked(turn):
         git("worktree", "add", "-q", "-b", f"linked-{turn}", f"../linked-{turn}")
@@ -90,7 +97,7 @@ def one_size(lab, files, rounds):
 
 
 def run(lab):
-    """a one-round job with `worktree=True`, whose agents take no time"""
+    """a one-round job with `worktree=True`, without its agents' time"""
     files = lab.size(3000, 10)
     small, ratios, stored = one_size(lab, files, lab.size(9, 1))
     large, _, _ = one_size(lab, 10 * files, lab.size(3, 1))
