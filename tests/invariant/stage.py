@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -117,6 +118,7 @@ class Stage(ExitStack):
             if not self.reg.jobs(live=True):
                 return True
             self._owners += [self._start_owner() for _ in range(owners - len(self._owners))]
+            time.sleep(0.05)  # a night takes seconds, and each look costs CPU time
             return False
 
         until(is_over, timeout=170)

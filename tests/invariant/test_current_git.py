@@ -46,7 +46,9 @@ def test_a_job_is_whole_after_a_kill_that_leaves_its_reftable_locked(
         require_whole(stage, "a")
 
 
-def test_a_job_waits_while_another_git_has_the_users_reftable(reftable, pool, tmp_path, monkeypatch):
+def test_a_job_waits_while_another_git_has_the_users_reftable(
+    reftable, pool, tmp_path, monkeypatch
+):
     with Stage(tmp_path, monkeypatch) as stage:
         (lock := stage.app / ".git/reftable/tables.list.lock").touch()
         stage.create("a")

@@ -25,8 +25,8 @@ def require_whole(stage, id):
     ("command", "path", "git_too"),
     [
         (" checkout -q", "files/10", False),
-        (" checkout -q", "files/10", True),
-        (" add --all", ".git/index.lock", True),
+        pytest.param(" checkout -q", "files/10", True, marks=pytest.mark.long),
+        pytest.param(" add --all", ".git/index.lock", True, marks=pytest.mark.long),
     ],
 )
 def test_a_job_is_whole_after_a_kill_while_git_writes(

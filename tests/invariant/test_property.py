@@ -26,6 +26,12 @@ LASTING = {"hides_a_break", "drops_its_base", "works_in_nested", "commits_in_nes
 LASTING |= {"works_in_submodule", "commits_in_submodule"}
 
 
+def long_after(count, cases):
+    """Keep the first cases for `make test`, and mark the others as long."""
+    quick, long = [*cases][:count], [*cases][count:]
+    return [*quick, *(pytest.param(case, marks=pytest.mark.long) for case in long)]
+
+
 def plans_for(rng, is_honest):
     if is_honest:
         return {role: [rng.choice(good.split())] for role, (good, _) in ACTS.items()}
@@ -83,9 +89,7 @@ def play(seed, root, monkeypatch, bug=None):
         stage.check()
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.long) for n in range(3, 100))]
-)
+@pytest.mark.parametrize("seed", long_after(1, range(100)))
 def test_a_success_is_a_checked_commit_and_nothing_is_lost(seed, tmp_path, monkeypatch):
     play(seed, tmp_path, monkeypatch)
 
@@ -101,7 +105,7 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("bug", long_after(3, BUGS))
 def test_the_checker_names_the_rule_that_a_planted_bug_breaks(bug, tmp_path, monkeypatch):
     rule, acts = BUGS[bug]
     with Stage(tmp_path, monkeypatch, bug=bug) as stage:
