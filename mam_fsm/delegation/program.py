@@ -88,9 +88,10 @@ class Delegation(Program):
         counts = self._is_counted and (is_retry or not spec.table.is_counted)
         reviewers = len(self.handlers.team.reviewers) if counts else None
         trees = self.handlers.team.worktrees
-        # Set-up runs in the first state, on a clock of its own. A table gets that time only once.
+        # Set-up has a clock of its own in both states that run it. A table gets that time once.
         if trees and trees.recipe.setup and not spec.requires:
-            spec = lengthened(spec, {spec.initial: trees.recipe.setup_timeout})
+            more = dict.fromkeys((spec.initial, "reviewing"), trees.recipe.setup_timeout)
+            spec = lengthened(spec, more)
         return specs.narrowed(spec, reviewers, self.handlers.finish == "review")
 
     def _spec_for(self, row: Row) -> Spec:

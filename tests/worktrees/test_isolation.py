@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mam_fsm import BadInput, CommandAgent, work
+from mam_fsm import BadInput, CommandAgent, job_lifecycle, work
 from tests.worktrees.project import Shell, add_submodule, changed, commit, sh, users_state
 
 
@@ -172,3 +172,11 @@ def test_a_set_up_that_fails_is_named_and_costs_no_turn(go, setup, says):
 
 def test_work_that_breaks_the_set_up_never_completes(go):
     assert go("touch bad", setup=["./check"]).reason == "setup_failed"
+
+
+def test_set_ups_time_is_added_once_to_both_states_that_run_it(go, jobs):
+    options = {"setup": ["true"], "setup_timeout": 7}
+    go(Shell(":", verdicts=["failed"]), spec=job_lifecycle(pending=100, reviewing=200), **options)
+    for id in ("j", go(id=jobs.retry("j").id, **options).id):
+        deadlines = [jobs.spec(id).state(name).deadline for name in ("pending", "reviewing")]
+        assert deadlines == [107, 207]
