@@ -67,7 +67,9 @@ def test_a_job_is_whole_after_a_kill_in_any_git_command(kind, part, git_too, tmp
                 stage.write_by_hand(stage.folders / old, by_hand := f"work/by-hand-{number}")
             for calls in tmp_path.glob("calls.*"):
                 calls.unlink()
-            stage.set_trap(number, git_too, events=4 + number % 9)
+            # A git that is left has all its work still to do. A killed one has got further, and
+            # a short command may then have ended.
+            stage.set_trap(number, git_too, events=4 + number % 9 if git_too else 2)
             if kind == "retry":
                 id = stage.reg.retry(old).id
             else:
@@ -79,4 +81,5 @@ def test_a_job_is_whole_after_a_kill_in_any_git_command(kind, part, git_too, tmp
             if (tmp_path / "trap").exists():
                 break
             print("killed", *stage.lines("killed"), "command", number)
+            assert git_too or stage.lines("killed") == ["inside"]
         assert stage.deaths == number // PARTS - (part == PARTS - 1) > 0
