@@ -178,10 +178,10 @@ def test_an_exception_in_the_wait_ends_the_group(tmp_path):
 
 def test_runs_leave_no_open_files():
     code = """
-        import os, threading
-        from mam_fsm.agents.process import run
+        import os
+        from mam_fsm.agents.process import run_for
         for _ in range(5):
-            run(["true"], stop=threading.Event())
+            run_for(600, ["true"])
             print(len(os.listdir("/dev/fd")))
     """
     with python(code) as owner:
@@ -191,10 +191,10 @@ def test_runs_leave_no_open_files():
 
 def test_an_owner_without_standard_input_can_run_commands():
     code = """
-        import os, threading
-        from mam_fsm.agents.process import run
+        import os
+        from mam_fsm.agents.process import run_for
         os.close(0)
-        print(run(["sh", "-c", "sleep 0.2; cat"], stdin="ran", stop=threading.Event()).stdout)
+        print(run_for(600, ["sh", "-c", "sleep 0.2; cat"], stdin="ran").stdout)
     """
     with python(code) as owner:
         assert owner.stdout.read() == "ran\n"

@@ -84,7 +84,7 @@ def test_a_broken_hook_fails_the_job_and_a_retry_finds_the_work(repo, jobs, mam,
     )
     assert report[-3:] == [
         "    mam-fsm show a; mam-fsm retry a",
-        "✗ b never started. Once the failed dependency has been retried:",
+        "✗ b never started. Retry a first, and then:",
         "    mam-fsm retry b",
     ]
     refusing.unlink()
