@@ -17,6 +17,7 @@ from mam_fsm.worktrees.git import REDIRECTS, Git, GitFailed
 _SEARCH_PATHS = (
     *("PATH", "PYTHONPATH", "NODE_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PROJECT_ENVIRONMENT"),
 )
+_LINK_MODE = "120000"
 # An editable install may be a finder, and so be on no path.
 _LIST_IMPORT_PATHS = """
 import importlib.metadata, json, sys, urllib.parse
@@ -104,8 +105,7 @@ class Checkout:
         raise BadInput(f"jobs start from {self.base}, which {self.top} no longer has")
 
     def second_folder(self, id: str) -> Path:
-        """Return the folder for a job's checks. No job's id starts with a dot."""
-        return self.root / ".checks" / id
+        return second_folder_of(self.root / id)
 
     def place_in(self, folder: Path) -> Path:
         """Return the place in a job's folder that matches the current folder's in the checkout."""
@@ -115,8 +115,23 @@ class Checkout:
 
     def holds(self, path: str) -> bool:
         """Say whether an absolute path leads into the checkout."""
-        ways = (Path(path), Path(os.path.realpath(path)))
-        return ways[0].is_absolute() and any(way.is_relative_to(self.top) for way in ways)
+        return Path(path).is_absolute() and _leads_into(self.top, Path(path))
+
+    def stray_links(self, git: Git, folder: Path, base: str, commit: str) -> Iterator[str]:
+        """Yield the links that a job's commit points at the checkout, or at the jobs' folders.
+
+        Checks would read through such a link, and a merge would put it in its target's place.
+        """
+        listed = git.listed("diff", "--raw", "--no-abbrev", "--no-renames", base, commit, "--")
+        for entry, path in zip(listed[::2], listed[1::2], strict=True):
+            _, mode, _, blob, _ = entry.split()
+            if mode != _LINK_MODE:
+                continue
+            way = os.path.normpath(Path(path).parent / git("cat-file", "blob", blob))
+            if way.partition("/")[0] in ("", ".."):
+                target = folder.resolve() / way
+                if self.holds(str(target)) or _leads_into(self.root.resolve(), target):
+                    yield path
 
     def isolating_variables(self) -> dict[str, str | None]:
         """Return the changes to the environment after which nothing leads into the checkout."""
@@ -133,6 +148,11 @@ class Checkout:
         return why_id_is_taken(self.top, id)
 
 
+def second_folder_of(folder: Path) -> Path:
+    """Return where the checks run for the job that has this folder. No id starts with a dot."""
+    return folder.parent / ".checks" / folder.name
+
+
 def why_id_is_taken(top: Path, id: str) -> str | None:
     """Say whether an earlier job's folder or branch has this id, for the checkout at `top`."""
     git, branch = Git(top), branch_of(id)
@@ -141,6 +161,12 @@ def why_id_is_taken(top: Path, id: str) -> str | None:
     if git.commit_of(f"refs/heads/{branch}"):
         return f"the branch {branch} exists already; rename it, or use another id"
     return None
+
+
+def _leads_into(folder: Path, path: Path) -> bool:
+    return any(
+        Path(way(path)).is_relative_to(folder) for way in (os.path.normpath, os.path.realpath)
+    )
 
 
 def _root(git: Git) -> Path:

@@ -1,30 +1,18 @@
 """What happens in a job's folder: merging, committing, and what must not be lost."""
 
-import os
 import shlex
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import Any
 
 import attrs
 import orjson
 
-from mam_fsm.agents import reports
 from mam_fsm.errors import AgentError
 from mam_fsm.text import abridged, one_line
-from mam_fsm.worktrees import cloning
+from mam_fsm.worktrees import cloning, setup_files
 from mam_fsm.worktrees.git import Git, GitFailed, literal, output_of
-
-#: Among git's own files: the untracked paths that set-up left.
-_SETUP_LIST = "mam-fsm-setup"
-#: Ignored files and folders that their tools make again.
-_CACHES = (
-    *("__pycache__", "*.pyc", "*.egg-info", ".venv", ".tox", ".nox", ".hypothesis", ".coverage"),
-    *(".pytest_cache", ".mypy_cache", ".ruff_cache", "node_modules", ".eslintcache", ".turbo"),
-    *(".gradle", ".DS_Store", reports.FOLDER),
-)
 
 
 class Objection(Exception):
@@ -104,13 +92,8 @@ class Folder:
         """Keep all that set-up has done out of the job's commits."""
         if has_run:
             self.git("checkout-index", "--all", "--force", "--index")
-        made = self.git.listed("ls-files", "--others", "--directory", "--no-empty-directory")
-        cloning.ignore(self.git, made)
-        self.git.places(_SETUP_LIST)[0].write_bytes(os.fsencode("\0".join(made)))
-
-    def _made_by_setup(self) -> list[str]:
-        [file] = self.git.places(_SETUP_LIST)
-        return [*filter(None, os.fsdecode(file.read_bytes()).split("\0"))] if file.exists() else []
+        status = self._status("--ignored=matching")
+        setup_files.record(self.git, (path for path in status if status[path] in ("??", "!!")))
 
     def commit(self, message: str, start: str, seconds: float) -> None:
         """Commit all that can be, with the user's hooks, and raise `Objection` about the rest.
@@ -183,7 +166,7 @@ class Folder:
     def _stage(self, git: Git, left_out: Sequence[str]) -> None:
         others = (f":(top,exclude,literal){path}" for path in left_out)
         git("add", "--all", "--sparse", "--", ":/", *others)
-        if made := self._made_by_setup():
+        if made := setup_files.paths(self.git):
             unstage = ("rm", "-qrf", "--cached", "--ignore-unmatch", "--pathspec-file-nul")
             git(*unstage, "--pathspec-from-file=-", stdin="\0".join(literal(made)))
 
@@ -205,7 +188,12 @@ class Folder:
             how = "was still running when the turn's time ran out"
         # A shell's statuses 126 and 127 say that a program cannot start, which no worker can mend.
         elif hook and 0 < status < 126:
-            raise HookRefused(f"The work is not committed, since {who} refused it:\n{output}")
+            advice = _ABOUT_MESSAGE.format(message.split("\n")[0]) if "commit-msg" in hook else ""
+            raise HookRefused(
+                f"The work is not committed, since {who} refused it:\n{output}{advice}"
+            )
+        elif hook and status in (126, 127):
+            how = "failed, for want of a program that --setup must install"
         else:
             who, how = who if status else "`git commit`", "failed"
         kept = f"The work is kept in {self.git.folder}"
@@ -231,15 +219,9 @@ class Folder:
 
     def ignored_files(self) -> list[str]:
         """Return the ignored paths that neither set-up nor a cache accounts for."""
-        made = {path.rstrip("/") for path in self._made_by_setup()}
-
-        def is_accounted_for(path: PurePosixPath) -> bool:
-            ways = (path, *path.parents[:-1])
-            return any(str(way) in made or any(map(way.match, _CACHES)) for way in ways)
-
         status = self._status("--ignored=matching")
-        ignored = (path for path, code in status.items() if code == "!!")
-        return [path for path in ignored if not is_accounted_for(PurePosixPath(path))]
+        ignored = (path for path in status if status[path] == "!!")
+        return [*setup_files.others_among(self.git, ignored)]
 
     def last_copies(self) -> list[str]:
         """Say what would be lost with the folder."""
@@ -254,16 +236,9 @@ class Folder:
         for path in cloning.submodules(self.git):
             inner = Folder(self.git.at(self.git.folder / path), self.user)
             if (inner.git.folder / ".git").exists():
-                own = (
-                    "rev-list",
-                    "-1",
-                    "--all",
-                    "--not",
-                    "--remotes",
-                    "--tags",
-                    "--alternate-refs",
-                )
-                found += [f"commits in {path}"] if inner.git(*own) else []
+                shared = ("--remotes", "--tags", "--alternate-refs")
+                own = inner.git("rev-list", "-1", "--all", "--not", *shared)
+                found += [f"commits in {path}"] if own else []
                 found += [f"{path}/{file}" for file in inner.ignored_files()]
             elif any(inner.git.folder.glob("*")):
                 found.append(f"{path}/")
@@ -271,6 +246,10 @@ class Folder:
 
 
 _NESTED = "{} is a git repository of its own, so the commit cannot hold its files. Remove its .git."
+_ABOUT_MESSAGE = (
+    '\nThe message was "{}". Commit the work yourself, with a message that the hook accepts. (A '
+    "person can give --commit-message.)"
+)
 _IN_SUBMODULE = (
     "The submodule {} has changes or commits of its own, which this repository's commit cannot "
     "hold. Undo them, and do the task outside the submodule, or say failed."

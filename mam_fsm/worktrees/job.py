@@ -340,6 +340,11 @@ class JobWorktree:
                 f"These files are protected, and the work changes them: {named(files)}. Put them "
                 f"back as they are in the commit {base}. If the task needs that change, say failed."
             )
+        if links := [*self._checkout.stray_links(user, self._path, base, commit)]:
+            return (
+                f"These links lead into a folder that only this machine has: {named(links)}. "
+                "Remove them, or make each a relative link to a file of the repository."
+            )
         trees = user("rev-parse", f"{commit}^{{tree}}", f"{base}^{{tree}}").split()
         if trees[0] not in (trees[1], memo.get("unchanged")) or self._recipe.allows_no_change:
             return None

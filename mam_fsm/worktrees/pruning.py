@@ -7,6 +7,7 @@ from pathlib import Path
 from mam_fsm.errors import BadInput
 from mam_fsm.registry.location import CHECKOUT_KEY
 from mam_fsm.worktrees import cloning
+from mam_fsm.worktrees.checkout import second_folder_of
 from mam_fsm.worktrees.folder import Folder, named
 from mam_fsm.worktrees.git import Git
 
@@ -29,7 +30,7 @@ def remove(path: Path) -> None:
     if (path / ".git").is_file():  # a linked worktree, which the user's repository has a record of
         with suppress(BadInput):
             Git(path)("worktree", "remove", "--force", "--force", "--", str(path))
-    for folder in (path.parent / ".checks" / path.name, path):
+    for folder in (second_folder_of(path), path):
         try:
             cloning.remove(folder)
         except OSError as error:

@@ -61,6 +61,31 @@ class Recipe:
                 except BadInput as error:
                     hint = _NOT_FROM_CHECKOUT if "PATH" in env else ""
                     raise BadInput(f"{error}{hint}") from None
+        self._programs = self._programs_in_checkout()
+        self._uncommitted = self._uncommitted_programs()
+
+    def _programs_in_checkout(self) -> dict[str, str]:
+        """Return the validators' programs, as each was given, by its path from the top."""
+        top, found = self.checkout.top, {}
+        for name in self.validator.programs() if self.validator else ():
+            for way in (os.path.normpath, os.path.realpath):
+                path = os.path.relpath(way(top / self.checkout.prefix / name), top)
+                if not path.startswith(".."):
+                    found[path] = name
+        return found
+
+    def _uncommitted_programs(self) -> list[str]:
+        """Return the programs that only the user's checkout has, which set-up must then supply."""
+        wanted = [path for path, name in self._programs.items() if not name.startswith("/")]
+        git = Git(self.checkout.top)
+        untracked = git.listed("ls-files", "--others", "--", *literal(wanted)) if wanted else []
+        found = [path for path in wanted if path in untracked]
+        if found and not self.setup:
+            raise BadInput(
+                f"the validator {one_line(found[0])} is not committed, so no job's folder would "
+                "have it; commit it, or have --setup install it"
+            )
+        return found
 
     def check_base(self, stop: threading.Event) -> str | None:
         """Run set-up and the validators on the base, and return what a validator objects to.
@@ -71,7 +96,8 @@ class Recipe:
             return None
         user = Git(self.checkout.top, self.checkout.isolating_variables(), stop)
         path = self.checkout.second_folder(f".base-{process.new_tag()}")
-        on_base = f"on {self.checkout.base_name}, in a fresh folder"
+        where = f"{self.checkout.prefix} of " if self.checkout.prefix else ""
+        on_base = f"on {self.checkout.base_name}, in {where}a fresh folder"
         try:
             place = self.fresh_folder(user, path, self.checkout.base_commit(user))
             objections = []
@@ -83,8 +109,8 @@ class Recipe:
                 objections += [words] if ran.status else []
         except (AgentError, BadInput) as error:
             why = error.detail if isinstance(error, AgentError) else error
-            hint = "" if self.setup else "\nIf the folder needs preparing, give --setup."
-            raise BadInput(f"no job could pass, since {on_base}, {why}{hint}") from None
+            lacking = "" if self.setup else " with no --setup"
+            raise BadInput(f"no job could pass, since {on_base}{lacking}, {why}") from None
         finally:
             cloning.remove(path)
         return f"{on_base}, {objections[0]}" if objections else None
@@ -124,15 +150,13 @@ class Recipe:
         diff = ("diff", "--name-only", "--no-renames", base, commit)
         if self._protect is not None:
             return user.listed(*diff, "--", *_pathspecs(self._protect)) if self._protect else []
-        here = self.checkout.top / self.checkout.prefix
-        programs = self.validator.programs() if self.validator else []
-        paths = {
-            way(here / name) for name in programs for way in (os.path.normpath, os.path.realpath)
-        }
-        inside = [os.path.relpath(path, self.checkout.top) for path in paths]
-        own = literal(path for path in inside if not path.startswith(".."))
-        # A program that the base lacks is one that the worker is meant to write.
-        return user.listed(*diff, "--diff-filter=a", "--", *own) if own else []
+        if not self._programs:
+            return []
+        # A program that neither the base nor the user has is one that the worker is meant to write.
+        changed = user.listed(*diff, "--diff-filter=a", "--", *literal(self._programs))
+        if self._uncommitted:
+            changed += user.listed(*diff, "--diff-filter=A", "--", *literal(self._uncommitted))
+        return changed
 
 
 def _pathspecs(globs: Sequence[str]) -> list[str]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mam_fsm import CommandAgent, Worktrees, job_lifecycle
+from mam_fsm import BadInput, CommandAgent, Worktrees, job_lifecycle
 from tests.support import until
 from tests.worktrees.project import Shell, add_submodule, changed, commit, hook, sh
 
@@ -98,6 +98,7 @@ def test_a_template_satisfies_a_hook_that_wants_conventional_commits(go, jobs):
     hook("commit-msg", "grep -q '^feat: ' $1 || { echo Not conventional; exit 1; }")
     failed = go(max_rounds=1)
     assert "the commit-msg hook refused it:\nNot conventional" in failed.detail
+    assert 'The message was "Do it". Commit the work yourself' in failed.detail
     job = go(":", jobs.retry("j").id, commit_message="feat: {task} ({id})")
     assert (changed(job), sh("git log -1 --format=%B mam/j-r1")) == (
         ["a.txt"],
@@ -243,6 +244,30 @@ def test_a_validator_may_be_changed_on_request_and_a_new_one_written(go):
     commit("mkdir app; touch app/__main__.py")
     job = go("echo >app/__main__.py", "c", validate=["python3", "-B", "-m", "app"])
     assert changed(job) == ["app/__main__.py"]
+
+
+def test_a_worker_cannot_supply_a_validator_that_the_user_has_not_committed(repo, go):
+    sh("cp check mine")
+    with pytest.raises(BadInput, match="the validator mine is not committed"):
+        go(validate=["./mine"])
+    forged = go(
+        "touch bad; echo '#!/bin/sh' >mine; chmod +x mine",
+        validate=["./mine"],
+        setup=["true"],
+        max_rounds=1,
+    )
+    assert (forged.state, "the work changes them: mine." in forged.detail) == ("error", True)
+    copied = go(id="a", validate=["./mine"], setup=["cp", repo / "mine", "."])
+    assert changed(copied) == changed(go(id="b", validate=[repo / "mine"])) == ["a.txt"]
+
+
+@pytest.mark.parametrize("target", ["{repo}/build", "../../my project/build", "$PWD/ignored"])
+def test_a_link_into_the_checkout_or_the_jobs_folder_is_an_objection(repo, go, target):
+    commit("echo build/ >.gitignore; mkdir build")
+    portable = "mkdir -p in; ln -s ../base.txt in/base; ln -s /bin/sh shell"
+    worker = Shell(f'{portable}; ln -s "{target.format(repo=repo)}" build', "rm build")
+    assert changed(go(worker)) == ["in/base", "shell"]
+    assert "only this machine has: build." in worker.prompts[1]
 
 
 def test_a_job_that_twice_changes_nothing_fails_unless_that_is_allowed(go):

@@ -134,13 +134,15 @@ def test_submodules_are_in_both_folders_even_if_their_address_is_gone(go, tmp_pa
 def test_set_ups_files_and_links_are_never_committed(go, also):
     commit("echo .venv/ >.gitignore")
     sh("mkdir .venv; echo mine >.venv/tool")
-    setup = 'ln -s "$MAM_CHECKOUT/.venv" .; mkdir gen; touch .env gen/x "[a] *"; echo x >>base.txt'
+    setup = (
+        'ln -s "$MAM_CHECKOUT/.venv" .; mkdir -p gen; touch .env gen/x "[a] *"; echo x >>base.txt'
+    )
     job = go(
         f"cp .venv/tool a.txt; echo key >.env; touch gen/y 'a b'; {also}",
         setup=["sh", "-ec", setup],
         validate=["cmp", "a.txt", ".venv/tool"],
     )
-    assert changed(job) == ["a b", "a.txt"]
+    assert changed(job) == ["a b", "a.txt", "gen/y"]
     assert sh("git merge -q mam/j; cat .venv/tool") == "mine"
 
 
