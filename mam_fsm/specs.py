@@ -341,6 +341,8 @@ ADMISSION = Spec(
 
 #: The events that judge a job's work, which the job's own turn may therefore never send.
 APPROVALS = (JobEvent.APPROVE,)
+#: The event whose limit is a job's number of rounds.
+NEXT_ROUND = JobEvent.REVISE
 #: The built-in tables that a delegated job can have, by name.
 LIFECYCLES = {"lifecycle": job_lifecycle(), "unattended": unattended_lifecycle()}
 #: The machines that the command knows by name.

@@ -6,8 +6,7 @@ import time
 from collections import deque
 
 from mam_fsm.errors import BadInput
-from mam_fsm.registry import log
-from mam_fsm.registry.core import Core
+from mam_fsm.registry.job import OUT_OF_ROUNDS, reason_in_words
 from mam_fsm.registry.rows import Row
 from mam_fsm.running.runtime import Runtime
 from mam_fsm.running.serve import STOP_POLL, Stoppable
@@ -31,8 +30,7 @@ _QUOTED = 2000
 
 
 class Brakes:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self) -> None:
         #: The jobs that have been let go, and have yet to be counted.
         self.done: deque[Row] = deque()
         self._base_objection: str | None = None
@@ -98,12 +96,8 @@ class Brakes:
     def _why_the_hosts(self, row: Row) -> str | None:
         if row.reason in _HOST_FAULTS:
             return f"was {row.reason}: {printable(fit(row.detail or '', _QUOTED))}"
-        if row.reason != "limit" or not self._is_out_of_rounds(row):
+        if reason_in_words(row) != OUT_OF_ROUNDS:
             return None
         if (memo := memo_of(row)).get("is_refused"):
             return f"ran out of rounds on a hook: {printable(fit(memo['objection'], _QUOTED))}"
         return self._base_objection and f"ran out of rounds, and {self._base_objection}"
-
-    def _is_out_of_rounds(self, row: Row) -> bool:
-        steps = [entry for entry in self._core.read(log.entries, row) if entry.kind == "step"]
-        return bool(steps) and steps[-1].facts["event"] == "revise"

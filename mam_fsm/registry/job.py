@@ -8,6 +8,7 @@ import attrs
 from mam_fsm.errors import MamError
 from mam_fsm.machine.clocks import ClockKind
 from mam_fsm.machine.parts import Outcome
+from mam_fsm.specs import NEXT_ROUND
 from mam_fsm.text import one_line
 from mam_fsm.usage import Usage
 
@@ -125,7 +126,7 @@ def reason_in_words(of: _HasReason) -> str:
     """Return the reason of a job or a step, as people are told it."""
     event, is_used_up, _ = (of.detail or "").partition(" has used up its limit in ")
     if of.reason == "limit" and is_used_up:
-        return OUT_OF_ROUNDS if event == '"revise"' else "out of tries"
+        return OUT_OF_ROUNDS if event == f'"{NEXT_ROUND}"' else "out of tries"
     return _PLAIN_WORDS.get(of.reason or "", of.reason or "")
 
 
