@@ -100,7 +100,9 @@ class Folder:
 
         `start` is the user's commit that the work began from.
         """
-        end, status = time.monotonic() + seconds, self._status()
+        end = time.monotonic() + seconds
+        self._reveal_hidden_edits()
+        status = self._status()
         self._refuse_unfinished_merge(status)
         nested = self._nested_repositories(status)
         self._stage(self.git, nested)
@@ -128,6 +130,13 @@ class Folder:
             "--ignore-submodules=none",
         )
         return {entry[3:]: entry[:2] for entry in self.git.listed("status", *always, *options)}
+
+    def _reveal_hidden_edits(self) -> None:
+        """`status` and `add` pass over a file that is marked assume-unchanged or skip-worktree."""
+        marked = [entry[2:] for entry in self.git.listed("ls-files", "-v") if entry[0] in "hsS"]
+        if present := [path for path in marked if (self.git.folder / path).exists()]:
+            for mark in ("--no-assume-unchanged", "--no-skip-worktree"):
+                self.git("update-index", mark, "-z", "--stdin", stdin="\0".join(present))
 
     def _unmerged(self) -> list[str]:
         return self.git.listed("diff", "--name-only", "--diff-filter=U")
@@ -225,6 +234,7 @@ class Folder:
 
     def last_copies(self) -> list[str]:
         """Say what would be lost with the folder."""
+        self._reveal_hidden_edits()
         found = [*self._status(), *self.ignored_files()]
         tips = self.git("rev-parse", "HEAD", "--branches", "--tags")
         # A commit that the user's repository lacks altogether makes git fail.

@@ -270,6 +270,12 @@ def test_a_link_into_the_checkout_or_the_jobs_folder_is_an_objection(repo, go, t
     assert "only this machine has: build." in worker.prompts[1]
 
 
+@pytest.mark.parametrize("mark", ["--assume-unchanged", "--skip-worktree"])
+def test_an_edit_that_is_hidden_from_git_is_committed_too(go, mark):
+    job = go(f"git update-index {mark} base.txt; echo more >>base.txt; touch a.txt")
+    assert changed(job) == ["a.txt", "base.txt"]
+
+
 def test_a_job_that_twice_changes_nothing_fails_unless_that_is_allowed(go):
     worker = Shell("git commit -q --allow-empty -m Nothing")
     assert (go(worker).reason, len(worker.prompts)) == ("no_change", 2)
