@@ -13,8 +13,10 @@ from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 
 #: How many tries a worker has by default.
 ROUNDS = 3
-#: The faults that pause a job until a limit resets.
-PAUSES = ("usage_limit", "daily_limit")
+#: The kinds of `agent_failed` that are the provider's doing. With no edge, they take that one's.
+PROVIDER_FAULTS = ("provider_error", "needs_login")
+#: The faults that pause a turn, and say nothing about the work. Its handler can be resumed.
+PAUSES = ("usage_limit", "daily_limit", *PROVIDER_FAULTS)
 #: The first and the longest pause, in seconds.
 _BACKOFF = (5, 1800)
 
@@ -95,8 +97,11 @@ def is_lifecycle(spec: Spec) -> bool:
     """Say whether a spec is a built-in lifecycle, whatever its clocks, limits and narrowing."""
 
     def shape(spec: Spec) -> set[object]:
+        # A checked table has no `complete`, and one stored by 0.3 has no provider's faults.
         edges = (e for e in spec.edges if e != Edge("running", "complete", "completed"))
-        return {(e.src, e.event, e.dst, e.otherwise) for e in edges}
+        return {
+            (e.src, e.event, e.dst, e.otherwise) for e in edges if e.event not in PROVIDER_FAULTS
+        }
 
     built_in = LIFECYCLES.get(spec.name)
     has_own_requires = set(spec.requires) - {Require("approve", since="running")}
@@ -153,7 +158,7 @@ def unattended_lifecycle(
     reviewers: int | None = None,
     checked: bool = False,
 ) -> Spec:
-    """The life of a job that nobody watches. It outlasts usage limits, dialogs and restarts.
+    """The life of a job that nobody watches. It outlasts limits, outages, dialogs and restarts.
 
     The worker has `max_rounds` tries. `deadline` is the whole job's, and `running` and `reviewing`
     are those states' deadlines, all in seconds. The job survives the death of its owner `takeovers`
@@ -180,11 +185,9 @@ def unattended_lifecycle(
             State("injecting", deadline=60, doc="The prompt is on its way to the worker."),
             State("running", deadline=running, doc="The worker has the prompt."),
             State("reviewing", deadline=reviewing, doc="The work is being validated and reviewed."),
-            State("paused", backoff=_BACKOFF, doc="Waiting for the worker's limit to reset."),
+            State("paused", backoff=_BACKOFF, doc="Waiting until the worker can go on."),
             State("blocked", doc="Waiting for a person to answer a dialog in the worker's pane."),
-            State(
-                "review_paused", backoff=_BACKOFF, doc="Waiting for a reviewer's limit to reset."
-            ),
+            State("review_paused", backoff=_BACKOFF, doc="Waiting until a reviewer can go on."),
             State("completed", outcome="success", doc="Done, and approved if it was reviewed."),
             State("error", outcome="failure", doc="Ended badly; `reason` says why."),
             State("cancelled", outcome="cancelled", doc="Stopped on request."),

@@ -13,13 +13,11 @@ from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 from mam_fsm.registry import inputs
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.rows import Row, clock_columns, damaged, read_clocks, read_data, read_map
-from mam_fsm.specs import APPROVALS
+from mam_fsm.specs import APPROVALS, PAUSES, PROVIDER_FAULTS
 from mam_fsm.text import duration
 
 #: A cycle that only a clock ends could otherwise fill the disk before that clock runs out.
 MAX_STEPS = 100_000
-#: The faults that pause a turn, and say nothing about the work. Its handler can be resumed.
-PAUSES = ("usage_limit", "daily_limit", "provider_error", "needs_login")
 
 
 class Message(NamedTuple):
@@ -259,10 +257,15 @@ def _checked_move(row: Row, spec: Spec, message: Message) -> _Move:
 def fault_event(spec: Spec, state: str, reason: str) -> str:
     """A fault takes the edge of its own name, else `fault`, else `fail`.
 
-    It never takes one that leads to a success, or that the spec requires.
+    A provider's fault tries `agent_failed` before `fault`. No fault takes an edge that leads to a
+    success, or that the spec requires.
     """
-    is_covered = reason not in ("timeout", "owner_lost")
-    for event in (reason, "fault") if is_covered else (reason,):
+    events = [reason]
+    if reason in PROVIDER_FAULTS:
+        events.append("agent_failed")
+    if reason not in ("timeout", "owner_lost"):
+        events.append("fault")
+    for event in events:
         edge = None if event in spec.table.required_events else spec.table.edges[state].get(event)
         if edge and all(spec.state(dst).outcome != "success" for dst in targets(edge)):
             return event

@@ -20,6 +20,7 @@ from mam_fsm.registry.rows import Row
 from mam_fsm.running.runtime import Runtime, is_coroutine_function, not_awaited
 from mam_fsm.running.visit import WAIT, AsyncVisit, Visit, Waiting
 from mam_fsm.running.visit_state import Step, VisitState, name_of
+from mam_fsm.specs import PROVIDER_FAULTS
 from mam_fsm.text import abridged, quoted, suggest
 
 Answer = str | Enum | Step | None
@@ -79,7 +80,8 @@ def misfit(written_for: Spec, stored: Spec) -> str | None:
         f"has no {quoted(event)} in {quoted(state)}"
         for state in ours.live
         for event in ours.edges[state]
-        if state in its.live and event not in its.edges[state]
+        # No handler sends a provider's fault, which takes another edge where it has none.
+        if state in its.live and event not in (*its.edges[state], *PROVIDER_FAULTS)
     ]
     if not found:
         return None

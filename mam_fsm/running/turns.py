@@ -19,11 +19,12 @@ from mam_fsm.agents import reports, typed, verdicts
 from mam_fsm.agents.turn import VERDICTS, Agent, JobLink, Report, Resumption, Role, Turn
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition, MamError
 from mam_fsm.numbers import MAX_DEADLINE
-from mam_fsm.registry import limits, log, printed, rules, turns
+from mam_fsm.registry import limits, log, printed, turns
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.turns import Earlier, TurnRef
 from mam_fsm.running.adapters import as_base_agent, blocks, is_async
 from mam_fsm.running.runtime import Flag, Runtime, exiting_if_forked
+from mam_fsm.specs import PAUSES
 from mam_fsm.text import MIB, fit, one_line, traced
 from mam_fsm.usage import Usage
 
@@ -304,7 +305,7 @@ class AgentTurn(JobLink):
             return None
         if error.reason == "agent_blocked" and self._visit.can_block:
             return "dialog"
-        return "pause" if error.reason in rules.PAUSES else None
+        return "pause" if error.reason in PAUSES else None
 
     def save(self, facts: Mapping[str, Any]) -> None:
         whole = {**self._saved, **facts}

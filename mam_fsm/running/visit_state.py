@@ -28,6 +28,7 @@ from mam_fsm.registry.rules import Message
 from mam_fsm.running.adapters import as_agent, as_base_agent, fingerprint
 from mam_fsm.running.runtime import Flag, Runtime
 from mam_fsm.running.turns import AgentTurn, Request, blame, check_request, stop_all
+from mam_fsm.specs import PAUSES
 from mam_fsm.text import fit
 from mam_fsm.usage import Usage
 
@@ -274,7 +275,7 @@ class VisitState:
         return {name: reports[name] for name in agents}
 
     def _is_a_pause(self, error: BaseException | None) -> bool:
-        if not isinstance(error, AgentError) or error.reason not in rules.PAUSES:
+        if not isinstance(error, AgentError) or error.reason not in PAUSES:
             return False
         return rules.fault_event(self.spec, self.row.state, error.reason) != "fail"
 

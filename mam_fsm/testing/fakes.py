@@ -9,6 +9,7 @@ from typing import NoReturn, cast
 from mam_fsm.agents.turn import VERDICTS, BaseAgent, Report, Turn, Verdict
 from mam_fsm.errors import AgentError, BadInput, JobFinished
 from mam_fsm.registry import Job, Registry
+from mam_fsm.specs import PROVIDER_FAULTS
 
 ScriptStep = str | Report | BaseException
 
@@ -30,7 +31,14 @@ FAULTS = {
 #: The steps that act on the job, and so need its registry.
 _NEED_REGISTRY = ("late", "cancel")
 
-_WORDS = ("yes", "usage_limit", *VERDICTS["worker"], *VERDICTS["reviewer"], *FAULTS)
+_WORDS = (
+    "yes",
+    "usage_limit",
+    *PROVIDER_FAULTS,
+    *VERDICTS["worker"],
+    *VERDICTS["reviewer"],
+    *FAULTS,
+)
 
 
 def faults_except(faults: Collection[str], without: Collection[str]) -> list[str]:
@@ -133,6 +141,10 @@ class ScriptedAgent(BaseAgent):
                 raise AgentError(step, FAULTS[step])
             case "usage_limit":
                 raise AgentError(step, "the agent is at a usage limit", retry_in=60)
+            case "provider_error":
+                raise AgentError(step, "the agent's provider is overloaded")
+            case "needs_login":
+                raise AgentError(step, "the agent's key was rejected")
             case "crash":
                 raise RuntimeError("a scripted crash")
             case "ctrl_c":
