@@ -75,12 +75,18 @@ class Account:
     """What one run's events have said so far. An event that matches no rule says nothing."""
 
     def __init__(self, profile: HeadlessProfile, events: Iterable[Event] = ()) -> None:
-        self._profile = profile
+        self.profile = profile
         self.session: str | None = None
         #: The agent's latest message.
         self.text = ""
         self.has_ended = False
         self.error: str | None = None
+        #: The HTTP status of the latest error, and the CLI's name for its kind.
+        self.status = self.error_kind = ""
+        #: Whether the turn went on to its end after errors that the CLI recovers from.
+        self.has_recovered = False
+        self._error_kinds: set[str] = set()
+        self.has_called_a_tool = False
         self.resets_at: float | None = None
         #: The names of the first tools that the agent was not allowed to use.
         self.denied: list[str] = []
@@ -91,7 +97,7 @@ class Account:
             self.add(event)
 
     def add(self, event: Event) -> None:
-        for rule in _rules_for(event, self._profile):
+        for rule in _rules_for(event, self.profile):
             self._apply(rule, event)
 
     def _apply(self, rule: EventRule, event: Event) -> None:
@@ -106,18 +112,29 @@ class Account:
         if len(self.text) > 4 * TEXT_LIMIT:
             self.text = fit(self.text, 2 * TEXT_LIMIT)  # still too long to pass for a whole answer
         self.has_ended |= rule.ends
-        if rule.error:
-            self.error = fit(_text(event, rule.error), 4096) or as_text(event)
-        self.resets_at = _sum(event, rule.resets_at) or self.resets_at
+        self.has_called_a_tool |= bool(_text(event, rule.runs))
+        self._note_error(rule, event)
         if rule.denied:
             self._add_denials(event, rule.denied, rule.denied_file)
         for field in USAGE_FIELDS:
             if (amount := _sum(event, getattr(rule, field))) is not None:
                 self.used[field] += amount
 
+    def _note_error(self, rule: EventRule, event: Event) -> None:
+        if rule.status:
+            self.status = _text(event, rule.status)
+        if rule.error_kind:
+            self.error_kind = _text(event, rule.error_kind)
+        if rule.error:
+            self.error = fit(_text(event, rule.error), 4096) or as_text(event)
+            self._error_kinds.add(self.error_kind)
+        if self._error_kinds == {rule.recovers_from}:
+            self.error, self.has_recovered = None, True
+        self.resets_at = _sum(event, rule.resets_at) or self.resets_at
+
     def _add_denials(self, event: Event, name_path: str, file_path: str | None) -> None:
         holder_path, _, key = name_path.rpartition(".")
-        editing_tools = self._profile.editing_tools
+        editing_tools = self.profile.editing_tools
         for holder in _values(event, holder_path) if holder_path else [event]:
             for name in _values(holder, key):
                 tool = one_line(str(name))

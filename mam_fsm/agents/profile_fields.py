@@ -12,6 +12,7 @@ import attrs
 from mam_fsm.errors import BadInput
 from mam_fsm.files import check_keys
 from mam_fsm.numbers import check_count, check_seconds
+from mam_fsm.specs import PROVIDER_FAULTS
 
 T = TypeVar("T")
 _Validator = Callable[[object, "attrs.Attribute[Any]", Any], None]
@@ -102,6 +103,15 @@ def _table() -> Any:
     return attrs.field(factory=dict, validator=_must_be("a table of plain values", is_plain))
 
 
+def _reasons() -> Any:
+    reasons = ("usage_limit", *PROVIDER_FAULTS)
+    check = _must_be(
+        f"a table whose values are among {', '.join(reasons)}",
+        lambda table: isinstance(table, Mapping) and all(v in reasons for v in table.values()),
+    )
+    return attrs.field(factory=dict, validator=check)
+
+
 @attrs.frozen(kw_only=True)
 class EventRule:
     """What one kind of event tells. A path is keys joined by dots; `*` is each item of a list."""
@@ -113,7 +123,7 @@ class EventRule:
     text: str | None = _paths()
     more_text: str | None = _paths()
     clears_text: bool = _flag()
-    #: For `mam-fsm logs` alone: another message, a tool's call, and that call's output.
+    #: Another message, a tool's call, and that call's output, as `mam-fsm logs` shows them.
     says: str | None = _paths()
     runs: str | None = _paths()
     output: str | None = _paths()
@@ -121,6 +131,13 @@ class EventRule:
     ends: bool = _flag()
     #: That the turn has failed, and why.
     error: str | None = _paths()
+    #: The HTTP status of an error, and the CLI's name for its kind. The latest of each counts.
+    status: str | None = _paths()
+    error_kind: str | None = _paths()
+    #: A kind of error that is no fault once this event has followed it.
+    recovers_from: str | None = attrs.field(
+        default=None, validator=_must_be("text", lambda value: value is None or _is_text(value))
+    )
     #: When a usage limit ends, in epoch seconds.
     resets_at: str | None = _paths()
     #: The name of a tool, or a command, that the agent was not allowed.
@@ -172,12 +189,21 @@ class HeadlessProfile:
     resume: tuple[str, ...] = _words()
     #: The fields of `Usage` that the program gives for the whole conversation, not for this turn.
     running_totals: tuple[str, ...] = _words()
-    #: Searched for in an error: it is a usage limit; the conversation could not be resumed.
+    #: Searched for in an error whose event has no status. Its group is the HTTP status.
+    status: str | None = _regex()
+    #: The fault that each of the program's exit statuses, and each `error_kind`, stands for.
+    exit_statuses: Mapping[str, str] = _reasons()
+    error_kinds: Mapping[str, str] = _reasons()
+    #: Searched for in an error: it is a `usage_limit`; `needs_login`; a `provider_error`.
     limit: str | None = _regex()
+    login: str | None = _regex()
+    outage: str | None = _regex()
+    #: Searched for in an error: the conversation cannot go on, though the agent has worked in it.
     lost_session: str | None = _regex()
-    #: The words for a limit that no ordinary program prints, as one may print "429". Those of the
-    #: built-in profiles are searched for in the output of a `CommandAgent` that has failed.
+    #: A limit, and any other error, as this program prints it in plain text and no ordinary one
+    #: does. Those of the built-in profiles are searched for in a failed `CommandAgent`'s output.
     own_limit: str | None = _regex()
+    own_error: str | None = _regex()
     #: Searched for in the output after a limit. Its group `at`, `seconds` or `ms` tells the reset.
     reset: str | None = _regex()
     #: Matches the tools that edit files. A worker that was denied one is not `done`.
@@ -246,6 +272,8 @@ class ProfileFields:
     #: Searched for in the whole screen. It matches while a usage limit is the last thing to have
     #: happened, and from the match onwards the screen may tell when that ends.
     limit: str | None = _regex()
+    #: The same for any other error. Its group is the error, which `headless` tells the fault of.
+    error: str | None = _regex()
     #: Shown while the program waits for the reset, to go on by itself.
     limit_waiting: str | None = _regex()
     #: A menu that a limit opens, and the keys that leave it with no change of model or plan.

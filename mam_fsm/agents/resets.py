@@ -6,16 +6,24 @@ from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 _UNIT_SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
+
+#: The seconds until the next try, for a limit that still holds after its reset.
+SOON = 60
+#: A time of day that is past by less than this many seconds is today's, and not tomorrow's.
+_JUST_PAST = 3600
 
 _LEAD = r"\b(?:resets?|try\ again|retry(?:ing)?|regain\ access|continuing\ automatically)"
 _AMOUNT = (
     r"(\d{1,7}(?:\.\d+)?)\ ?(w(?:eeks?)?|d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?"
-    r"|s(?:ec(?:ond)?s?)?)(?![a-z])"
+    r"|s(?:ec(?:ond)?s?)?|ms|milliseconds?)(?![a-z])"
 )
 _DELAY = re.compile(rf"{_LEAD}\ (?:in|after)\ ~?((?:{_AMOUNT},?\ ?(?:and\ )?)+)", re.I | re.X)
 _MOMENT = re.compile(
     rf"""{_LEAD} (?:\ at|\ on)? \ (?:
+        (?P<weekday>{"|".join(_WEEKDAYS)}|today|tomorrow)[a-z]*,?\ (?:at\ )?
+    )? (?:
         (?: (?P<iso>\d{{4}}-\d\d-\d\d)
           | (?P<month>{"|".join(_MONTHS)})[a-z]*\ (?P<day>\d\d?)(?:st|nd|rd|th)?
             (?:,?\ (?P<year>\d{{4}}))?
@@ -31,7 +39,7 @@ _MOMENT = re.compile(
 def retry_after(text: str, since: float | None = None) -> float | None:
     """The same as `seconds_until_reset`, but a limit that should be over gets another minute."""
     seconds = seconds_until_reset(text, since=since)
-    return 60 if seconds == 0 else seconds
+    return SOON if seconds == 0 else seconds
 
 
 def seconds_until_reset(
@@ -39,20 +47,25 @@ def seconds_until_reset(
 ) -> float | None:
     """Return the seconds until the reset that `text` tells of: 0 if it is past, None if untold.
 
-    A time with no date is the first such time after `since`, the earliest that the text can have
-    been written, which is by default `now`. Both are Unix times. A time with no zone is local.
+    A time with no date is the first such time from an hour before `since`, the earliest that the
+    text can have been written, which is by default `now`. Both are Unix times. A time with no zone
+    is local.
     """
     now = time.time() if now is None else now
     words = " ".join(text.split())
     if delay := _DELAY.search(words):
         amounts = re.findall(_AMOUNT, delay[1], re.I)
-        return sum(float(count) * _UNIT_SECONDS[unit[0].lower()] for count, unit in amounts)
+        return sum(float(count) * _seconds_in(unit.lower()) for count, unit in amounts)
     if moment := _MOMENT.search(words):
         try:
             return max(_end_of_minute(moment, now if since is None else since) - now, 0)
         except (ValueError, OverflowError, OSError, ZoneInfoNotFoundError):
             return None
     return None
+
+
+def _seconds_in(unit: str) -> float:
+    return 0.001 if unit.startswith(("ms", "milli")) else _UNIT_SECONDS[unit[0]]
 
 
 def _end_of_minute(moment: re.Match[str], since: float) -> float:
@@ -65,7 +78,7 @@ def _end_of_minute(moment: re.Match[str], since: float) -> float:
         datetime(day.year, day.month, day.day, hour, minute, tzinfo=zone).timestamp() + 60
         for day in _days(moment, datetime.fromtimestamp(since, zone).date())
     ]
-    return next((end for end in ends if end > since), ends[-1])
+    return next((end for end in ends if end > since - _JUST_PAST), ends[-1])
 
 
 def _days(moment: re.Match[str], today: date) -> list[date]:
@@ -73,7 +86,11 @@ def _days(moment: re.Match[str], today: date) -> list[date]:
     if moment["iso"]:
         return [date.fromisoformat(moment["iso"])]
     if not moment["month"]:
-        return [today, today + timedelta(days=1)]
+        days = [today + timedelta(days=n) for n in range(-1, 8)]
+        named = (moment["weekday"] or "").lower()
+        if named in _WEEKDAYS:
+            return [day for day in days if _WEEKDAYS[day.weekday()] == named]
+        return {"today": [today], "tomorrow": [today + timedelta(days=1)]}.get(named, days)
     month = _MONTHS.index(moment["month"].lower()) + 1
     # With no year, the month is the one within half a year of today.
     year = int(moment["year"] or today.year + round((today.month - month) / 12))

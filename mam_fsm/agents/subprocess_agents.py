@@ -18,12 +18,11 @@ from typing import Any
 import attrs
 
 from mam_fsm import inside
-from mam_fsm.agents import cli_events, process, reports, typed, verdicts
+from mam_fsm.agents import cli_events, faults, process, reports, typed, verdicts
 from mam_fsm.agents.cli_events import USAGE_FIELDS, Account, EventStream
 from mam_fsm.agents.process import Finished, Process
 from mam_fsm.agents.profile import BUILT_IN, Profile
 from mam_fsm.agents.profile_fields import HeadlessProfile
-from mam_fsm.agents.resets import retry_after
 from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition
 from mam_fsm.files import StrPath
@@ -250,21 +249,21 @@ def _known_clis() -> list[HeadlessProfile]:
 
 
 def _failed_exit(name: str, finished: Finished, prompt: str, report_file: Path) -> AgentError:
-    """The fault of a command that failed: `usage_limit` if its last words are a CLI's for that."""
+    """The fault of a command that failed, which is the provider's if a CLI's own error says so."""
     # Some agents print their errors on standard output.
     streams = {"stderr": finished.stderr.strip(), "stdout": finished.stdout.strip()}
     lines = [f"{name} {process.ending(finished.status)}"]
     lines += [f"{stream}: {fit(text, _SHOWN_BYTES)}" for stream, text in streams.items() if text]
     if os.path.lexists(report_file):
         lines.append(f"its report is in {report_file}")
-    # Some agents echo their prompt, and a task may quote a limit's words.
+    detail, events = "\n".join(lines), cli_events.events_in(finished.stdout)
+    for account in (Account(cli, events) for cli in _known_clis()):
+        if account.error:
+            return faults.of_run(account, account.error, detail, finished.status, finished.stderr)
+    # Some agents echo their prompt, and a task may quote an error's words.
     outputs = (text.replace(prompt.strip(), "") for text in (finished.stdout, finished.stderr))
     last_words = "\n".join(text[-_SHOWN_BYTES:] for text in outputs)
-    for cli in _known_clis():
-        if cli.own_limit and (found := re.search(cli.own_limit, last_words)):
-            retry_in = retry_after(last_words[found.start() :])
-            return AgentError("usage_limit", "\n".join(lines), retry_in)
-    return AgentError("agent_failed", "\n".join(lines))
+    return faults.of_plain_output(_known_clis(), last_words, detail)
 
 
 def _final_message(name: str, output: str, turn: Turn, report_file: Path) -> str | None:
@@ -275,12 +274,14 @@ def _final_message(name: str, output: str, turn: Turn, report_file: Path) -> str
     if not (events := cli_events.events_in(output)):
         return None
     accounts = [Account(cli, events) for cli in _known_clis()]
-    errors = [account.error for account in accounts if account.error]
+    for account in accounts:
+        if account.error:
+            detail = f"{name} printed an error: {account.error}"
+            raise faults.of_run(account, account.error, detail, 0, "")
     # An error that other events follow may have been retried. The last event was not.
     if events[-1].get("type") == "error" or isinstance(events[-1].get("error"), dict):
-        errors.append(cli_events.as_text(events[-1]))
-    if errors:
-        raise AgentError("agent_failed", f"{name} printed an error: {errors[-1]}")
+        error = cli_events.as_text(events[-1])
+        raise AgentError("agent_failed", f"{name} printed an error: {error}")
     for account in accounts:
         for file in account.denied_edits:
             # A worker that may not write its report is told to print it.
@@ -355,14 +356,18 @@ class HeadlessAgent(SubprocessAgent):
         account, finished = self._read(exchange)
         if turn.stop.is_set():
             raise AgentError("agent_failed", f"{self.name} was stopped")
-        problem = _problem(account, finished)
-        if problem and was_resumed and self._has_lost_session(account, problem):
+        if problem := _problem(account, finished):
+            detail = f"{self.name}: {problem}"
+            # Standard output holds the task and the agent's messages, which may quote any error.
+            error = account.error or finished.stderr[-_SHOWN_BYTES:]
+            fault = faults.of_run(account, error, detail, finished.status, finished.stderr)
+            is_lost = was_resumed and self._has_lost_session(account, problem)
+            if fault.reason != "agent_failed" or not is_lost:
+                raise fault
             turn.job.note(f"The conversation could not be resumed, so it starts afresh: {problem}")
             exchange.session, exchange.totals = None, {}
             self._ask(exchange, turn.prompt)
             return self._answer(exchange)
-        if problem:
-            raise self._fault(problem, account, finished)
         source = "the final message"
         answer = verdicts.whole(account.text, source)
         report = typed.read(answer, turn, source, prompt=exchange.prompt)
@@ -419,20 +424,9 @@ class HeadlessAgent(SubprocessAgent):
             exchange.turn.job.save(facts)
 
     def _has_lost_session(self, account: Account, problem: str) -> bool:
+        """A run that has called a tool did resume, unless its error says that it cannot go on."""
         pattern = self._profile.lost_session
-        return bool(pattern and re.search(pattern, problem)) and not any(account.used.values())
-
-    def _fault(self, problem: str, account: Account, finished: Finished) -> AgentError:
-        detail, profile = f"{self.name}: {problem}", self._profile
-        if not (profile.limit and re.search(profile.limit, problem)):
-            return AgentError("agent_failed", detail)
-        found = profile.reset and re.search(profile.reset, f"{problem}\n{finished.stderr}")
-        told = {name: float(n) for name, n in found.groupdict().items() if n} if found else {}
-        at = account.resets_at or told.get("at")
-        seconds = at - time.time() if at else told.get("seconds", told.get("ms", 0) / 1000)
-        return AgentError(
-            "usage_limit", detail, seconds + 1 if seconds > 0 else retry_after(problem)
-        )
+        return not account.has_called_a_tool or bool(pattern and re.search(pattern, problem))
 
 
 def _keeps_conversation(turn: Turn) -> bool:
@@ -443,7 +437,9 @@ def _problem(account: Account, finished: Finished) -> str | None:
     """Say what went wrong with a headless run. An error counts whatever the exit status."""
     if account.error:
         return account.error
-    if finished.status != 0 and not finished.was_cut_short:
+    # A CLI may exit with status 1 for an error that it has recovered from.
+    is_excused = finished.was_cut_short or (account.has_recovered and finished.status == 1)
+    if finished.status != 0 and not is_excused:
         what = process.ending(finished.status)
     elif not account.has_ended:
         what = "exited before the end of its turn"

@@ -180,15 +180,15 @@ def test_a_trusted_program_needs_no_verdict_and_runs_once(trusted, tmp_path, out
 @pytest.mark.parametrize(
     "event",
     [
-        '{"type":"result","subtype":"success","is_error":true,"result":"overloaded"}',
-        '{"type":"turn.started"}\n{"type":"turn.failed","error":{"message":"overloaded"}}',
-        'banner\n{"type":"error","error":{"data":{"message":"overloaded"}}}',
-        '{\n  "error": {"message": "overloaded"}\n}',
+        '{"type":"result","subtype":"success","is_error":true,"result":"no such model"}',
+        '{"type":"turn.started"}\n{"type":"turn.failed","error":{"message":"no such model"}}',
+        'banner\n{"type":"error","error":{"data":{"message":"no such model"}}}',
+        '{\n  "error": {"message": "no such model"}\n}',
     ],
 )
 def test_an_error_in_json_is_a_fault_whatever_the_exit_status(shell, role, event):
     error = fault(shell(f"echo '{event}'"), role=role)
-    assert error.reason == "agent_failed" and "overloaded" in error.detail
+    assert error.reason == "agent_failed" and "no such model" in error.detail
 
 
 @pytest.mark.parametrize("name", ["codex", "claude", "opencode", "gemini"])

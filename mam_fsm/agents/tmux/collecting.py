@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from mam_fsm.agents import reports
+from mam_fsm.agents import faults, reports
 from mam_fsm.agents.profile import Profile
 from mam_fsm.agents.resets import retry_after, seconds_until_reset
 from mam_fsm.agents.tmux.injection import Injection, can_clear
@@ -28,7 +28,7 @@ _LOOK_FOR = 3.0
 #: How the name of a follow-up's report ends.
 _AGAIN = ".again.md"
 _REMINDER = "Reminder: I have not had your report on my last request. Do not start the work again."
-_GO_ON = "A usage limit stopped you, and it should be over now. Go on with my last request."
+_GO_ON = "A limit or an error stopped you, and it should be over now. Go on with my last request."
 
 
 def collect(sent: Injection, idle_timeout: float) -> Report:
@@ -81,6 +81,7 @@ def _wait_for_report(sent: Injection, idle_timeout: float) -> Report:
                 return report
         else:
             _raise_if_limited(watch, turn)
+            _raise_if_refused(watch, turn)
             # An agent that waits for a limit's reset by itself is neither blocked nor idle.
             if not watch.shows("limit_waiting"):
                 sent.raise_if_blocked()
@@ -148,7 +149,7 @@ def _given_up(watch: Watch, idle_timeout: float, path: Path) -> AgentError:
     return watch.error("agent_idle", f"pane {name} has been idle for {long}, and {path} is missing")
 
 
-# Usage limits
+# Usage limits, outages and rejected logins
 
 
 def _raise_if_limited(watch: Watch, turn: Turn) -> None:
@@ -170,6 +171,26 @@ def _raise_if_limited(watch: Watch, turn: Turn) -> None:
     raise error
 
 
+def _provider_fault(watch: Watch) -> tuple[str, str] | None:
+    """Return the reason and the words of the screen's last error, if that is the provider's."""
+    profile, found = watch.profile or (watch.sight and watch.sight.profile), watch.shows("error")
+    if not (found and profile and profile.headless):
+        return None
+    words = " ".join(found[found.lastindex or 0].split())
+    reason = faults.reason_for(profile.headless, words)
+    return None if reason == "agent_failed" else (reason, words)
+
+
+def _raise_if_refused(watch: Watch, turn: Turn) -> None:
+    """Raise the provider's fault if one has left the agent at its prompt."""
+    if watch.is_ready() and not watch.shows("limit") and (fault := _provider_fault(watch)):
+        reason, words = fault
+        turn.job.save({"limit": {"line": words, "since": time.time()}})
+        error = watch.error(reason, f"pane {watch.pane.name}: {words}")
+        error.retry_in = retry_after(words) if reason == "usage_limit" else None
+        raise error
+
+
 def go_on_after_limit(sent: Injection) -> None:
     """After a pause, tell the agent to go on, unless it has done so or will by itself."""
     watch, end, has_left_menu = sent.watch, time.monotonic() + _LOOK_FOR, False
@@ -187,7 +208,7 @@ def go_on_after_limit(sent: Injection) -> None:
             break
         time.sleep(POLL)
     # With no limit on the screen, it has been at work since. A missing report gets its reminder.
-    if has_left_menu or watch.shows("limit"):
+    if has_left_menu or watch.shows("limit") or _provider_fault(watch):
         Injection(watch, sent.turn, _GO_ON, sent.settle, report=sent.report).run()
 
 
