@@ -83,6 +83,10 @@ def narrowed(spec: Spec, reviewers: int | None, checked: bool) -> Spec:
     return spec
 
 
+def uncounted(spec: Spec) -> Spec:
+    return attrs.evolve(spec, states=[attrs.evolve(state, turns=None) for state in spec.states])
+
+
 def unchecked(spec: Spec) -> Spec:
     """Give a checked built-in lifecycle its `complete` back. Any other spec stays as it is."""
     if not (spec.requires and is_lifecycle(spec)):

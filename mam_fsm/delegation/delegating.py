@@ -129,19 +129,19 @@ def prepare_delegation(
     if isinstance(target, Scope):
         row = target.ownership.refresh()
         program = program_for(spec, None if row.outcome else row.state)
-        if problem := program.why_too_few_turns(program.narrowed(spec)):
+        if problem := program.why_too_few_turns(row):
             raise SpecError(f"job {row.id}: {problem}")
         if problem := terms.why_elsewhere(row, team) or terms.why_too_few_checks(row, team):
             raise BadInput(f"job {row.id}: {problem}")
         started(row)
         return partial(_run_in_scope, target, program)
     program = program_for(spec)  # a missing event says more than the verifier would
-    if problem := program.why_too_few_turns(spec := program.narrowed(spec)):
+    if problem := program.why_too_few_turns():
         raise SpecError(f"cannot delegate this task: {problem}")
-    new = NewJob.of(
-        spec, id, briefs.with_task(data, task, team.worktrees is not None), parent, needs
-    )
-    new = attrs.evolve(new.made_here(target.location), memo=terms.for_new_job(team))
+    data = briefs.with_task(data, task, team.worktrees is not None)
+    new = NewJob.of(program.narrowed(spec), id, data, parent, needs)
+    memo = terms.for_new_job(team) | program.memo_of_narrowing()
+    new = attrs.evolve(new.made_here(target.location), memo=memo)
     if id and team.worktrees:
         terms.refuse_new_id(target.core, id, team.worktrees.recipe.checkout.why_id_is_unusable(id))
     return partial(run_to_end, target.core, new, program_for, on_start=started)

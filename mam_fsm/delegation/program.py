@@ -67,6 +67,12 @@ class Delegation(Program):
         self._reviewing = reviews if has_checks else set()
         _check_runnable(spec, first, finish, has_checks, own, self._working)
 
+        # A worker's turn is counted in the state that it has reached when its prompt is sent.
+        asked_in = {first, *after("inject", "revise"), *after_own} - having("inject") - own.keys()
+        self._turns_needed = {
+            **dict.fromkeys(asked_in & self._working, 1),
+            **dict.fromkeys(self._reviewing if team.reviewers else (), len(team.reviewers)),
+        }
         self.handlers = StandardHandlers(team, task, finish)
         self._is_counted = not own
         states = frozenset(self._working | self._reviewing) - own.keys()
@@ -81,12 +87,11 @@ class Delegation(Program):
                 call = partial(self._in_worktree, trees, action, state in own)
                 self.actions[state] = attrs.evolve(action, call=call)
 
-    def narrowed(self, spec: Spec, *, is_retry: bool = False) -> Spec:
+    def narrowed(self, spec: Spec) -> Spec:
         """Fit a built-in lifecycle to the team. The turns that its maker gave it stay."""
         if not specs.is_lifecycle(spec):
             return spec
-        counts = self._is_counted and (is_retry or not spec.table.is_counted)
-        reviewers = len(self.handlers.team.reviewers) if counts else None
+        reviewers = len(self.handlers.team.reviewers) if self._counts(spec) else None
         trees = self.handlers.team.worktrees
         # Set-up has a clock of its own in both states that run it. A table gets that time once.
         if trees and trees.recipe.setup and not spec.requires:
@@ -94,10 +99,15 @@ class Delegation(Program):
             spec = lengthened(spec, more)
         return specs.narrowed(spec, reviewers, self.handlers.finish == "review")
 
-    def _spec_for(self, row: Row) -> Spec:
-        if not changes.is_unbegun(row):
-            return self.spec
-        return self.narrowed(self.spec, is_retry=row.retry_of is not None)
+    def _counts(self, spec: Spec) -> bool:
+        return self._is_counted and specs.is_lifecycle(spec) and not spec.table.is_counted
+
+    def memo_of_narrowing(self) -> dict[str, object]:
+        """Tell a retry that the turns are this team's, so that it is counted for its own."""
+        return {"counted": True} if self._counts(self.spec) else {}
+
+    def _spec_for(self, row: Row | None) -> Spec:
+        return self.narrowed(self.spec) if row is None or changes.is_unbegun(row) else self.spec
 
     async def on_owned(self, runtime: Runtime, ownership: Ownership) -> None:
         await runtime.call(partial(terms.remember_checks, ownership, self.handlers.team))
@@ -107,21 +117,27 @@ class Delegation(Program):
     def _narrow_stored_spec(self, ownership: Ownership) -> None:
         core, row = ownership.core, ownership.row
         if (spec := stored_specs.admit(self._spec_for(row))) != core.spec(row):
-            core.change(row.id, changes.replace_spec, ownership.token, spec)
+            memo = self.memo_of_narrowing()
+            core.change(row.id, changes.replace_spec, ownership.token, spec, memo)
             row = ownership.refresh()
         self.spec = core.spec(row)
         if logger.isEnabledFor(logging.INFO):
             logger.info("job %s %s", row.id, "; ".join(proofs_in_words(self.spec)))
 
-    def why_too_few_turns(self, spec: Spec) -> str | None:
-        """Say which state of a counted spec would refuse a reviewer, once the work is paid for."""
-        reviewers = len(self.handlers.team.reviewers)
-        for state in self._reviewing if spec.table.is_counted else ():
-            if (turns := spec.state(state).turns or 0) < reviewers:
-                return (
-                    f"its table has {counted(turns, 'turn')} in {state}, which is too few for "
-                    f"{counted(reviewers, 'reviewer')}"
-                )
+    def why_too_few_turns(self, row: Row | None = None) -> str | None:
+        """Say which state of a stored job, or of a new one, would refuse one of the team a turn."""
+        spec = self._spec_for(row)
+        for state, needed in sorted(self._turns_needed.items()) if spec.table.is_counted else ():
+            if (turns := spec.state(state).turns or 0) >= needed:
+                continue
+            problem = f"its table has {counted(turns, 'turn')} in {state}, which is too few for"
+            way_out = f"create the job from a table with turns={needed} there"
+            if state not in self._reviewing:
+                return f"{problem} the worker; {way_out}"
+            if row and read_memo(row).get("counted"):
+                way_out = "cancel and retry"
+            fewer = counted(turns, "reviewer")
+            return f"{problem} {counted(needed, 'reviewer')}; use {fewer}, or {way_out}"
         return None
 
     def why_not(self, row: Row) -> str | None:
@@ -130,7 +146,7 @@ class Delegation(Program):
         problem = briefs.why_not_to_start(row, team.worktrees is not None)
         if problem or row.outcome:
             return problem
-        return self.why_too_few_turns(self._spec_for(row)) or terms.why_too_few_checks(row, team)
+        return self.why_too_few_turns(row) or terms.why_too_few_checks(row, team)
 
     def check_stored(self, row: Row) -> None:
         task = self.handlers.task

@@ -136,6 +136,8 @@ class Crew:
         self._brakes = Brakes()
         #: What git has said of each job's commits, and the period in which it said so.
         self._lacking: tuple[int, dict[tuple[int, int], str | None]] = (0, {})
+        #: The specs whose jobs are meant for `work`, but which this team cannot run.
+        self._misfits: dict[Spec, SpecError] = {}
         self._told: str | None = None
         self._told_once: set[str] = set()
 
@@ -180,7 +182,7 @@ class Crew:
             program = Delegation(spec, self._any_team, "", {})
         except SpecError as error:
             if spec.name in self._specs:
-                self._tell_once(f"leaving jobs alone, since {error}")
+                self._misfits[spec] = error
             return None
         if spec.name in self._specs:
             return program
@@ -212,7 +214,12 @@ class Crew:
                 return program
             if not any(worker.is_free and not worker.obstacle for worker in self._workers):
                 break
+        self._tell_of_misfits()
         return None
+
+    def _tell_of_misfits(self) -> None:
+        for row in self._queue.rows(lambda spec, _: spec in self._misfits) if self._misfits else ():
+            self._tell_once(f"leaving job {row.id} alone: {self._misfits[self.core.spec(row)]}")
 
     def _workers_for(self, row: Row) -> list[_Worker]:
         """Return the workers that could take this job, the least busy first."""

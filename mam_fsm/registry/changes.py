@@ -245,9 +245,10 @@ def is_unbegun(row: Row) -> bool:
     return not (row.outcome or row.visit_version or row.visit_turns)
 
 
-def replace_spec(tx: Tx, row: Row, owner: str, spec: Spec) -> None:
+def replace_spec(tx: Tx, row: Row, owner: str, spec: Spec, memo: Mapping[str, object]) -> None:
     """Give an unbegun job another spec, with the same first state and the same job's deadline."""
     if row.owner == owner and is_unbegun(row):
+        row = amend(tx, row, owner, row.version, {}, memo)
         running = clocks.on_entering(spec, row.state, row.entered_at, read_clocks(row))
         deadline_at, all_clocks = clock_columns(running)
         digest = stored_specs.save(tx, spec)

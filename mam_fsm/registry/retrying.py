@@ -1,9 +1,10 @@
 """Retrying: a new job in an ended job's place.
 
-A retry inherits the old job's memo, in which two keys are this module's concern:
+A retry inherits the old job's memo, in which three keys are this module's concern:
 
     messages  what people said with each retry so far, oldest first, as `{"text": …}`
     checks    what the job's first runner asks of later ones, which a retry can forget
+    counted   whether its table's turns were set for its first team, and not by the job's maker
 """
 
 import re
@@ -68,6 +69,8 @@ def _replace(
     spec, memo = stored_specs.load(tx, row), read_memo(row)
     if message:
         memo["messages"] = [*memo.get("messages", []), {"text": message}]
+    if memo.pop("counted", False):
+        spec = stored_specs.admit(specs.uncounted(spec))
     if forget_checks:
         memo.pop("checks", None)
         spec = stored_specs.admit(specs.unchecked(spec))

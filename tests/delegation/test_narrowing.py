@@ -14,11 +14,13 @@ from mam_fsm import (
     SpecError,
     delegate,
     job_lifecycle,
+    run,
     unattended_lifecycle,
     verify,
     work,
 )
 from mam_fsm.testing import ScriptedAgent
+from tests.running.test_run import reaches
 
 TASK = {"task": "T"}
 
@@ -116,11 +118,60 @@ def test_a_retry_is_counted_for_its_own_team_and_stays_checked(reg, caplog):
     retry = reg.retry("j")
     work(reg, workers=[ScriptedAgent()], until_idle=True)
     assert reg.get(retry.id).version == 0
-    assert "cannot succeed unchecked" in caplog.text
+    assert caplog.text.count('leaving job j-r1 alone: spec "lifecycle" has no "complete"') == 1
     work(reg, workers=[ScriptedAgent()], reviewers=team(2), until_idle=True)
     assert reg.get(retry.id).state == "completed"
     assert reg.spec(retry.id) == job_lifecycle(reviewers=2, checked=True)
     assert reg.spec("j") == job_lifecycle(reviewers=1, checked=True)
+
+
+@pytest.mark.parametrize("first_run_by", ["delegate", "work"])
+def test_a_retry_with_handlers_has_no_turns_of_the_first_team(reg, first_run_by):
+    def review(visit):
+        return [visit.ask(ScriptedAgent(), "Look", "reviewer").verdict for _ in range(3)][-1]
+
+    def do(visit):
+        visit.ask(ScriptedAgent(), "Go")
+        return {"pending": "inject", "injecting": "delivered", "running": "review"}[visit.state]
+
+    for id in ("j", "k"):
+        if first_run_by == "work":
+            reg.create(job_lifecycle(), id, TASK)
+            work(reg, workers=[ScriptedAgent("no")], until_idle=True)
+        else:
+            delegate(reg, "T", id=id, worker=ScriptedAgent("no"))
+    handlers = {"reviewing": review}
+    job = delegate(reg, "T", id=reg.retry("j").id, worker=ScriptedAgent(), handlers=handlers)
+    assert job.state == "completed"
+    handlers |= dict.fromkeys(["pending", "injecting", "running"], do)
+    assert run(reg, job_lifecycle(), handlers, id=reg.retry("k").id).state == "completed"
+
+
+def test_a_retry_keeps_the_bound_that_the_user_gave(reg):
+    spec = job_lifecycle(reviewers=1)
+    delegate(reg, "T", id="j", worker=ScriptedAgent("no"), reviewers=team(1), spec=spec)
+    with pytest.raises(BadInput, match="use 1 reviewer, or create the job from a table with"):
+        delegate(reg, "T", id=reg.retry("j").id, worker=ScriptedAgent(), reviewers=team(2))
+
+
+def test_the_way_out_for_a_larger_team_works(reg, pool):
+    options = {"worker": ScriptedAgent("usage_limit"), "spec": unattended_lifecycle()}
+    first = pool.submit(delegate, reg, "T", id="j", reviewers=team(1), **options)
+    reaches(reg, "paused")
+    with pytest.raises(BadInput, match="2 reviewers; use 1 reviewer, or cancel and retry"):
+        delegate(reg, "T", id="j", worker=ScriptedAgent(), reviewers=team(2))
+    reg.retry(reg.cancel("j").id)
+    first.result(30)
+    job = delegate(reg, "T", id="j-r1", worker=ScriptedAgent(), reviewers=team(2))
+    assert job.state == "completed"
+
+
+def test_a_table_with_no_turn_for_the_worker_is_refused(reg):
+    base = job_lifecycle()
+    states = [attrs.evolve(s, turns=1) if s.name == "running" else s for s in base.states]
+    with pytest.raises(SpecError, match=r"0 turns in injecting, .* the worker; create the job"):
+        delegate(reg, "T", worker=ScriptedAgent(), spec=attrs.evolve(base, states=states))
+    assert list(reg.jobs()) == []
 
 
 def test_a_job_that_has_begun_keeps_its_table(reg):
