@@ -17,6 +17,12 @@ ROUNDS = 3
 PROVIDER_FAULTS = ("provider_error", "needs_login")
 #: The faults that pause a turn, and say nothing about the work. Its handler can be resumed.
 PAUSES = ("usage_limit", "daily_limit", *PROVIDER_FAULTS)
+#: The faults after which `work` holds the agent, each with what it says of that agent.
+HOLDS = {
+    "usage_limit": "is at its usage limit",
+    "provider_error": "has a provider that is failing",
+    "needs_login": "needs a login, a key or credit",
+}
 #: The first and the longest pause, in seconds.
 _BACKOFF = (5, 1800)
 

@@ -78,6 +78,7 @@ class SectionedGroup(click.Group):
             command.params = [*command.params, *settings.negations(command, its_args)]
             its_ctx = click.Context(command, ctx, name, **command.context_settings)
             given = _given_options(command, its_ctx, its_args)
+            ctx.meta["given"] = [option.name for option in given]
             ctx.default_map = {str(name): settings.defaults(its_ctx, given)}
         return name, command, its_args
 

@@ -1,10 +1,11 @@
 """What a live job waits for, in words for people."""
 
 import math
+import time
 from typing import NamedTuple
 
 from mam_fsm.machine import clocks
-from mam_fsm.registry import families, limits, rows, turns
+from mam_fsm.registry import families, held, limits, rows, turns
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import DamagedJob, Row, read_clocks
@@ -45,10 +46,10 @@ def waiting(core: Core, row: Row) -> Waiting | None:
     # Only an agent's turn meets a limit, so a state with an edge for one has a handler that asks.
     was_cut_short = row.reason in ("timeout", "owner_lost") and bool(edges.keys() & PAUSES)
     needs_a_turn = was_cut_short or bool({"continue", "inject"} & {*events})
-    if (needs_a_turn or row.reason == "daily_limit") and (held := _held_by_a_limit(core, row)):
-        return held
+    if (needs_a_turn or row.reason == "daily_limit") and (spent := _held_by_a_limit(core, row)):
+        return spent
     if row.reason in PAUSES:
-        return Waiting(f"the {row.reason.replace('_', ' ')} to reset")
+        return _paused(core, row, ("timeout",) if "timeout" in edges else ())
     if not events:
         return Waiting(f"the clock of {clock.name}")
     owner = f"an owner that has {abridged(panes)}" if panes else "an owner"
@@ -57,6 +58,24 @@ def waiting(core: Core, row: Row) -> Waiting | None:
     if row.state == spec.initial or needs_a_turn or row.state in rows.read_map(row, row.resumable):
         return Waiting(owner, for_an_owner=True)
     return Waiting(f"someone to send {abridged(list(events), ' or ')}", True, events)
+
+
+def _paused(core: Core, row: Row, ways_on: tuple[str, ...]) -> Waiting:
+    if row.reason == "needs_login":
+        return Waiting("a person to log its agent in", True, ways_on)
+    if row.reason == "provider_error":
+        return Waiting("its agent's provider to recover")
+    words = f"the {str(row.reason).replace('_', ' ')} to reset"
+    turn = core.read(held.cause, row)
+    deadline = min((c.due for c in read_clocks(row) if c.kind == "job"), default=math.inf)
+    if turn and turn.resets_at and turn.resets_at >= deadline:
+        words += f" on {day_and_time(turn.resets_at)}, which comes after its deadline"
+        return Waiting(words, True, ways_on)
+    return Waiting(words)
+
+
+def day_and_time(at: float) -> str:
+    return time.strftime("%a %d %b at %H:%M", time.localtime(at))
 
 
 def _held_by_a_limit(core: Core, row: Row) -> Waiting | None:

@@ -10,6 +10,7 @@ from mam_fsm.registry.job import OUT_OF_ROUNDS, reason_in_words
 from mam_fsm.registry.rows import Row
 from mam_fsm.running.runtime import Runtime
 from mam_fsm.running.serve import STOP_POLL, Stoppable
+from mam_fsm.specs import HOLDS
 from mam_fsm.text import duration, fit, printable
 from mam_fsm.worktrees.job import memo_of
 from mam_fsm.worktrees.recipe import Recipe
@@ -19,7 +20,7 @@ logger = logging.getLogger("mam_fsm")
 #: The reasons that say more about the agents than about the job. They may pass, so `work` slows.
 _FAULTS = (
     *("injection_failed", "agent_failed", "agent_exited", "agent_idle", "agent_blocked"),
-    *("bad_report", "usage_limit", "exception", "worktree_failed"),
+    *("bad_report", "exception", "worktree_failed", *HOLDS),
 )
 _FAULTS_ALLOWED = 3
 _LONGEST_PAUSE = 900
@@ -72,6 +73,8 @@ class Brakes:
         return time.monotonic() < self._resume_at
 
     def _count_fault(self, row: Row) -> None:
+        if row.reason in HOLDS and not row.outcome:
+            return  # no job was spent, and the other workers need not wait
         if row.reason in _FAULTS:
             self._faults += 1
         elif row.outcome == "success" or row.reason == "limit":

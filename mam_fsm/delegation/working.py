@@ -19,16 +19,18 @@ from mam_fsm.agents.validator import Commands
 from mam_fsm.delegation import briefs, terms
 from mam_fsm.delegation.brakes import Brakes
 from mam_fsm.delegation.briefs import Brief
+from mam_fsm.delegation.holds import Hold, Holds
 from mam_fsm.delegation.program import Delegation
 from mam_fsm.delegation.team import Team
-from mam_fsm.errors import BadInput, JobNotFound, SpecError
+from mam_fsm.errors import BadInput, InvalidTransition, JobNotFound, SpecError
 from mam_fsm.locks import UninheritedFile
-from mam_fsm.machine import Spec
+from mam_fsm.machine import Spec, clocks
 from mam_fsm.machine.gates import Budget
 from mam_fsm.numbers import check_count
-from mam_fsm.registry import Job, Registry, claiming, limits, log, turns
+from mam_fsm.registry import Job, Registry, changes, claiming, limits, log, rules, turns
 from mam_fsm.registry.ownership import Ownership
-from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_data
+from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_clocks, read_data
+from mam_fsm.registry.rules import Message
 from mam_fsm.running.adapters import as_base_agent
 from mam_fsm.running.handlers import Program
 from mam_fsm.running.runtime import Runtime, Threads, check_callback, drive
@@ -65,7 +67,8 @@ def work(
 
     Args:
         reg: Where the jobs are stored.
-        workers: The agents that do the tasks. A pane runs one job at a time.
+        workers: The agents that do the tasks. A job goes to the first that is not held by its
+            provider and, if it is a pane, is free.
         reviewers: Agents that must all approve.
         validate: A command's words, or a list of commands, that must pass before any review.
         specs: The specs, or their names, whose jobs are taken besides the built-in lifecycles'.
@@ -133,7 +136,7 @@ class Crew:
         self._busy: dict[Ownership, _Worker] = {}
         #: The jobs that were let go here before they had ended.
         self._let_go: set[str] = set()
-        self._brakes = Brakes()
+        self._brakes, self._holds = Brakes(), Holds(reg.core)
         #: What git has said of each job's commits, and the period in which it said so.
         self._lacking: tuple[int, dict[tuple[int, int], str | None]] = (0, {})
         #: The specs whose jobs are meant for `work`, but which this team cannot run.
@@ -194,10 +197,14 @@ class Crew:
 
     def _would_take(self, row: Row) -> bool:
         times = [budget.frees_at.timestamp() for budget in self._spent_budgets() if budget.frees_at]
-        return bool(self._workers_for(row)) and max(times, default=0) < (row.deadline_at or 0)
+        held = [self._holds.until(worker.team.worker) for worker in self._workers_for(row)]
+        return bool(held) and max([min(held), *times]) < (row.deadline_at or 0)
 
     def take_next(self, ownership: Ownership) -> Program | None:
         must_wait = self._brakes.are_on()
+        self._holds.update()
+        for hold in self._holds.current:
+            self._fall_back(hold)
         # A pane that is in the middle of a job's turn looks busy, and costs no new turn.
         for row in self.core.read(turns.waiting_with_open_turn):
             is_at_work = "worker" in self.core.read(turns.open_addresses, row).values()
@@ -212,17 +219,33 @@ class Crew:
             if program := self._try(ownership, row, check=True):
                 self._told = None
                 return program
-            if not any(worker.is_free and not worker.obstacle for worker in self._workers):
+            if not any(self._is_available(w) and not w.obstacle for w in self._workers):
                 break
         self._tell_of_misfits()
         return None
+
+    def _is_available(self, worker: _Worker) -> bool:
+        return worker.is_free and not self._holds.until(worker.team.worker)
+
+    def _fall_back(self, hold: Hold) -> None:
+        """End a job's pause early if another worker could take it. Its agent stays held."""
+        if (row := hold.paused) is None:
+            return
+        why = "another worker can go on"
+        message = Message("timeout", "timeout", why, version=row.version, own_reason=True)
+        _, moved = rules.receive(row, self.core.spec(row), message, row.entered_at)
+        able = [] if moved.outcome else self._workers_for(moved)
+        if any(self._is_available(w) and not self._obstacle(w, moved) for w in able):
+            with suppress(InvalidTransition, JobNotFound):
+                self.core.change(row.id, changes.send, message)
+            hold.paused = None
 
     def _tell_of_misfits(self) -> None:
         for row in self._queue.rows(lambda spec, _: spec in self._misfits) if self._misfits else ():
             self._tell_once(f"leaving job {row.id} alone: {self._misfits[self.core.spec(row)]}")
 
     def _workers_for(self, row: Row) -> list[_Worker]:
-        """Return the workers that could take this job, the least busy first."""
+        """Return the workers that could take this job, in the order given."""
         try:
             if not self._queue.has_handler(self.core.spec(row), row.state):
                 return []
@@ -239,7 +262,7 @@ class Crew:
         past = self.core.read(log.entries, row) if row.version else []
         began = briefs.last_worker_turn(past).get("address")
         same = [worker for worker in able if began and worker.address == began]
-        return sorted(same or able, key=lambda worker: (worker.jobs, worker.address is None))
+        return same or able
 
     def _why_not_ours(self, row: Row) -> str | None:
         if briefs.task_in(read_data(row)) is None:
@@ -262,7 +285,8 @@ class Crew:
     def _try(self, ownership: Ownership, row: Row, check: bool) -> Program | None:
         """Take a job for the first worker that is free and, with `check`, could start a turn."""
         for worker in self._workers_for(row):
-            if worker.is_free and not (check and self._obstacle(worker, row)):
+            is_free = self._is_available(worker) if check else worker.is_free
+            if is_free and not (check and self._obstacle(worker, row)):
                 with ExitStack() as folder:
                     if worker.address or self._lock_folder(worker, folder):
                         if program := self._take(ownership, row, worker):
@@ -330,13 +354,16 @@ class Crew:
         return program
 
     def on_done(self, ownership: Ownership) -> None:
-        self._busy.pop(ownership).jobs -= 1
-        row = ownership.row
+        worker, row = self._busy.pop(ownership), ownership.row
+        worker.jobs -= 1
+        self._holds.done.append((row, worker.team.worker))
         self._let_go.add(row.id)
         self._brakes.done.append(row)
         self._pass_on_end(row)
         if row.deadline_at is not None and row.reason:
             until = time.strftime("%H:%M:%S", time.localtime(row.deadline_at))
+            is_last = clocks.first_due(read_clocks(row)).kind == "job"
+            until = f"its deadline, at {until}" if is_last else until
             logger.info("job %s is %s (%s) until %s", row.id, row.state, row.reason, until)
 
     def _pass_on_end(self, row: Row) -> None:

@@ -1,0 +1,137 @@
+"""After a limit, an outage or a rejected key, `work` holds the agent and keeps its queue."""
+
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from mam_fsm import AgentError, Limits, job_lifecycle, unattended_lifecycle, work
+from mam_fsm.specs import HOLDS
+from mam_fsm.testing import ScriptedAgent
+from mam_fsm.testing.fakes import pass_deadline
+from tests.running.test_run import events
+from tests.support import until
+
+DAY = 86_400
+
+
+def queue(reg, *ids, **options):
+    for id in ids:
+        reg.create(unattended_lifecycle(1), id, {"task": id}, **options)
+
+
+def asked(agent):
+    return [turn.job_id for turn in agent.turns]
+
+
+def limited_for(seconds):
+    return AgentError("usage_limit", "spent", retry_in=seconds)
+
+
+@pytest.fixture
+def working(timed, pool):
+    @contextmanager
+    def until_idle(**team):
+        stop = threading.Event()
+        running = pool.submit(work, timed, until_idle=True, stop=stop, **team)
+        try:
+            yield
+            running.result(60)
+        finally:
+            stop.set()
+
+    return until_idle
+
+
+@pytest.mark.parametrize("role", ["worker", "reviewer"])
+@pytest.mark.parametrize("fault", HOLDS)
+def test_the_queue_is_untouched_until_the_pause_is_over(timed, clock, working, caplog, fault, role):
+    team = {"worker": ScriptedAgent(), "reviewer": ScriptedAgent()}
+    team[role] = ScriptedAgent(fault, fault, "yes")
+    queue(timed, "j", "next")
+    with working(workers=[team["worker"]], reviewers=[team["reviewer"]]):
+        for pauses in (1, 2):
+            until(lambda: caplog.text.count("gets no job") == pauses)  # noqa: B023
+            assert timed.log("next") == []
+            pass_deadline(clock, timed.get("j"))
+    assert asked(team[role]) == ["j", "j", "j", "next"]
+    assert [job.state for job in timed.jobs()] == ["completed"] * 2  # each had one round
+
+
+@pytest.mark.parametrize("fault", HOLDS)
+def test_the_paused_job_and_the_queue_go_to_the_next_worker(timed, fault):
+    workers = [ScriptedAgent(fault), ScriptedAgent(), ScriptedAgent()]
+    queue(timed, "j", "next")
+    queue(timed, "later", needs=["j"])
+    timed.set_limits(Limits(turns_per_day=7))
+    work(timed, workers=workers, reviewers=[ScriptedAgent()], until_idle=True)
+    assert [*map(asked, workers)] == [["j"], ["j", "next", "later"], []]
+    assert events(timed) == f"inject delivered {fault} timeout inject delivered review approve"
+    assert [job.state for job in timed.jobs()] == ["completed"] * 3
+
+
+def test_the_first_worker_has_the_queue_again_after_its_reset(timed, clock):
+    first, second = ScriptedAgent(limited_for(600), "yes"), ScriptedAgent()
+    queue(timed, "j", "a", "b")
+
+    def on_end(job):
+        clock.now += 400
+
+    work(timed, workers=[first, second], until_idle=True, on_end=on_end)
+    assert (asked(first), asked(second)) == (["j", "b"], ["j", "a"])
+
+
+def test_jobs_at_once_all_go_to_the_first_worker(reg):
+    first, second = ScriptedAgent(), ScriptedAgent()
+    queue(reg, "a", "b", "c")
+    work(reg, workers=[first, second], concurrency=3, shared_folder=True, until_idle=True)
+    assert (len(first.turns), second.turns) == (3, [])
+
+
+def test_with_every_worker_held_the_job_goes_to_the_first_that_is_back(timed, clock, working):
+    first, second = ScriptedAgent("provider_error", "yes"), ScriptedAgent(limited_for(3 * DAY))
+    queue(timed, "j", "next")
+    with working(workers=[first, second]):
+        until(lambda: timed.get("j").reason == "usage_limit")
+        clock.now += 6
+    assert (asked(first), asked(second)) == (["j", "j", "next"], ["j"])
+
+
+@pytest.mark.parametrize("role", ["worker", "reviewer"])
+def test_it_is_idle_if_the_limit_outlasts_the_queue(timed, role):
+    spent, other = ScriptedAgent(limited_for(3 * DAY)), ScriptedAgent()
+    workers, reviewers = ([spent], []) if role == "worker" else ([ScriptedAgent(), other], [spent])
+    queue(timed, "j", "next")
+    work(timed, workers=workers, reviewers=reviewers, until_idle=True)
+    assert (timed.get("j").reason, timed.log("next"), other.turns) == ("usage_limit", [], [])
+
+
+def test_a_person_who_ends_the_pause_ends_the_hold(timed, working, caplog):
+    queue(timed, "j", "next")
+    with working(workers=[ScriptedAgent("needs_login", "yes")]):
+        until(lambda: "needs a login, a key or credit, so it gets no job for 5s" in caplog.text)
+        timed.send("j", "timeout")
+    assert [job.state for job in timed.jobs()] == ["completed"] * 2
+
+
+def test_the_hold_outlives_a_job_that_is_cancelled_retried_and_pruned(
+    timed, clock, working, caplog
+):
+    worker, reset = ScriptedAgent(limited_for(600), "yes"), clock.now + 600
+    queue(timed, "j", "next")
+    with working(workers=[worker]):
+        until(lambda: "gets no job for 10m" in caplog.text)
+        timed.retry(timed.cancel("j").id)
+        clock.now += 1
+        timed.prune(0)
+        with pytest.raises(TimeoutError):
+            timed.wait("next", timeout=1)
+        clock.now = reset + 1
+    assert asked(worker) == ["j", "next", "j-r1"]
+
+
+def test_a_table_with_no_pause_loses_one_job_and_not_the_queue(timed):
+    for id in ("j", "a", "b"):
+        timed.create(job_lifecycle(), id, {"task": id})
+    work(timed, workers=[ScriptedAgent("needs_login"), ScriptedAgent()], until_idle=True)
+    assert [job.state for job in timed.jobs()] == ["error", "completed", "completed"]
