@@ -130,9 +130,19 @@ class Agents:
     idle_timeout: float
 
     def workers(self) -> list[Agent]:
-        if not (found := self._agents(self.worker, self.worker_agent, self.worker_cmd)):
+        """Return the workers in the order of their flags, or else of their keys in the file."""
+        ctx = click.get_current_context()
+        by_option = {
+            "worker": self._agents(self.worker, (), ()),
+            "worker_agent": self._agents((), self.worker_agent, ()),
+            "worker_cmd": self._agents((), (), self.worker_cmd),
+        }
+        if not any(by_option.values()):
             raise click.UsageError("Give --worker PANE, --worker-agent NAME or --worker-cmd CMD.")
-        return found
+        # Click keeps the order within one option only. Any worker's flag replaces all the file's.
+        if flags := [name for name in ctx.meta["given"] if name in by_option]:
+            return [by_option[name].pop(0) for name in flags]
+        return [agent for name in ctx.default_map or () for agent in by_option.get(name, ())]
 
     def reviewers(self) -> list[Agent]:
         return self._agents(self.reviewer, self.reviewer_agent, self.reviewer_cmd)
@@ -327,6 +337,7 @@ def work_command(
     """Claim waiting jobs, and delegate them to this host's agents.
 
     It takes the jobs that have a task and a built-in spec, as create --task makes them.
+    A job goes to the first worker that is free, and is not held by a limit, an outage or a login.
     Repeat --worker for each pane. Any other worker can run several jobs at once, with --worktree.
     The first Ctrl-C or SIGTERM lets running jobs finish, and the second stops them at once.
 

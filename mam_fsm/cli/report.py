@@ -11,13 +11,14 @@ import attrs
 import click
 from rich.text import Text
 
-from mam_fsm.cli import layout, options, orphans, report_lines
+from mam_fsm.cli import held_agents, layout, options, orphans, report_lines
 from mam_fsm.cli.job_lines import task_of, usage_words
 from mam_fsm.cli.layout import cell
 from mam_fsm.cli.opening import command_prefix, registry_or_empty
 from mam_fsm.cli.output import record, say_json
 from mam_fsm.cli.report_lines import Line
 from mam_fsm.registry import Limits
+from mam_fsm.registry.held import HeldTurn, stopped_agents
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.text import abridged, counted, duration, one_line
 from mam_fsm.usage import Usage
@@ -59,13 +60,15 @@ def report_command(since: float, full: bool, as_json: bool) -> None:
     lines = report_lines.read(reg.core, since)
     panes = orphans.at_work(reg, {line.job.id for line in lines})
     lines = [attrs.evolve(line, panes_at_work=panes.get(line.job.id, [])) for line in lines]
+    stopped = reg.core.read(stopped_agents, since)
     if as_json:
-        say_json({"jobs": [*map(_record, lines)], "totals": _totals(lines)})
+        agents = held_agents.records(stopped)
+        say_json({"jobs": [*map(_record, lines)], "totals": _totals(lines), "held_agents": agents})
         return
     width = layout.terminal_width()
     needy = [line for line in lines if line.needs_a_person]
     rest = [line for line in lines if not line.needs_a_person]
-    top = [_headline(lines, since), *_needing_a_person(needy, width)]
+    top = [_headline(lines, since), *_needing_a_person(needy, stopped, width)]
     end = []
     if any(line.job.outcome == "success" and line.files for line in rest):
         end = [
@@ -123,10 +126,12 @@ def _headline(lines: list[Line], since: float) -> Text:
     return text
 
 
-def _needing_a_person(lines: Sequence[Line], width: int | None) -> Iterator[Text]:
-    if not lines:
+def _needing_a_person(
+    lines: Sequence[Line], stopped: Sequence[HeldTurn], width: int | None
+) -> Iterator[Text]:
+    if not (lines or stopped):
         return
-    yield from (Text(), Text("Needs you", "bold"))
+    yield from (Text(), Text("Needs you", "bold"), *held_agents.texts(stopped, width))
     for line in lines:
         if line.panes_at_work:
             what = f"has no owner, and {'; '.join(line.panes_at_work)}"

@@ -12,7 +12,7 @@ from mam_fsm.registry import listing, log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import OUT_OF_ROUNDS, Job, reason_in_words
 from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_memo
-from mam_fsm.specs import LIFECYCLES
+from mam_fsm.specs import HOLDS, LIFECYCLES
 
 logger = logging.getLogger("mam_fsm")
 
@@ -74,7 +74,8 @@ def read(core: Core, since: float) -> list[Line]:
         except DamagedJob as error:
             logger.warning("%s", error)
     lines = [by_seq[seq] for seq in sorted(by_seq)]
-    is_work_running = any(line.job.owned and line.is_for_work for line in lines)
+    # While its agent is held, a `work` that is running owns no job.
+    is_work_running = any(n.is_for_work and (n.job.owned or n.job.reason in HOLDS) for n in lines)
 
     def is_unattended(line: Line) -> bool:
         is_queue_stopped = line.is_for_work and not is_work_running

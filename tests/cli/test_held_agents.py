@@ -31,8 +31,11 @@ def logged_out(here, monkeypatch):
     monkeypatch.setenv("PATH", str(here), prepend=":")
 
 
-def test_workers_of_different_kinds_are_tried_in_the_order_given(mam, logged_out):
-    mam("work", "--until-idle", "--worker-cmd", "echo done", "--worker-agent", "claude")
+@pytest.mark.parametrize("flags", [["--worker-cmd", "echo done", "--worker-agent", "claude"], []])
+def test_workers_of_different_kinds_are_tried_in_the_order_given(mam, here, logged_out, flags):
+    keys = ['worker-cmd = "echo done"', 'worker-agent = "claude"']
+    (here / "mam-fsm.toml").write_text("\n".join(["[work]", *(keys[::-1] if flags else keys)]))
+    mam("work", "--until-idle", *flags)
     report = json.loads(mam("report", "--json").out)
     assert [job["agents"] for job in report["jobs"]] == [["echo done"]] * 2
 

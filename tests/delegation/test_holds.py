@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from mam_fsm import AgentError, Limits, job_lifecycle, unattended_lifecycle, work
+from mam_fsm.registry.held import stopped_agents
 from mam_fsm.specs import HOLDS
 from mam_fsm.testing import ScriptedAgent
 from mam_fsm.testing.fakes import pass_deadline
@@ -135,3 +136,13 @@ def test_a_table_with_no_pause_loses_one_job_and_not_the_queue(timed):
         timed.create(job_lifecycle(), id, {"task": id})
     work(timed, workers=[ScriptedAgent("needs_login"), ScriptedAgent()], until_idle=True)
     assert [job.state for job in timed.jobs()] == ["error", "completed", "completed"]
+
+
+@pytest.mark.parametrize(("reason", "wait"), [("usage_limit", 600), ("provider_error", None)])
+def test_an_agent_is_reported_only_while_its_trouble_lasts(timed, clock, reason, wait):
+    queue(timed, "j")
+    refused = ScriptedAgent(AgentError(reason, "Not now", retry_in=wait))
+    work(timed, workers=[refused, lambda turn: "done"], until_idle=True)
+    assert [turn.reason for turn in timed.core.read(stopped_agents, DAY)] == [reason] * bool(wait)
+    clock.now += 601
+    assert timed.core.read(stopped_agents, DAY) == []
