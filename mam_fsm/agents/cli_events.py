@@ -10,15 +10,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import attrs
 import orjson
 
-from mam_fsm.agents.profile_fields import EventRule, HeadlessProfile
+from mam_fsm.agents.profile_fields import RELEASE, Amounts, EventRule, HeadlessProfile
 from mam_fsm.agents.verdicts import TEXT_LIMIT
 from mam_fsm.text import MIB, fit, one_line
 
 Event = dict[str, Any]
 
-USAGE_FIELDS = ("input_tokens", "cached_tokens", "output_tokens", "usd")
+USAGE_FIELDS = tuple(attrs.fields_dict(Amounts))
 #: A longer line is passed over, so that no output can fill the memory.
 LINE_LIMIT = 4 * MIB
 _MOST_DENIALS = 20
@@ -31,11 +32,17 @@ def events_in(output: str) -> list[Event]:
         whole = orjson.loads(output)
         return [e for e in (whole if isinstance(whole, list) else [whole]) if isinstance(e, dict)]
     lines = (line.encode() for line in output.split("\n") if line.startswith("{"))
-    return [event for event in map(_event_of, lines) if event is not None]
+    return [event for event in map(event_of, lines) if event is not None]
 
 
 def as_text(event: Event) -> str:
     return fit(orjson.dumps(event).decode(), 4096)
+
+
+def amounts_in(event: Event, paths: Amounts) -> dict[str, Any]:
+    """Return the fields of `Usage` that an event has at these paths."""
+    sums = {field: _sum(event, getattr(paths, field)) for field in USAGE_FIELDS}
+    return {field: amount for field, amount in sums.items() if amount is not None}
 
 
 class EventStream:
@@ -64,7 +71,7 @@ class EventStream:
         if self._is_too_long:
             # The line may have been the last message, and an earlier message must not stand in.
             self._account.text = ""
-        event = _event_of(self._line)
+        event = event_of(self._line)
         self._line, self._is_too_long = bytearray(), False
         if event is not None:
             self._account.add(event)
@@ -79,7 +86,8 @@ class Account:
         self.session: str | None = None
         #: The agent's latest message.
         self.text = ""
-        self.has_ended = False
+        self.release = ""
+        self.has_ended = self.has_background_tasks = False
         self.error: str | None = None
         #: The HTTP status of the latest error, and the CLI's name for its kind.
         self.status = self.error_kind = ""
@@ -93,8 +101,20 @@ class Account:
         #: The first edits that it was not allowed: each file, or "" if unknown, and the tool.
         self.denied_edits: dict[str, str] = {}
         self.used: Counter[str] = Counter()
+        self.omits_usage = False
         for event in events:
             self.add(event)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the turn has ended, with nothing in the background that could reopen it."""
+        return self.has_ended and not self.has_background_tasks
+
+    @property
+    def is_too_old(self) -> bool:
+        """Whether the CLI has named a release that its profile would misread."""
+        found = re.match(RELEASE, self.release)
+        return bool(found and _numbers(found[0]) < _numbers(self.profile.oldest_release))
 
     def add(self, event: Event) -> None:
         for rule in _rules_for(event, self.profile):
@@ -102,31 +122,41 @@ class Account:
 
     def _apply(self, rule: EventRule, event: Event) -> None:
         # An id goes back on a command line, so one that could be an option is not taken.
-        if (session := _text(event, rule.session)) and _SESSION.fullmatch(session):
+        if (session := text_at(event, rule.session)) and _SESSION.fullmatch(session):
             self.session = session
         if rule.clears_text:
             self.text = ""
         if rule.text:
-            self.text = _text(event, rule.text)
-        self.text += _text(event, rule.more_text)
+            self.text = text_at(event, rule.text)
+        self.text += text_at(event, rule.more_text)
         if len(self.text) > 4 * TEXT_LIMIT:
             self.text = fit(self.text, 2 * TEXT_LIMIT)  # still too long to pass for a whole answer
-        self.has_ended |= rule.ends
-        self.has_called_a_tool |= bool(_text(event, rule.runs))
+        self.release = text_at(event, rule.release) or self.release
+        self.has_ended = (self.has_ended or rule.ends) and not rule.reopens
+        if rule.background:
+            self.has_background_tasks = bool(text_at(event, rule.background))
+        self.has_called_a_tool |= bool(text_at(event, rule.runs))
         self._note_error(rule, event)
         if rule.denied:
             self._add_denials(event, rule.denied, rule.denied_file)
-        for field in USAGE_FIELDS:
-            if (amount := _sum(event, getattr(rule, field))) is not None:
+        self._note_usage(rule, event)
+
+    def _note_usage(self, rule: EventRule, event: Event) -> None:
+        self.omits_usage |= rule.omits_usage
+        for field, amount in amounts_in(event, rule).items():
+            if field in self.profile.running_totals:
+                # The greatest is the latest, except that a CLI that crashes may print zeros.
+                self.used[field] = max(self.used[field], amount)
+            else:
                 self.used[field] += amount
 
     def _note_error(self, rule: EventRule, event: Event) -> None:
         if rule.status:
-            self.status = _text(event, rule.status)
+            self.status = text_at(event, rule.status)
         if rule.error_kind:
-            self.error_kind = _text(event, rule.error_kind)
+            self.error_kind = text_at(event, rule.error_kind)
         if rule.error:
-            self.error = fit(_text(event, rule.error), 4096) or as_text(event)
+            self.error = fit(text_at(event, rule.error), 4096) or as_text(event)
             self._error_kinds.add(self.error_kind)
         if self._error_kinds == {rule.recovers_from}:
             self.error, self.has_recovered = None, True
@@ -142,7 +172,7 @@ class Account:
                     self.denied.append(tool)
                 is_edit = editing_tools and re.fullmatch(editing_tools, tool)
                 if is_edit and len(self.denied_edits) < _MOST_DENIALS:
-                    self.denied_edits[_text(holder, file_path)] = tool
+                    self.denied_edits[text_at(holder, file_path)] = tool
 
 
 class Narrator:
@@ -162,7 +192,7 @@ class Narrator:
         return "".join(map(self._retold, lines)) + (self._on_new_line("") if is_last else "")
 
     def _retold(self, line: str) -> str:
-        event = _event_of(line.encode())
+        event = event_of(line.encode())
         if event is not None and self._cli is None:
             knowing = (c for c in self._clis if any(rule.when for rule in _rules_for(event, c)))
             self._cli = next(knowing, None)
@@ -170,7 +200,7 @@ class Narrator:
             return self._on_new_line(f"{line}\n")
         told = ""
         for rule in _rules_for(event, self._cli):
-            if piece := _text(event, rule.more_text):
+            if piece := text_at(event, rule.more_text):
                 told, self._last_told = told + piece, piece
             for mark, paths in (
                 ("", rule.says or rule.text),
@@ -178,7 +208,7 @@ class Narrator:
                 ("  ", rule.output),
                 ("error: ", rule.error),
             ):
-                lines = _text(event, paths).splitlines()
+                lines = text_at(event, paths).splitlines()
                 words = "".join(f"{mark}{line}\n" for line in lines)
                 # A CLI's last event repeats its last message.
                 if words and not (rule.ends and words == self._last_told):
@@ -190,13 +220,17 @@ class Narrator:
         return f"\n{words}" if is_in_a_line else words
 
 
+def _numbers(release: str) -> list[int]:
+    return [int(number) for number in release.split(".")]
+
+
 def _rules_for(event: Event, cli: HeadlessProfile) -> Iterator[EventRule]:
     for rule in cli.events:
         if all(_has(event, path, wanted) for path, wanted in rule.when.items()):
             yield rule
 
 
-def _event_of(line: bytes | bytearray) -> Event | None:
+def event_of(line: bytes | bytearray) -> Event | None:
     try:
         event = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError:
@@ -208,7 +242,8 @@ def _values(event: object, path: str | None) -> Iterator[Any]:
     found = [event] if path else []
     for key in (path or "").split("."):
         if key == "*":
-            found = [item for value in found if isinstance(value, list) for item in value]
+            lists = (list(value.values()) if isinstance(value, dict) else value for value in found)
+            found = [item for value in lists if isinstance(value, list) for item in value]
         else:
             found = [value[key] for value in found if isinstance(value, dict) and key in value]
     return (value for value in found if value is not None)
@@ -220,7 +255,7 @@ def _has(event: object, path: str, wanted: str | int) -> bool:
     return wanted in _values(event, path)
 
 
-def _text(event: object, paths: str | None) -> str:
+def text_at(event: object, paths: str | None) -> str:
     """Several paths give their texts one after another."""
     parts = (value for path in (paths or "").split(" + ") for value in _values(event, path))
     return " ".join(str(part) for part in parts if isinstance(part, str | int))

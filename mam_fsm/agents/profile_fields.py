@@ -17,6 +17,7 @@ from mam_fsm.specs import PROVIDER_FAULTS
 T = TypeVar("T")
 _Validator = Callable[[object, "attrs.Attribute[Any]", Any], None]
 
+RELEASE = r"\d{1,9}(?:\.\d{1,9})*"
 _PATH = r"[\w*-]+(?:\.[\w*-]+)*"
 
 
@@ -113,12 +114,36 @@ def _reasons() -> Any:
 
 
 @attrs.frozen(kw_only=True)
-class EventRule:
-    """What one kind of event tells. A path is keys joined by dots; `*` is each item of a list."""
+class Amounts:
+    """The paths to the fields of `Usage`."""
+
+    input_tokens: str | None = _paths()
+    cached_tokens: str | None = _paths()
+    output_tokens: str | None = _paths()
+    usd: str | None = _paths()
+
+
+@attrs.frozen(kw_only=True)
+class UsageRecords(Amounts):
+    """The `[headless.records]` table: where a CLI keeps what a whole conversation has used."""
+
+    #: Patterns for its session files. The first one whose `$VARIABLES` are all set is used.
+    files: tuple[str, ...] = _words()
+    #: Or the arguments that make it print the records. It is run only after `omits_usage`.
+    query: tuple[str, ...] = _words()
+    #: What a record is about, such as one request. A later record with this id replaces it.
+    id: str | None = _paths()
+
+
+@attrs.frozen(kw_only=True)
+class EventRule(Amounts):
+    """What one kind of event tells. A path is keys joined by dots; `*` is each item or value."""
 
     #: The event is of this kind if each path has this value. Text is a regex for the whole value.
     when: Mapping[str, str | int] = _table()
     session: str | None = _paths()
+    #: The CLI's version.
+    release: str | None = _paths()
     #: The agent's message so far; a piece to add to it; and that a later one is to replace it.
     text: str | None = _paths()
     more_text: str | None = _paths()
@@ -127,8 +152,11 @@ class EventRule:
     says: str | None = _paths()
     runs: str | None = _paths()
     output: str | None = _paths()
-    #: That the turn has come to its proper end.
+    #: That the turn has come to its proper end; and that it goes on after all.
     ends: bool = _flag()
+    reopens: bool = _flag()
+    #: All the tasks that now run in the background. The CLI is waited for while there are any.
+    background: str | None = _paths()
     #: That the turn has failed, and why.
     error: str | None = _paths()
     #: The HTTP status of an error, and the CLI's name for its kind. The latest of each counts.
@@ -144,11 +172,8 @@ class EventRule:
     denied: str | None = _paths()
     #: The file that the tool was denied. This path starts at the object that holds the name.
     denied_file: str | None = _paths()
-    #: These are added up over the turn's events.
-    input_tokens: str | None = _paths()
-    cached_tokens: str | None = _paths()
-    output_tokens: str | None = _paths()
-    usd: str | None = _paths()
+    #: That the events' amounts leave out some of the turn's work, such as a sub-agent's.
+    omits_usage: bool = _flag()
 
 
 def _from_table(kind: type[T], value: object, where: str) -> T:
@@ -172,6 +197,10 @@ def _as_rules(value: object) -> tuple[EventRule, ...]:
     return rules
 
 
+def _as_records(value: UsageRecords | dict[str, Any]) -> UsageRecords:
+    return _from_table(UsageRecords, value, '"headless.records"')
+
+
 @attrs.frozen(kw_only=True)
 class HeadlessProfile:
     """The `[headless]` table: how to run a CLI in its JSON mode, and how to read its events."""
@@ -189,6 +218,12 @@ class HeadlessProfile:
     resume: tuple[str, ...] = _words()
     #: The fields of `Usage` that the program gives for the whole conversation, not for this turn.
     running_totals: tuple[str, ...] = _words()
+    records: UsageRecords = attrs.field(factory=UsageRecords, converter=_as_records)
+    #: A run whose `release` is before this one is refused, since its events would be misread.
+    oldest_release: str = attrs.field(
+        default="0",
+        validator=_must_be('a version such as "2.1.0"', lambda v: _is_text(v, RELEASE)),
+    )
     #: Searched for in an error whose event has no status. Its group is the HTTP status.
     status: str | None = _regex()
     #: The fault that each of the program's exit statuses, and each `error_kind`, stands for.
