@@ -4,7 +4,6 @@ import codecs
 import fcntl
 import math
 import os
-import re
 import selectors
 import shlex
 import shutil
@@ -16,7 +15,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 import attrs
@@ -26,7 +24,7 @@ from mam_fsm.agents.turn import JobLink, Turn
 from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath
 from mam_fsm.locks import UninheritedFile
-from mam_fsm.text import MIB, fit, one_line
+from mam_fsm.text import MIB, fit, one_line, storable
 
 #: Seconds that a wait may take to return after `stop` is set. It needs under two, but a caller that
 #: gave up on a busy machine would return while the command's children were still at work.
@@ -34,8 +32,6 @@ STOP_LIMIT = 5.0
 #: Bytes kept of each output. A longer one loses its middle.
 OUTPUT_LIMIT = MIB // 4
 
-#: The lines kept at each end of a cut output. Reading a verdict costs 350 bytes for each line.
-_END_LINES = 20_000
 _GRACE = 0.5
 _LONG_PROMPT = 16 * 1024
 _POLL = 0.05
@@ -62,6 +58,8 @@ class Finished:
     stderr: str
     #: Whether we ended it because it had given all that was needed. `status` then says nothing.
     was_cut_short: bool = False
+    #: Whether standard output was too long to keep, so that `stdout` lacks its middle.
+    lacks_middle: bool = False
 
 
 def ending(status: int) -> str:
@@ -291,7 +289,7 @@ class Process:
             _note_strays(self._turn, "were ended with its turn", ended)
             _note_strays(self._turn, "could not be stopped", survivors)
         status = -signal.SIGKILL if child.returncode is None else child.returncode
-        return Finished(int(status), stdout.text(), stderr.text(), was_cut_short)
+        return Finished(int(status), stdout.text(), stderr.text(), was_cut_short, stdout.is_cut())
 
     def _read_ready(self, pipes: selectors.BaseSelector) -> None:
         for key, _ in pipes.select(_POLL):
@@ -354,13 +352,12 @@ class _Output:
             self._record("\n")
 
     def text(self) -> str:
-        start, mark, end = bytes(self._start), "", bytes(self._end)
-        if self._size > 2 * self._half:
-            mark = f"\n[… cut from {self._size:,} bytes …]\n"
-            start, end = _first_lines(start), _first_lines(end[::-1])[::-1]
-        return fit((start + mark.encode() + end).decode(errors="replace"), self._limit)
+        return fit(self._decoded(), self._limit)
 
+    def is_cut(self) -> bool:
+        # A byte that is not text grows to three, so a shorter stream may not fit either.
+        return self._size > 2 * self._half or self.text() != storable(self._decoded())
 
-def _first_lines(output: bytes) -> bytes:
-    last_kept = next(islice(re.finditer(rb"[\r\n]", output), _END_LINES, None), None)
-    return output[: last_kept.end()] if last_kept else output
+    def _decoded(self) -> str:
+        mark = f"\n[… cut from {self._size:,} bytes …]\n" if self._size > 2 * self._half else ""
+        return (self._start + mark.encode() + self._end).decode(errors="replace")

@@ -36,6 +36,10 @@ LINGER_LIMIT = 10.0
 _READ_BYTES = 2 * MIB
 _SHOWN_BYTES = 4096
 _OR_PRINT = "If you cannot write that file, give the same report as your final message instead."
+_TOO_LONG = (
+    f"the output is too long to read whole ({_READ_BYTES // MIB} MiB), and its middle may hold a "
+    "no. Write the verdict to the file $MAM_REPORT, or print the log on standard error."
+)
 _HOW_TO_ANSWER = (
     'A worker command must print "done" or "failed" as its last line, or write that word to the '
     "file $MAM_REPORT. If exit status 0 means done, pass --trust-exit-status, or "
@@ -202,7 +206,7 @@ class CommandAgent(SubprocessAgent):
     def _answer(self, exchange: _Exchange) -> Report:
         assert exchange.report_file and exchange.marker_file
         turn, path, name = exchange.turn, exchange.report_file, one_line(self.argv[0])
-        file = reports.WatchedReport(path)
+        file, failure = reports.WatchedReport(path), verdicts.FailureWatch()
 
         def lingers() -> bool:
             file.quiet_for()  # a change to the file is timed from the look that finds it
@@ -210,7 +214,7 @@ class CommandAgent(SubprocessAgent):
             return is_silent and file.is_whole(turn, LINGER_LIMIT)
 
         try:
-            finished = exchange.process.wait(turn.stop, lingers, limit=_READ_BYTES)
+            finished = exchange.process.wait(turn.stop, lingers, failure.add, _READ_BYTES)
         finally:
             reports.keep_private(path)
             could_report = reports.remove(exchange.marker_file)
@@ -236,6 +240,10 @@ class CommandAgent(SubprocessAgent):
             if not trusts_status:
                 raise AgentError("bad_report", f"{doubt.detail}\n{_HOW_TO_ANSWER}") from doubt
             report = Report("done")
+        # A yes in words depends on every line. A trusted exit status yields only to a no.
+        may_hide_no = finished.lacks_middle and (failure.has_seen_one or not trusts_status)
+        if may_hide_no and report.verdict in ("done", "approve"):
+            raise AgentError("bad_report", _TOO_LONG)
         # An ordinary program's output is its result, and keeps a line that happens to be "done".
         if report.verdict == "done" and trusts_status:
             report = Report("done", finished.stdout.strip())

@@ -1,7 +1,8 @@
 """The one reader of verdicts, for report files and printed answers, workers and reviewers.
 
 A wrong yes ends a job as a success, while a missed one costs one more question. So a yes must be
-in an expected form and place, and a no counts wherever the agent says it in its own words.
+in an expected form, about the whole and not a part, and followed by nothing that may be a no. A no
+counts wherever the agent says it in its own words.
 """
 
 import re
@@ -10,6 +11,15 @@ from contextlib import suppress
 import attrs
 import orjson
 
+from mam_fsm.agents.answer_lines import (
+    HEADING,
+    LINE_LIMIT,
+    NESTED_ITEM,
+    TICKED,
+    Line,
+    own_lines,
+    without_line,
+)
 from mam_fsm.agents.turn import VERDICTS, Report, Role, Verdict
 from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.registry.inputs import DETAIL_LIMIT
@@ -18,13 +28,22 @@ from mam_fsm.text import fit
 #: The longest answer. A registry stores this much whole, so a resumed handler gets the same text.
 TEXT_LIMIT = DETAIL_LIMIT
 
-_NAMES = "verdict|decision|conclusion|recommendation|outcome|result|status"
+_NAMES = "verdict|decision|assessment|conclusion|recommendation|outcome|result|status"
 _LABEL = rf"(?:(?:my |final |overall |review )*(?:{_NAMES})[\s*_`]*(?::|is\b:?|[-\u2013\u2014]))"
 # No "~", "?", "[ ]" or cross: a yes that is struck out, asked or unticked is not given.
 _YES_MARKS = r"[\s#*_`✅✔✓☑👍🎉🟢🚀\ufe0f]*+"
 _ANY_MARKS = r"(?:[^\w\[~]|_)*+"
 _NOT = r"(?:\bnot|\bcannot|\bnever|n['\u2019]t|\bunable to|\brefuse to)(?: yet| be| able to)*"
 _CLAUSE_BREAK = r"(?:[:.,;!][*_`]* (?:and )?| [-\u2013\u2014] |[\u2013\u2014]| and )"
+_ON_SECOND_THOUGHT = (
+    r"on second thought|^\W*(?:wait|actually|correction)[,:.!]"
+    r"|\bi (?:retract|withdraw|take \w+ back)"
+    r"|^\W*(?:but only|provided|conditional|subject to|only (?:if|for|after|once))\b"
+    r"|with.conditions|[:|]\W*(?:fail(?:ed)?|rejected|(?:issues|problems) found)\W*(?:$|\|)"
+    r"|[❌⛔🛑🚫🔴]|\bstill (?:fail|broken|crash)|(?-i:\b(?:FAIL|BLOCKED|INCOMPLETE|PARTIAL)\b)"
+    rf"|^\W*(?:{_LABEL}|overall:)\W*(?:no\W*$|not|needs|block|hold|partial|incomplete|in progress)"
+)
+_READY = r"ready (?:to|for) (?:merge|commit|ship|release|implementation)"
 _TESTS_PASS = r"(?:all |the )*tests (?:now )?pass(?: now)?"
 #: A yes with a remark may be about a part of the task. It is in doubt if any line of the answer has
 #: one of these words, or if a later line has a label, as the items of a status list have.
@@ -53,18 +72,24 @@ class _Wording:
     no: re.Pattern[str]
     #: Words in a sentence that may be a no. They settle nothing, but leave a yes in doubt.
     hedge: re.Pattern[str]
+    #: Weaker words, which leave only an earlier yes in doubt, and not if they are denied.
+    objection: re.Pattern[str]
 
     @classmethod
-    def of(cls, yes: str, clause: str, no: str, hedge: str) -> "_Wording":
+    def of(cls, yes: str, clause: str, no: str, hedge: str, objection: str) -> "_Wording":
         # "Failed: 0" is how a test runner says that all went well.
         reason = r"(?:[:.,;!(]|\s[-\u2013\u2014]|[\u2013\u2014])(?![\s*_`]*(?:0|none)\b).*"
+        remark = rf"(?>[*_`]*{_CLAUSE_BREAK}{_YES_MARKS}(?:{clause}|{_TESTS_PASS}|{_READY}))"
         patterns = (
-            rf"{_YES_MARKS}(?P<label>{_LABEL})?{_YES_MARKS}(?P<word>{yes})[.!]*{_YES_MARKS}[.!]*",
+            rf"{_YES_MARKS}(?P<label>{_LABEL})?{_YES_MARKS}(?P<word>{yes})"
+            rf"(?:[*_`]*{_CLAUSE_BREAK}{_READY})?[.!]*{_YES_MARKS}[.!]*",
             # "PASS: ..." is how a test runner reports one test.
-            rf"{_YES_MARKS}{_LABEL}?{_YES_MARKS}(?!pass)(?:{yes})"
-            rf"(?>[*_`]*{_CLAUSE_BREAK}{_YES_MARKS}(?:{clause}|{_TESTS_PASS}))+[.!]*{_YES_MARKS}",
+            rf"{_YES_MARKS}{_LABEL}?{_YES_MARKS}(?!pass)(?:{yes}){remark}+[.!]*{_YES_MARKS}",
             rf"{_ANY_MARKS}{_LABEL}?{_ANY_MARKS}(?:{no})(?:[*_`]*\s?(?P<reason>{reason})|[^\w?]*|_*)",
-            hedge,
+            # An unticked yes, and a verdict in a word that we do not know, are hedges.
+            rf"{hedge}|^\[ \]\W*(?:{yes})\b"
+            rf"|^\W*(?:\w+ )?verdict ?:\W*+(?!$|(?:{yes}){remark}*\W*$)",
+            rf"{_ON_SECOND_THOUGHT}|{objection}",
         )
         return cls(*(re.compile(pattern, re.IGNORECASE) for pattern in patterns))
 
@@ -78,29 +103,54 @@ _WORDINGS = {
         no="fail(?:ed|ure)?|not[ _]done|(?:task|i) failed",
         hedge=rf"{_NOT} (?:complete|finish|do) (?:it|this|(?:the|your) (?:task|work|request))\b"
         r"|^\W*(?:i )?failed (?:to|because|due)\b",
+        objection=rf"{_NOT} (?:fix|finish|complete|implement|get)\b|\bgave up\b|^\W*\[ \]"
+        rf"|{_NOT} (?:done|finished|implemented)\b|\bremains? to be\b|\bstill to do\b"
+        r"|\b(?:is|are|am|remains?) (?:still |only )?(?:incomplete|unfinished|partly|partially)"
+        r"|\bi(?: am|['\u2019]m) (?:blocked|stuck)|^\W*(?:blocked|remaining(?: work)?|todo)(?::|$)",
     ),
     "reviewer": _Wording.of(
         yes="approved?|pass|lgtm",
         clause=r"(?:(?:it|this|the (?:change|code|fix|patch|work)) )?(?:looks|is) "
         r"(?:good|great|fine|correct|right)(?: to me)?|(?:nice|good|great) (?:work|job)|lgtm"
-        r"|ship it|thanks|ready to merge|no (?:issues|concerns|problems)(?: found)?",
+        r"|ship it|thanks|no (?:issues|concerns|problems)(?: found)?",
         no=r"revise|reject(?:ed)?|disapproved?|fail(?:ed)?|not[ _](?:approved?|lgtm)"
         r"|request(?:ing)?[ _-]changes|changes[ _-](?:requested|required|needed)"
-        r"|needs[ _-](?:changes|work|revision)",
+        r"|needs[ _-](?:changes|work|revisions?|fixes)"
+        r"|(?:revisions?|fixes)[ _-](?:required|needed)",
         hedge=rf"{_NOT} (?:approved?|merged?|lgtm|ready to merge|sign off)\b"
         r"|\b(?:please|must|should) (?:be )?revised?\b|\bi (?:reject|disapprove)\b"
         r"|(?<!no )\b(?:request(?:ing)?[ _]changes|changes[ _]requested)\b"
         r"|\bverdict\W+(?:is\W+)?(?:revise|reject)",
+        objection=r"\b(?:must|has to|have to|needs? to)[ -](?:be )?(?:fix|change|address|resolve)"
+        r"|\b(?:before|until) (?:\w+ ){0,3}(?:merg|ship|land|approv)|\bblock(?:ers?|s merg)"
+        r"|\b(?:blocking|critical) (?:issue|bug|problem|finding)|^\W*(?:blocking|critical)(?::|$)"
+        r"|\b(?:needs?|requires?) (?:\w+ )?(?:changes|(?:re)?work|revision|fixes|round)\b"
+        r"|\b(?:changes|fixes|modifications) (?:are )?(?:required|needed)"
+        rf"|{_NOT} (?:ready|mergeable|acceptable|accept|ship)\b|\bsend\w* (?:it |this )?back"
+        r"|\bready to merge\? (?:no|with)|\bconditionally"
+        r"|(?:^|\bapproved? )with (?:changes|fixes|edits)|\brequired (?:changes|fixes)"
+        r"|\bapproval (?:is|only|covers|applies)|\bdecision:|(?-i:\b(?:REVISE|REJECT|NO.GO))",
     ),
 }
-_FENCE = re.compile(r"\s*(`{3,}(?!.*`)|~{3,})(.*)")
-_QUOTED = re.compile(r"\s*>| {2}| ?\t")
-_TITLE = re.compile(r"#+ .*|[-=*_]{3,}")
-_ANNOUNCES = re.compile(rf"(?:.*\bverdict|\W*(?:\w+ )?(?:{_NAMES}))(?: is)?[\s*_#:]*", re.I)
+_LOWEST_LEVEL = 7
+_TITLE = re.compile(r"# .*|#.*\b(?:review|report)\b.*", re.IGNORECASE)
+#: A few words with no full stop may name a part, as a heading does. "Date: today" does not.
+_CAPTION = re.compile(r"(?!\w+: )(?:\d+\. )?[A-Z]\S*(?: \S+){0,3}(?<![.!])")
+_OF_THE_WHOLE = r"[\W\d_]*+(?:(?:here is|here's|my|the|final|overall|code|review|executive) )*"
+_ANNOUNCES = re.compile(rf"{_OF_THE_WHOLE}(?:{_NAMES})(?: is)?[\s*_#:]*", re.IGNORECASE)
+_WHOLE_HEADING = re.compile(
+    rf"{_OF_THE_WHOLE}(?:{_NAMES}|review|report|summary|overall)[\s*_#:]*", re.IGNORECASE
+)
+_DENIAL = re.compile(r"\b(?:no|non|not|none|nothing|zero|0|without)\b[^.;:,]*$", re.IGNORECASE)
+#: What may follow "blocker" or "Must fix" to say that there is none.
+_NONE = re.compile(
+    r"(?:[\w ]{0,20}[:(|])?\W*(?:none|no|nothing|n/a|0)\b"
+    r"|s? (?:is|are) (?:now )?(?:resolved|fixed)",
+    re.IGNORECASE,
+)
+_MAY_FAIL = re.compile("fail|not[ _]done")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _JSON_FENCE = re.compile(r"\A```(?:json)?\n(.*)\n```\Z", re.DOTALL | re.IGNORECASE)
-#: No verdict needs a longer line, and a pattern never has to search a huge one.
-_LINE_LIMIT = 2000
 
 
 class Unclear(AgentError):
@@ -142,7 +192,7 @@ def check_role(role: object) -> None:
 def verdict_of(word: str, role: str) -> Verdict | None:
     """Return the verdict that a program gave in a `Report`, if the role may give it."""
     yes, no = VERDICTS[role]
-    if _WORDINGS[role].yes.fullmatch(word[:_LINE_LIMIT].lstrip(">+- ")):
+    if _WORDINGS[role].yes.fullmatch(word[:LINE_LIMIT].lstrip(">+- ")):
         return yes
     return no if re.fullmatch(rf"[\W_]*(verdict[\W_]+)?{no}[\W_]*", word.lower()) else None
 
@@ -156,109 +206,156 @@ def read(text: str, role: str, source: str, *, is_file: bool = False, prompt: st
     answer = _plain(text)
     json_text = _JSON_FENCE.sub(r"\1", answer)
     as_lines = _json_as_lines(json_text)
-    lines = (as_lines or answer).split("\n")
-    own = _own_lines(lines, _plain(prompt))
-    if is_file or len(lines) == 1:
-        own[0] = _Line(lines[0].lstrip().lstrip(">+-"), may_be_yes=not _FENCE.match(lines[0]))
-    wording, (yes, no) = _WORDINGS[role], VERDICTS[role]
-    matches = {n: wording.no.fullmatch(own[n].text.strip()[:_LINE_LIMIT]) for n in own}
-    reasons = {n: found["reason"] or "" for n, found in matches.items() if found}
-    noes = list(reasons)
-    yeses = [n for n in own if _is_firm_yes(lines, own, n, wording)]
+    body = as_lines or answer
+    yes, no = VERDICTS[role]
+    reading = _Reading(_WORDINGS[role], last_number=body.count("\n"))
+    for line in own_lines(body, _plain(prompt), trusts_first=is_file or "\n" not in body):
+        reading.add(line)
 
     def report(verdict: Verdict, without: int | None) -> Report:
         """The details are a JSON answer whole, or else all but the line that is only a verdict."""
-        kept = "\n".join(line for n, line in enumerate(lines) if n != without)
-        return Report(verdict, json_text if as_lines else kept.lstrip("\n").rstrip())
+        return Report(verdict, json_text if as_lines else without_line(body, without))
 
-    if noes and (not yeses or (noes[0] < yeses[0] and _opens(lines, noes[0]))):
-        has_reason = re.search(r"\w", reasons[noes[0]])
-        return report(no, without=None if has_reason else noes[0])
-    if noes:
+    if reading.no and (not reading.yes or reading.opens_with_no):
+        return report(no, without=None if reading.no_has_reason else reading.no.number)
+    if reading.no:
         raise Unclear(f'{source} says both "{yes}" and "{no}"', answer, says_no=True)
-    if any(wording.hedge.search(re.sub("[*`]", "", line.text)) for line in own.values()):
+    if reading.hedges:
         raise Unclear(f'{source} does not say "{no}", but may mean it', answer, hedges=True)
-    if not yeses and _opens_with_remark(lines, own, wording):
+    if reading.yes:
+        return report(yes, without=reading.yes.number)
+    if reading.opens_with_remark and not _RESERVATION.search(body):
         return report(yes, without=None)
-    if not yeses:
-        problem = f'{source} must start or end with a line that is "{yes}" or "{no}"'
-        raise Unclear(problem, answer)
-    return report(yes, without=yeses[0])
+    raise Unclear(f'{source} must start or end with a line that is "{yes}" or "{no}"', answer)
 
 
-@attrs.frozen
-class _Line:
-    """A line that may be the agent's own words."""
+@attrs.define
+class FailureWatch:
+    """Looks for a worker's no in a stream of any length, at the speed of a search for a word."""
 
-    text: str
-    may_be_yes: bool = True
+    has_seen_one: bool = False
+    _open_line: str = ""
 
-
-def _own_lines(lines: list[str], prompt: str) -> dict[int, _Line]:
-    """Return, by number, the lines that are not blank, quoted, indented or fenced."""
-    if prompt:
-        lines = "\n".join(lines).replace(prompt, "> " + prompt.replace("\n", "\n> ")).split("\n")
-    fenced, are_paired = _fenced(lines)
-    # Where fences do not pair up, inside looks like outside, so from there only a no counts.
-    unsure = range(0) if are_paired else range(min(fenced), len(lines))
-    return {
-        n: _Line(line, may_be_yes=n not in unsure)
-        for n, line in enumerate(lines)
-        if line.strip() and not _QUOTED.match(line) and (n not in fenced or n in unsure)
-    }
+    def add(self, chunk: bytes) -> None:
+        text = self._open_line + chunk.decode(errors="ignore").lower().replace("\r", "\n")
+        lines, _, rest = text.rpartition("\n")
+        self._open_line = rest[:LINE_LIMIT]
+        if self.has_seen_one or not _MAY_FAIL.search(lines):
+            return
+        with suppress(Unclear):
+            # Without the other lines none is known to be fenced, which errs on the side of a no.
+            suspects = "\n".join(filter(_MAY_FAIL.search, lines.split("\n")))
+            self.has_seen_one = read(f"log\n{suspects}", "worker", "").verdict == "failed"
 
 
-def _fenced(lines: list[str]) -> tuple[set[int], bool]:
-    """Return the numbers of the lines in code fences, and whether the fences pair up plainly."""
-    fenced, opener, are_paired = set(), "", True
-    for n, line in enumerate(lines):
-        fence = _FENCE.match(line[:_LINE_LIMIT])
-        if opener or fence:
-            fenced.add(n)
-        if fence and not opener:
-            opener = fence[1]
-        elif fence and fence[1].startswith(opener):
-            if fence[2].strip():
-                are_paired = False  # a fence that opens inside another of its own kind
-            else:
-                opener = ""
-    return fenced, are_paired and not opener
+@attrs.define
+class _Reading:
+    """What an answer's lines have said so far. No line is kept but the first yes and no."""
 
+    wording: _Wording
+    last_number: int
+    yes: Line | None = None
+    no: Line | None = None
+    no_has_reason: bool = False
+    opens_with_no: bool = False
+    opens_with_remark: bool = False
+    hedges: bool = False
+    #: The heading levels of the answer's title, and of the part that is open. 0 is none.
+    _title_level: int = 0
+    _part_level: int = 0
+    _has_any_yes: bool = False
+    #: A line ended in a colon, so what follows may be a log.
+    _has_colon: bool = False
+    _has_caption: bool = False
+    #: The last line was a heading such as "Must fix".
+    _objects_unless_none: bool = False
 
-def _is_firm_yes(lines: list[str], own: dict[int, _Line], n: int, wording: _Wording) -> bool:
-    """A yes counts if it opens or ends the answer, or is announced as the verdict."""
-    found = wording.yes.fullmatch(own[n].text[:_LINE_LIMIT])
-    if not found or not own[n].may_be_yes:
-        return False
-    before = next((lines[k].strip() for k in reversed(range(n)) if lines[k].strip()), "")
-    if _opens(lines, n) or "verdict" in (found["label"] or "").lower():
-        return not before.endswith(":") or bool(_ANNOUNCES.fullmatch(before[:_LINE_LIMIT]))
-    # A test log ends in "PASS" or "Result: pass", so after words that introduce one, it is no yes.
-    if found["word"].lower() == "pass":
-        return n == len(lines) - 1 and not any(line.rstrip().endswith(":") for line in lines)
-    if _ANNOUNCES.fullmatch(before[:_LINE_LIMIT]):
-        return True
-    return n == len(lines) - 1 and not before.endswith(":")
+    def add(self, line: Line) -> None:
+        text = line.text[:LINE_LIMIT]
+        words = line.text.replace("*", "").replace("`", "").strip()
+        may_be_yes = line.may_be_yes and text == line.text
+        yes = self.wording.yes.fullmatch(text) if may_be_yes else None
+        if text.startswith("[ ]") and self.wording.no.fullmatch(text[3:]):
+            return
+        if (self.yes or self.opens_with_remark) and not yes and self._objects(line, words):
+            self.hedges = True
+        if NESTED_ITEM.match(text):
+            return
+        self._follow_headings(line, is_yes=bool(yes))
+        if yes:
+            if not self.yes and self._is_about_the_whole(line, yes):
+                self.yes = line
+            self._has_any_yes = True
+        elif not self.no and (no := self.wording.no.fullmatch(text.strip())):
+            self.no, self.opens_with_no = line, line.opens
+            self.no_has_reason = bool(re.search(r"\w", no["reason"] or ""))
+        elif self.wording.hedge.search(words):
+            self.hedges = True
+        elif line.number == 0 and may_be_yes:
+            self.opens_with_remark = bool(self.wording.yes_with_remark.fullmatch(text))
+        self._has_colon |= words.endswith(":")
+        self._has_caption |= bool(_CAPTION.fullmatch(text))
 
+    def _follow_headings(self, line: Line, *, is_yes: bool) -> None:
+        heading = HEADING.fullmatch(line.text[:LINE_LIMIT])
+        if not heading or line.is_ticked or (is_yes and not heading["level"]):
+            return
+        level = len(heading["level"] or "") or _LOWEST_LEVEL
+        if level <= self._part_level:
+            self._part_level = 0
+        if is_yes or _WHOLE_HEADING.fullmatch(heading[0]):
+            return
+        if not line.before and _TITLE.fullmatch(heading[0]):
+            self._title_level = level
+            return
+        if level <= self._title_level:  # what looked like the title was the first of the parts
+            self.yes, self._title_level = None, 0
+        self._part_level = self._part_level or level
 
-def _opens_with_remark(lines: list[str], own: dict[int, _Line], wording: _Wording) -> bool:
-    """Say whether the answer opens as "Done: fixed it" does, and has no reservation anywhere."""
-    if 0 not in own or not own[0].may_be_yes or len(own[0].text) > _LINE_LIMIT:
-        return False
-    is_yes = wording.yes_with_remark.fullmatch(own[0].text)
-    return bool(is_yes) and not _RESERVATION.search("\n".join(filter(str.strip, lines)))
+    def _is_about_the_whole(self, line: Line, yes: re.Match[str]) -> bool:
+        """Say whether a yes opens or ends the answer, or is announced outside all of its parts."""
+        label, word = (yes["label"] or "").lower(), yes["word"].lower()
+        is_last = line.number == self.last_number and not line.is_ticked
+        is_announced = bool(_ANNOUNCES.fullmatch(line.before))
+        if line.before.rstrip("*_").endswith(":") and not is_announced:
+            return False
+        if is_last and re.search("final|overall", label):
+            return True
+        if self._part_level:
+            is_set_apart = (line.follows_blank or not label) and not HEADING.fullmatch(line.before)
+            is_only_yes = not self._has_any_yes and word not in ("pass", "lgtm")
+            return is_last and is_only_yes and (is_set_apart or is_announced)
+        if line.opens or ("verdict" in label and line.is_in_header):
+            return True
+        if word == "pass":  # as a test log ends, or a check of one thing
+            if "verdict" in f"{label} {line.before.lower()}":
+                return is_last or is_announced
+            return is_last and not self._has_colon
+        is_labelled = bool(re.search("verdict|overall", label))
+        return is_last or is_announced or (is_labelled and not self._has_caption)
 
-
-def _opens(lines: list[str], n: int) -> bool:
-    """Say whether only titles come before a line."""
-    return all(not lines[k].strip() or _TITLE.fullmatch(lines[k]) for k in range(n))
+    def _objects(self, line: Line, words: str) -> bool:
+        """Say whether a line after a yes may be a no, which "Blockers: none" is not."""
+        is_answer = self._objects_unless_none and not _NONE.match(words)
+        is_other_choice = line.is_ticked and TICKED.match(line.before)
+        if is_answer or (is_other_choice and self.yes and self.yes.is_ticked):
+            return True
+        objects = "verdict" in line.before.lower() and bool(_ANNOUNCES.fullmatch(line.before))
+        for found in self.wording.objection.finditer(words):
+            is_denied = _DENIAL.search(words[max(0, found.start() - 40) : found.start()])
+            objects |= not is_denied and not _NONE.match(words, found.end())
+        is_heading = words.endswith(":") or bool(HEADING.fullmatch(line.text[:LINE_LIMIT]))
+        self._objects_unless_none = objects and is_heading and line.number < self.last_number
+        return objects and not self._objects_unless_none
 
 
 def _json_as_lines(answer: str) -> str | None:
     """Write an answer that is one JSON object with a "verdict" as the lines that it stands for."""
+    if not answer.lstrip().startswith("{"):  # orjson sets aside 12 times the size of its input
+        return None
     with suppress(orjson.JSONDecodeError):
         fields = orjson.loads(answer)
-        if isinstance(fields, dict) and isinstance(verdict := fields.pop("verdict", None), str):
+        if isinstance(verdict := fields.pop("verdict", None), str):
             details = (
                 v if isinstance(v, str) else orjson.dumps(v).decode() for v in fields.values()
             )

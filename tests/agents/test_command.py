@@ -118,6 +118,31 @@ def test_a_verdict_after_a_flood_of_output_is_read(tmp_path):
     assert report.verdict == "revise" and len(report.text) < MIB
 
 
+FLOOD = "head -c 2000000 /dev/zero | tr '\\0' x; echo"
+
+
+@pytest.mark.parametrize(
+    ("role", "no", "yes"),
+    [("worker", "I could not do the task", "done"), ("reviewer", "revise", "approve")],
+)
+@pytest.mark.parametrize("flood", [FLOOD, "head -c 500000 /dev/zero; echo"])
+def test_output_that_lost_its_middle_is_never_a_yes(shell, role, no, yes, flood):
+    script = f"{flood}; echo {no}; {flood}; echo {yes}"
+    error = fault(shell(script), role=role)
+    assert error.reason == "bad_report" and "too long to read whole" in error.detail
+    assert answer(shell(f'{script} >"$MAM_REPORT"'), role=role).verdict == yes
+
+
+@pytest.mark.parametrize("no", ["failed", "Status: NOT DONE", "50%\r\x1b[31mFAILED: no disk"])
+def test_a_trusted_exit_status_yields_to_a_no_in_the_lost_middle(trusted, no):
+    assert fault(trusted(f"{FLOOD}; echo '{no}'; {FLOOD}")).reason == "bad_report"
+
+
+def test_a_trusted_exit_status_stands_after_a_long_log_with_no_refusal(trusted):
+    script = f"{FLOOD}; echo test_failure ok; echo Failed: 0; {FLOOD}"
+    assert answer(trusted(script)).verdict == "done"
+
+
 def test_a_stopped_turn_gives_no_report_even_if_the_program_exits_0(shell, tmp_path):
     agent, turn = shell("trap 'exit 0' TERM; touch started; sleep 600 & wait"), Turn("x")
     agent.deliver(turn)

@@ -1,4 +1,5 @@
 import tomllib
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,7 @@ def test_a_verdict_may_be_dressed_as_models_and_editors_dress_it(line):
         *["", " \n", "approve?", "~~approve~~", "- [ ] approve", "approve or revise"],
         *["approve\n\nrevise", "approve, but", "done", "a\0p\0p\0r\0o\0v\0e\0", "*" * 100_000],
         *["approve\nhm\nrevise", "hm\napprove\nhm", "approve\nLast time I said:\nrevise"],
+        "approve" + " " * 3000 + "nothing",
     ],
     ids=lambda text: ascii(text[:20]),
 )
@@ -129,3 +131,64 @@ def test_whatever_is_quoted_fenced_indented_or_logged_around_a_refusal_is_never_
     assert {label_of(in_file, text, role), label_of(printed, text, role)} <= {
         *("revise", "failed", "doubt")
     }
+
+
+HEADINGS = ["## {}", "### 2. {}", "**{}**", "## {} review", "## {}\n### Verdict", "{}\n-----"]
+PART_YESES = {
+    "reviewer": ["**Verdict:** PASS", "Verdict: approve", "LGTM", "approve", "[x] **APPROVED**"],
+    "worker": ["**Status:** DONE", "Verdict: done", "done", "- [x] Done"],
+}
+SECOND_THOUGHTS = {
+    "reviewer": [
+        *["[ ] **APPROVED**\n[x] **REVISE** - fix these first", "☐ Approve\n☒ Reject"],
+        *["- [ ] Approved\n- [x] Discuss", "Overall verdict: CONDITIONAL", "## Must fix\n- a leak"],
+        *["**Ready to merge?** With fixes", "Fix the leak before merging.", "| Tests | ❌ |"],
+    ],
+    "worker": [
+        *["[ ] done\n[x] failed", "**Status:** PARTIAL", "- [ ] the lexer", "Build: failed"],
+        *[
+            "One test still fails.",
+            "The lexer is not implemented.",
+            "## Remaining work\n- the lexer",
+        ],
+    ],
+}
+remarks = st.sampled_from(["The names are clear.", "It loses data.", "- one\n- two"])
+gaps = st.sampled_from(["\n", "\n\n"])
+
+
+@given(st.data(), st.sampled_from(list(PART_YESES)), st.sampled_from(HEADINGS), gaps)
+def test_a_yes_about_a_part_is_never_a_yes_about_the_whole(data, role, heading, gap):
+    yes = data.draw(st.sampled_from(PART_YESES[role]))
+    approved = [heading.format("Style"), *data.draw(st.lists(remarks, max_size=1)), yes]
+    other = [heading.format("Logic"), data.draw(remarks)]
+    title = data.draw(st.sampled_from([[], ["# Review of the retry"]]))
+    text = gap.join([*title, *data.draw(st.sampled_from([[], other])), *approved, *other])
+    assert label_of(in_file, text, role) == label_of(printed, text, role) == "doubt"
+
+
+@given(st.data(), st.sampled_from(list(PART_YESES)), st.lists(remarks, max_size=2), gaps)
+def test_a_yes_stands_until_something_after_it_may_be_a_no(data, role, details, gap):
+    text = gap.join([data.draw(st.sampled_from(PART_YESES[role])), *details])
+    assert label_of(printed, text, role) in ("approve", "done")
+    text += gap + data.draw(st.sampled_from(SECOND_THOUGHTS[role]))
+    assert label_of(in_file, text, role) == label_of(printed, text, role) == "doubt"
+
+
+@pytest.mark.parametrize("text", CORPUS["worker"]["failed"])
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_a_workers_no_is_seen_in_a_stream_however_it_is_split(text, size):
+    watch, stream = verdicts.FailureWatch(), f"building\n{text}\n".encode()
+    for start in range(0, len(stream), size):
+        watch.add(stream[start : start + size])
+    assert watch.has_seen_one
+
+
+def test_a_log_costs_memory_for_its_bytes_and_not_for_its_lines():
+    log = "compiled\n" * 5000 + "done"
+    tracemalloc.start()
+    try:
+        assert printed(log, "worker").verdict == "done"
+        assert tracemalloc.get_traced_memory()[1] < 5 * len(log)
+    finally:
+        tracemalloc.stop()

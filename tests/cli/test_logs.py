@@ -86,7 +86,8 @@ def test_200_mb_cost_little_memory_and_keep_their_start_and_end(reg, here, block
     flood = f"print('first')\nfor _ in range(2000): print({block})\nprint('done')"
     tracemalloc.start()
     try:
-        text = record_of(reg, CommandAgent([sys.executable, "-c", flood], here))
+        agent = CommandAgent([sys.executable, "-c", flood], here, require_report=False)
+        text = record_of(reg, agent)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
