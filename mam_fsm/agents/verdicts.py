@@ -7,6 +7,7 @@ counts wherever the agent says it in its own words.
 
 import re
 from contextlib import suppress
+from itertools import starmap
 
 import attrs
 import orjson
@@ -36,10 +37,12 @@ _ANY_MARKS = r"(?:[^\w\[~]|_)*+"
 _NOT = r"(?:\bnot|\bcannot|\bnever|n['\u2019]t|\bunable to|\brefuse to)(?: yet| be| able to)*"
 _CLAUSE_BREAK = r"(?:[:.,;!][*_`]* (?:and )?| [-\u2013\u2014] |[\u2013\u2014]| and )"
 _ON_SECOND_THOUGHT = (
-    r"on second thought|^\W*(?:wait|actually|correction)[,:.!]"
+    r"on second thought|^\W*(?:wait|actually|correction|no)[,:!]|scratch that|changed my mind"
     r"|\bi (?:retract|withdraw|take \w+ back)"
-    r"|^\W*(?:but only|provided|conditional|subject to|only (?:if|for|after|once))\b"
-    r"|with.conditions|[:|]\W*(?:fail(?:ed)?|rejected|(?:issues|problems) found)\W*(?:$|\|)"
+    r"|^\W*(?:but|however|except|provided|conditional|subject to)\b"
+    r"|^\W*only (?:if|for|after|once|step|part|\d)|\b(?:tests|build|suite) (?:is|are) failing"
+    r"|(?:^|\. )\W{0,9}(?:the |some |\d+ )?(?:tests fail|build fails)\b(?! without| before)"
+    r"|with.conditions|[:|][^\w:|]*(?:fail(?:ed)?|rejected|(?:issues|problems) found)\W*(?:$|\|)"
     r"|[❌⛔🛑🚫🔴]|\bstill (?:fail|broken|crash)|(?-i:\b(?:FAIL|BLOCKED|INCOMPLETE|PARTIAL)\b)"
     rf"|^\W*(?:{_LABEL}|overall:)\W*(?:no\W*$|not|needs|block|hold|partial|incomplete|in progress)"
 )
@@ -103,7 +106,8 @@ _WORDINGS = {
         no="fail(?:ed|ure)?|not[ _]done|(?:task|i) failed",
         hedge=rf"{_NOT} (?:complete|finish|do) (?:it|this|(?:the|your) (?:task|work|request))\b"
         r"|^\W*(?:i )?failed (?:to|because|due)\b",
-        objection=rf"{_NOT} (?:fix|finish|complete|implement|get)\b|\bgave up\b|^\W*\[ \]"
+        objection=rf"{_NOT} (?:fix|finish|complete|implement)\b|\bgave up\b|^\W*\[ \]"
+        rf"|(?<!did ){_NOT} (?:get|make|apply)\b|\bnot (?:\w+ ){{1,3}}yet\b|\bi ran out of"
         rf"|{_NOT} (?:done|finished|implemented)\b|\bremains? to be\b|\bstill to do\b"
         r"|\b(?:is|are|am|remains?) (?:still |only )?(?:incomplete|unfinished|partly|partially)"
         r"|\bi(?: am|['\u2019]m) (?:blocked|stuck)|^\W*(?:blocked|remaining(?: work)?|todo)(?::|$)",
@@ -128,7 +132,11 @@ _WORDINGS = {
         r"|\b(?:changes|fixes|modifications) (?:are )?(?:required|needed)"
         rf"|{_NOT} (?:ready|mergeable|acceptable|accept|ship)\b|\bsend\w* (?:it |this )?back"
         r"|\bready to merge\? (?:no|with)|\bconditionally"
-        r"|(?:^|\bapproved? )with (?:changes|fixes|edits)|\brequired (?:changes|fixes)"
+        r"|(?:^|\bapproved? )with (?:changes|fixes|edits)|^\W*required (?:changes|fixes)"
+        r"|\b(?:should be fixed|fix \w+) first|\brecommend (?:reject|revis)|:\W?(?:revise|reject)$"
+        r"|^\W*must\W*$|\bhigh.priority|\[(?:critical|high|major)\]|severity: (?:critical|high)"
+        r"|\b(?:have not|haven't|did not|didn't) (?:yet )?(?:review|read|look)|\bhold off"
+        r"|\[p[01]\]"
         r"|\bapproval (?:is|only|covers|applies)|\bdecision:|(?-i:\b(?:REVISE|REJECT|NO.GO))",
     ),
 }
@@ -141,11 +149,15 @@ _ANNOUNCES = re.compile(rf"{_OF_THE_WHOLE}(?:{_NAMES})(?: is)?[\s*_#:]*", re.IGN
 _WHOLE_HEADING = re.compile(
     rf"{_OF_THE_WHOLE}(?:{_NAMES}|review|report|summary|overall)[\s*_#:]*", re.IGNORECASE
 )
-_DENIAL = re.compile(r"\b(?:no|non|not|none|nothing|zero|0|without)\b[^.;:,]*$", re.IGNORECASE)
-#: What may follow "blocker" or "Must fix" to say that there is none.
+_DENIAL = re.compile(
+    r"\b(?:no|non|not|none|neither|nothing|zero|0|without)\b(?:(?! and | but | so )[^.;:,])*$",
+    re.IGNORECASE,
+)
+#: What may follow "blocker" or "Must fix" to say that there is none. "No test" is a finding.
 _NONE = re.compile(
-    r"(?:[\w ]{0,20}[:(|])?\W*(?:none|no|nothing|n/a|0)\b"
-    r"|s? (?:is|are) (?:now )?(?:resolved|fixed)",
+    r"(?:[\w ]{0,20}[:(|])?[\W_]{0,20}(?:(?:none|nothing|n/a|0)(?![^\W_])"
+    r"|no(?:\W?$| (?:[\w-]+ )?(?:issues|blockers|findings|problems|concerns)))"
+    r"|[\w ]{0,30} (?:is|are) (?:now )?(?:resolved|fixed)(?:[.,]|$)",
     re.IGNORECASE,
 )
 _MAY_FAIL = re.compile("fail|not[ _]done")
@@ -317,7 +329,7 @@ class _Reading:
         label, word = (yes["label"] or "").lower(), yes["word"].lower()
         is_last = line.number == self.last_number and not line.is_ticked
         is_announced = bool(_ANNOUNCES.fullmatch(line.before))
-        if line.before.rstrip("*_").endswith(":") and not is_announced:
+        if line.before.rstrip("*_").endswith((":", ",")) and not is_announced:
             return False
         if is_last and re.search("final|overall", label):
             return True
@@ -356,11 +368,15 @@ def _json_as_lines(answer: str) -> str | None:
     with suppress(orjson.JSONDecodeError):
         fields = orjson.loads(answer)
         if isinstance(verdict := fields.pop("verdict", None), str):
-            details = (
-                v if isinstance(v, str) else orjson.dumps(v).decode() for v in fields.values()
-            )
-            return "\n".join([f"Verdict: {verdict}", *details])
+            return "\n".join([f"Verdict: {verdict}", *starmap(_field_as_text, fields.items())])
     return None
+
+
+def _field_as_text(key: str, value: object) -> str:
+    if isinstance(value, str):
+        return value
+    # A list is an objection only by its key, as "blocking_issues" is.
+    return f"{key.replace('_', ' ')}: {orjson.dumps(value).decode() if value else 'none'}"
 
 
 def _plain(text: str) -> str:

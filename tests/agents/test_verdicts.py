@@ -143,14 +143,12 @@ SECOND_THOUGHTS = {
         *["[ ] **APPROVED**\n[x] **REVISE** - fix these first", "☐ Approve\n☒ Reject"],
         *["- [ ] Approved\n- [x] Discuss", "Overall verdict: CONDITIONAL", "## Must fix\n- a leak"],
         *["**Ready to merge?** With fixes", "Fix the leak before merging.", "| Tests | ❌ |"],
+        *["However, the flag is ignored.", "Blocker: no test", "- **[critical]** a leak"],
     ],
     "worker": [
         *["[ ] done\n[x] failed", "**Status:** PARTIAL", "- [ ] the lexer", "Build: failed"],
-        *[
-            "One test still fails.",
-            "The lexer is not implemented.",
-            "## Remaining work\n- the lexer",
-        ],
+        *["One test still fails.", "The lexer is not implemented.", "Except for the lexer."],
+        *["## Remaining work\n- the lexer", "The tests are failing."],
     ],
 }
 remarks = st.sampled_from(["The names are clear.", "It loses data.", "- one\n- two"])
@@ -192,3 +190,9 @@ def test_a_log_costs_memory_for_its_bytes_and_not_for_its_lines():
         assert tracemalloc.get_traced_memory()[1] < 5 * len(log)
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("mark", [":", "| ", "❌"])
+def test_a_huge_line_of_marks_after_a_yes_is_read_to_its_end(mark):
+    # A search that starts again at each mark would need many minutes here.
+    assert label_of(printed, f"approve\n{mark * 100_000} this must be fixed") == "doubt"
