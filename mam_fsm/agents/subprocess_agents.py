@@ -232,6 +232,10 @@ class CommandAgent(SubprocessAgent):
         is_plain_work = turn.role == "worker" and turn.schema is None
         # A lost report may have said "failed", so then the exit status is not enough.
         trusts_status = is_plain_work and not self.require_report and could_report
+        failure.add(b"\n")  # the last line may lack its end
+        is_long_log = finished.lacks_middle and answer == finished.stdout
+        if trusts_status and is_long_log and not failure.has_seen_one:
+            return Report("done", fit(answer.strip(), verdicts.TEXT_LIMIT))
         try:
             report = typed.read(answer, turn, source, prompt=exchange.prompt)
         except verdicts.Unclear as doubt:

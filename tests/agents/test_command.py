@@ -138,6 +138,10 @@ def test_a_trusted_exit_status_yields_to_a_no_in_the_lost_middle(trusted, no):
     assert fault(trusted(f"{FLOOD}; echo '{no}'; {FLOOD}")).reason == "bad_report"
 
 
+def test_a_trusted_exit_status_yields_to_a_long_logs_unended_last_line(trusted):
+    assert answer(trusted(f"{FLOOD}; {FLOOD}; printf failed")).verdict == "failed"
+
+
 def test_a_trusted_exit_status_stands_after_a_long_log_with_no_refusal(trusted):
     script = f"{FLOOD}; echo test_failure ok; echo Failed: 0; {FLOOD}"
     assert answer(trusted(script)).verdict == "done"
