@@ -10,16 +10,16 @@ import re
 import shlex
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import attrs
 
 from mam_fsm import inside
-from mam_fsm.agents import cli_events, faults, process, reports, typed, verdicts
+from mam_fsm.agents import cli_events, faults, metering, process, reports, typed, verdicts
 from mam_fsm.agents.cli_events import USAGE_FIELDS, Account, EventStream
+from mam_fsm.agents.metering import Meter
 from mam_fsm.agents.process import Finished, Process
 from mam_fsm.agents.profile import BUILT_IN, Profile
 from mam_fsm.agents.profile_fields import HeadlessProfile
@@ -35,6 +35,8 @@ LINGER_LIMIT = 10.0
 #: A command's output is read for a verdict up to this size, which holds the longest prompt's echo.
 _READ_BYTES = 2 * MIB
 _SHOWN_BYTES = 4096
+#: Seconds that a CLI gets to print its records of usage.
+_QUERY_LIMIT = 30.0
 _OR_PRINT = "If you cannot write that file, give the same report as your final message instead."
 _TOO_LONG = (
     f"the output is too long to read whole ({_READ_BYTES // MIB} MiB), and its middle may hold a "
@@ -58,9 +60,9 @@ class _Exchange:
     #: Where a command is told to report, and the empty file that is made beside that place.
     report_file: Path | None = None
     marker_file: Path | None = None
-    #: The conversation that a headless CLI can resume, and the CLI's running totals for it.
+    #: The conversation that a headless CLI can resume, and what has been counted of it.
     session: str | None = None
-    totals: dict[str, Any] = attrs.Factory(dict)
+    meter: Meter = attrs.Factory(Meter)
     #: What the runs have used, and an editing tool that was denied in any of them.
     usage: Usage | None = None
     denied_tool: str | None = None
@@ -328,12 +330,19 @@ class HeadlessAgent(SubprocessAgent):
         self.name, self._profile = profile.name, profile.headless
         self.args = () if args in ((), []) else process.as_argv(args)
         super().__init__([self.name] if program is None else program, cwd, env)
+        #: Set once a run has shown the program to be too old, so that no other job is spent on it.
+        self._refusal: str | None = None
 
     def __repr__(self) -> str:
         return f"HeadlessAgent({self.name!r}, {list(self.args)!r})"
 
     def label(self) -> str:
         return one_line(" ".join([self.name, *self.args]))
+
+    def check(self) -> None:
+        super().check()
+        if self._refusal:
+            raise BadInput(self._refusal)
 
     def reported_usage(self) -> Collection[UsageFigure]:
         rules = self._profile.events
@@ -345,12 +354,15 @@ class HeadlessAgent(SubprocessAgent):
         if not _keeps_conversation(turn) or turn.saved.get("agent") != self.name:
             return _Exchange(turn)
         session = turn.saved.get("session") if self._profile.resume else None
-        return _Exchange(turn, session=session, totals=dict(turn.saved.get("totals") or {}))
+        meter = Meter(dict(turn.saved.get("totals") or {}), turn.saved.get("since", 0))
+        return _Exchange(turn, session=session, meter=meter)
 
     def _prepare(
         self, exchange: _Exchange, request: str, folder: Path
     ) -> tuple[list[str], dict[str, str | None]]:
         turn, profile, session = exchange.turn, self._profile, exchange.session
+        if not session:
+            exchange.meter = Meter()
         # Plain words come first, so that a "/", "!" or "@" never starts the input.
         exchange.prompt = f"Task:\n{request}\n\n{reports.instructions(turn, None)}\n"
         pattern = profile.own_permissions
@@ -360,7 +372,10 @@ class HeadlessAgent(SubprocessAgent):
             "{args}": self.args,
             "{resume}": [w.replace("{session}", session) for w in profile.resume if session],
         }
-        args = [word for slot in profile.args for word in lists.get(slot, [slot])]
+        # A profile's "--option=" is a default, since a CLI may refuse an option that comes twice.
+        given = {f"{arg.partition('=')[0]}=" for arg in self.args}
+        slots = (slot for slot in profile.args if slot not in given)
+        args = [word for slot in slots for word in lists.get(slot, [slot])]
         return args, {**getattr(profile, f"{turn.role}_env"), **self.env, **turn.variables()}
 
     def _answer(self, exchange: _Exchange) -> Report:
@@ -368,6 +383,12 @@ class HeadlessAgent(SubprocessAgent):
         account, finished = self._read(exchange)
         if turn.stop.is_set():
             raise AgentError("agent_failed", f"{self.name} was stopped")
+        if account.is_too_old:
+            self._refusal = (
+                f"{self.name} {one_line(account.release)} is too old, and its events would be "
+                f"misread. Install {self._profile.oldest_release} or later, and start again."
+            )
+            raise AgentError("agent_failed", self._refusal)
         if problem := _problem(account, finished):
             detail = f"{self.name}: {problem}"
             # Standard output holds the task and the agent's messages, which may quote any error.
@@ -377,7 +398,7 @@ class HeadlessAgent(SubprocessAgent):
             if fault.reason != "agent_failed" or not is_lost:
                 raise fault
             turn.job.note(f"The conversation could not be resumed, so it starts afresh: {problem}")
-            exchange.session, exchange.totals = None, {}
+            exchange.session = None
             self._ask(exchange, turn.prompt)
             return self._answer(exchange)
         source = "the final message"
@@ -402,7 +423,8 @@ class HeadlessAgent(SubprocessAgent):
                 self._save(exchange)
 
         def lingers() -> bool:
-            return account.has_ended and time.monotonic() > last_event + LINGER_LIMIT
+            is_silent = time.monotonic() > last_event + LINGER_LIMIT
+            return account.is_too_old or (account.is_over and is_silent)
 
         stream = EventStream(account, after_event)
         finished = exchange.process.wait(turn.stop, lingers, stream.feed)
@@ -410,30 +432,37 @@ class HeadlessAgent(SubprocessAgent):
         exchange.denied_tool = next(iter(account.denied_edits.values()), exchange.denied_tool)
         if account.denied:
             turn.job.note(f"The {turn.role} was denied: {', '.join(dict.fromkeys(account.denied))}")
-        if account.used:
-            self._count(exchange, account.used)
+        if not account.is_too_old:
+            self._count(exchange, account)
         return account, finished
 
-    def _count(self, exchange: _Exchange, used: Mapping[str, Any]) -> None:
-        amounts = dict(used)
-        for field in amounts.keys() & set(self._profile.running_totals):
-            # A total that has fallen has been started again.
-            before = exchange.totals.get(field, 0)
-            amounts[field] -= before if used[field] >= before else 0
-            exchange.totals[field] = used[field] or before
-        tokens = [int(amounts.get(field, 0)) for field in USAGE_FIELDS[:3]]
-        # A program says 0 for a model that it has no price for.
-        usd = round(amounts.get("usd", 0), 10) or None
-        usage = Usage(tokens[0], tokens[1], tokens[2], usd)
+    def _count(self, exchange: _Exchange, account: Account) -> None:
+        recorded = metering.sum_of(self._records(exchange, account), self._profile.records)
+        usage = exchange.meter.count(account, recorded)
         exchange.usage = usage if exchange.usage is None else exchange.usage + usage
-        if self._profile.running_totals:
-            with suppress(InvalidTransition):  # no later turn of ours will need them
+        if usage != Usage():
+            with suppress(InvalidTransition):  # no later turn of ours will need the totals
                 self._save(exchange)
+
+    def _records(self, exchange: _Exchange, account: Account) -> Iterable[cli_events.Event]:
+        """Return the CLI's own records of what the conversation has used."""
+        records, session, turn = self._profile.records, account.session, exchange.turn
+        if not session:
+            return ()
+        if records.query and account.omits_usage and not turn.stop.is_set():
+            query = [word.replace("{session}", session) for word in records.query]
+            with suppress(BadInput):  # the agent may have removed its own program or folder
+                answer = process.run_for(
+                    _QUERY_LIMIT, [*self.argv, *query], cwd=self.cwd, env=self.env, stop=turn.stop
+                )
+                return cli_events.events_in(answer.stdout) if answer.status == 0 else ()
+        env = process.environment(self.env)
+        return metering.session_lines(records, session, exchange.meter.since, env)
 
     def _save(self, exchange: _Exchange) -> None:
         if _keeps_conversation(exchange.turn):
-            facts = {"agent": self.name, "session": exchange.session, "totals": exchange.totals}
-            exchange.turn.job.save(facts)
+            facts = {"agent": self.name, "session": exchange.session}
+            exchange.turn.job.save(facts | attrs.asdict(exchange.meter))
 
     def _has_lost_session(self, account: Account, problem: str) -> bool:
         """A run that has called a tool did resume, unless its error says that it cannot go on."""
