@@ -98,8 +98,6 @@ class Account:
         self.resets_at: float | None = None
         #: The names of the first tools that the agent was not allowed to use.
         self.denied: list[str] = []
-        #: The first edits that it was not allowed: each file, or "" if unknown, and the tool.
-        self.denied_edits: dict[str, str] = {}
         self.used: Counter[str] = Counter()
         self.omits_usage = False
         for event in events:
@@ -137,8 +135,8 @@ class Account:
             self.has_background_tasks = bool(text_at(event, rule.background))
         self.has_called_a_tool |= bool(text_at(event, rule.runs))
         self._note_error(rule, event)
-        if rule.denied:
-            self._add_denials(event, rule.denied, rule.denied_file)
+        self.denied += (one_line(str(name)) for name in _values(event, rule.denied))
+        del self.denied[_MOST_DENIALS:]
         self._note_usage(rule, event)
 
     def _note_usage(self, rule: EventRule, event: Event) -> None:
@@ -161,18 +159,6 @@ class Account:
         if self._error_kinds == {rule.recovers_from}:
             self.error, self.has_recovered = None, True
         self.resets_at = _sum(event, rule.resets_at) or self.resets_at
-
-    def _add_denials(self, event: Event, name_path: str, file_path: str | None) -> None:
-        holder_path, _, key = name_path.rpartition(".")
-        editing_tools = self.profile.editing_tools
-        for holder in _values(event, holder_path) if holder_path else [event]:
-            for name in _values(holder, key):
-                tool = one_line(str(name))
-                if len(self.denied) < _MOST_DENIALS:
-                    self.denied.append(tool)
-                is_edit = editing_tools and re.fullmatch(editing_tools, tool)
-                if is_edit and len(self.denied_edits) < _MOST_DENIALS:
-                    self.denied_edits[text_at(holder, file_path)] = tool
 
 
 class Narrator:

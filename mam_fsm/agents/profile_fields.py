@@ -74,6 +74,10 @@ def _flag() -> Any:
     return attrs.field(default=False, validator=check)
 
 
+def _text() -> Any:
+    return attrs.field(default="", validator=_must_be("text", _is_text))
+
+
 def _paths() -> Any:
     check = _must_be(
         'a path such as "usage.input", or a sum of paths',
@@ -170,8 +174,6 @@ class EventRule(Amounts):
     resets_at: str | None = _paths()
     #: The name of a tool, or a command, that the agent was not allowed.
     denied: str | None = _paths()
-    #: The file that the tool was denied. This path starts at the object that holds the name.
-    denied_file: str | None = _paths()
     #: That the events' amounts leave out some of the turn's work, such as a sub-agent's.
     omits_usage: bool = _flag()
 
@@ -202,11 +204,51 @@ def _as_records(value: UsageRecords | dict[str, Any]) -> UsageRecords:
 
 
 @attrs.frozen(kw_only=True)
+class Trust:
+    """The `[headless.trust]` table, for a CLI that works only in folders that its user trusts."""
+
+    #: Arguments with which it exits with 0 at once, and what it then prints in an untrusted folder.
+    probe: tuple[str, ...] = _words()
+    refusal: str = attrs.field(default="", validator=_check_regex)
+    #: What "{trust}" is in a job's folder, if the user's checkout is trusted.
+    args: tuple[str, ...] = _words()
+
+
+@attrs.frozen(kw_only=True)
+class ModeSettings:
+    """The `[headless.mode_settings]` table: the files in which a user may choose a CLI's mode."""
+
+    #: The folder of the user's files: this variable's value, or else `home` in the home folder.
+    home_variable: str = _text()
+    home: str = _text()
+    #: The main file there. A project has one too, in a `home` in the work's folder or above it.
+    file: str = _text()
+    #: Searched for in the user's arguments, one to a line. Its group is "{profile}" in the name of
+    #: a file that overrides the main one.
+    profile_arg: str | None = _regex()
+    profile_file: str = _text()
+    #: The keys that choose a mode, and the modes that allow all that `worker` does.
+    keys: tuple[str, ...] = _words()
+    writable: tuple[str, ...] = _words()
+    #: What "{role}" is for a worker whose user has any other mode, with its "{key}" and "{value}".
+    args: tuple[str, ...] = _words()
+
+
+def _as_trust(value: Trust | dict[str, Any] | None) -> Trust | None:
+    return None if value is None else _from_table(Trust, value, '"headless.trust"')
+
+
+def _as_mode_settings(value: ModeSettings | dict[str, Any] | None) -> ModeSettings | None:
+    return None if value is None else _from_table(ModeSettings, value, '"headless.mode_settings"')
+
+
+@attrs.frozen(kw_only=True)
 class HeadlessProfile:
     """The `[headless]` table: how to run a CLI in its JSON mode, and how to read its events."""
 
-    #: The arguments. "{role}", "{args}" and "{resume}" each stand for a list of them.
-    args: tuple[str, ...] = _words("{role}", "{args}", "{resume}")
+    #: The arguments. "{role}", "{trust}", "{args}" and "{resume}" each stand for a list of them.
+    #: Here and in a role's arguments, "{profiles}" is the folder of the built-in profiles.
+    args: tuple[str, ...] = _words("{role}", "{trust}", "{args}", "{resume}")
     #: What "{role}" is, and what is added to the environment, for each role.
     worker: tuple[str, ...] = _words()
     reviewer: tuple[str, ...] = _words()
@@ -214,6 +256,13 @@ class HeadlessProfile:
     reviewer_env: Mapping[str, str] = _table()
     #: Matches an argument by which the user chooses the permissions. "{role}" is then left out.
     own_permissions: str | None = _regex()
+    #: Added to `reviewer` to set the user's allow rules aside, unless an argument is `own_tools`.
+    reviewer_tools: tuple[str, ...] = _words()
+    own_tools: str | None = _regex()
+    #: The variables of a role whose JSON is laid over the user's own value, and not in its place.
+    merged_env: tuple[str, ...] = _words()
+    mode_settings: ModeSettings | None = attrs.field(default=None, converter=_as_mode_settings)
+    trust: Trust | None = attrs.field(default=None, converter=_as_trust)
     #: What "{resume}" is when there is a conversation to go on with, with its id for "{session}".
     resume: tuple[str, ...] = _words()
     #: The fields of `Usage` that the program gives for the whole conversation, not for this turn.
@@ -241,7 +290,7 @@ class HeadlessProfile:
     own_error: str | None = _regex()
     #: Searched for in the output after a limit. Its group `at`, `seconds` or `ms` tells the reset.
     reset: str | None = _regex()
-    #: Matches the tools that edit files. A worker that was denied one is not `done`.
+    #: Has no effect. Profiles that were written for 0.3 have this key.
     editing_tools: str | None = _regex()
     events: tuple[EventRule, ...] = attrs.field(default=(), converter=_as_rules)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import attrs
 
 from mam_fsm import inside
-from mam_fsm.agents import cli_events, faults, metering, process, reports, typed, verdicts
+from mam_fsm.agents import cli_events, faults, metering, modes, process, reports, typed, verdicts
 from mam_fsm.agents.cli_events import USAGE_FIELDS, Account, EventStream
 from mam_fsm.agents.metering import Meter
 from mam_fsm.agents.process import Finished, Process
@@ -63,9 +63,8 @@ class _Exchange:
     #: The conversation that a headless CLI can resume, and what has been counted of it.
     session: str | None = None
     meter: Meter = attrs.Factory(Meter)
-    #: What the runs have used, and an editing tool that was denied in any of them.
+    #: What the runs have used.
     usage: Usage | None = None
-    denied_tool: str | None = None
 
 
 class SubprocessAgent(BaseAgent, ABC):
@@ -226,7 +225,7 @@ class CommandAgent(SubprocessAgent):
             turn.job.note(f"{name} wrote its report and did not exit, so it was stopped")
         elif finished.status != 0:
             raise _failed_exit(name, finished, exchange.prompt, path)
-        answer = _final_message(name, finished.stdout, turn, path) or finished.stdout
+        answer = _final_message(name, finished.stdout, turn) or finished.stdout
         if os.path.lexists(path):
             return reports.take(path, turn)
 
@@ -262,6 +261,12 @@ def _known_clis() -> list[HeadlessProfile]:
     return [cli for name in BUILT_IN if (cli := Profile.named(name).headless)]
 
 
+def _note_denials(turn: Turn, tools: Sequence[str]) -> None:
+    """A denial is no fault: the agent may have found another way, and the checks judge its work."""
+    if tools:
+        turn.job.note(f"The {turn.role} was denied: {', '.join(dict.fromkeys(tools))}")
+
+
 def _failed_exit(name: str, finished: Finished, prompt: str, report_file: Path) -> AgentError:
     """The fault of a command that failed, which is the provider's if a CLI's own error says so."""
     # Some agents print their errors on standard output.
@@ -280,10 +285,10 @@ def _failed_exit(name: str, finished: Finished, prompt: str, report_file: Path) 
     return faults.of_plain_output(_known_clis(), last_words, detail)
 
 
-def _final_message(name: str, output: str, turn: Turn, report_file: Path) -> str | None:
+def _final_message(name: str, output: str, turn: Turn) -> str | None:
     """Return the agent's last words, if a command's output is a CLI's JSON.
 
-    Raise if the JSON tells of an error or a denied edit, which can come with exit status 0.
+    Raise if the JSON tells of an error, which can come with exit status 0.
     """
     if not (events := cli_events.events_in(output)):
         return None
@@ -296,11 +301,7 @@ def _final_message(name: str, output: str, turn: Turn, report_file: Path) -> str
     if events[-1].get("type") == "error" or isinstance(events[-1].get("error"), dict):
         error = cli_events.as_text(events[-1])
         raise AgentError("agent_failed", f"{name} printed an error: {error}")
-    for account in accounts:
-        for file in account.denied_edits:
-            # A worker that may not write its report is told to print it.
-            if turn.role == "worker" and file not in ("", str(report_file)):
-                raise AgentError("agent_failed", f"{name} was not allowed to edit {one_line(file)}")
+    _note_denials(turn, [name for account in accounts for name in account.denied])
     return next((account.text for account in accounts if account.text), None)
 
 
@@ -365,18 +366,17 @@ class HeadlessAgent(SubprocessAgent):
             exchange.meter = Meter()
         # Plain words come first, so that a "/", "!" or "@" never starts the input.
         exchange.prompt = f"Task:\n{request}\n\n{reports.instructions(turn, None)}\n"
-        pattern = profile.own_permissions
-        has_own_permissions = pattern and any(re.match(pattern, arg) for arg in self.args)
+        env = modes.role_env(profile, turn, self.env)
+        # An agent with a folder of its own is not in the job's.
+        trust = None if self.cwd else profile.trust
+        program = [process.find_program(self.argv, self.cwd, self.env), *self.argv[1:]]
         lists = {
-            "{role}": () if has_own_permissions else getattr(profile, turn.role),
+            "{role}": modes.role_args(profile, turn, self.args, folder, env),
+            "{trust}": modes.trust_args(trust, turn, program, env),
             "{args}": self.args,
             "{resume}": [w.replace("{session}", session) for w in profile.resume if session],
         }
-        # A profile's "--option=" is a default, since a CLI may refuse an option that comes twice.
-        given = {f"{arg.partition('=')[0]}=" for arg in self.args}
-        slots = (slot for slot in profile.args if slot not in given)
-        args = [word for slot in slots for word in lists.get(slot, [slot])]
-        return args, {**getattr(profile, f"{turn.role}_env"), **self.env, **turn.variables()}
+        return modes.all_args(profile, lists), env
 
     def _answer(self, exchange: _Exchange) -> Report:
         turn, was_resumed = exchange.turn, bool(exchange.session)
@@ -403,11 +403,7 @@ class HeadlessAgent(SubprocessAgent):
             return self._answer(exchange)
         source = "the final message"
         answer = verdicts.whole(account.text, source)
-        report = typed.read(answer, turn, source, prompt=exchange.prompt)
-        if turn.role == "worker" and report.verdict == "done" and (tool := exchange.denied_tool):
-            detail = f"{self.name} says that it is done, but was not allowed to use {tool}"
-            raise AgentError("agent_failed", f"{detail}\n{report.text}".rstrip())
-        return report
+        return typed.read(answer, turn, source, prompt=exchange.prompt)
 
     def _read(self, exchange: _Exchange) -> tuple[Account, Finished]:
         """Wait for the run to end, and store what a later turn or a reader will need of it."""
@@ -429,9 +425,7 @@ class HeadlessAgent(SubprocessAgent):
         stream = EventStream(account, after_event)
         finished = exchange.process.wait(turn.stop, lingers, stream.feed)
         stream.end_line()
-        exchange.denied_tool = next(iter(account.denied_edits.values()), exchange.denied_tool)
-        if account.denied:
-            turn.job.note(f"The {turn.role} was denied: {', '.join(dict.fromkeys(account.denied))}")
+        _note_denials(turn, account.denied)
         if not account.is_too_old:
             self._count(exchange, account)
         return account, finished

@@ -80,6 +80,8 @@ class Turn:
     stop: threading.Event = attrs.field(factory=threading.Event, repr=False)
     #: Where the job's work is, if that is known. An agent with no folder of its own runs there.
     folder: Path | None = attrs.field(default=None, kw_only=True)
+    #: If `folder` is a job's own: the folder of the user's checkout that it is a copy of.
+    checkout: Path | None = attrs.field(default=None, kw_only=True)
     #: What to add to the environment of a program that is run for this turn. None unsets.
     env: Mapping[str, str | None] = attrs.field(factory=dict, kw_only=True, repr=False)
     #: What this agent has stored with `job.save`, in this job's earlier turns.

@@ -130,7 +130,7 @@ def for_reviewer(brief: Brief) -> str:
     if brief.deleted:
         parts.append(f"It deletes these files: {', '.join(brief.deleted)}")
     if brief.base:
-        parts.append(f"The whole change, as `git diff {brief.base}` shows it:\n{brief.diff}")
+        parts.append(f"The whole change since the commit {brief.base}:\n{brief.diff}")
     first = "What you objected to last time" if brief.own_objection else "Its report"
     return _filled(
         f"Review another agent's work on this task (round {brief.round}). "

@@ -75,6 +75,8 @@ class Asker(Protocol):
     """The visit that wants a turn, as it is now: the turn's own steps move it."""
 
     ownership: Ownership
+    folder: Path | None
+    checkout: Path | None
     env: Mapping[str, str | None]
 
     def seconds_left(self) -> float: ...
@@ -151,6 +153,7 @@ class AgentTurn(JobLink):
             self._id,
             self.stop,
             folder=request.folder,
+            checkout=self._visit.checkout if request.folder == self._visit.folder else None,
             env={
                 **self._core.child_variables(),
                 **self._visit.env,

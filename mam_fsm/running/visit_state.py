@@ -91,6 +91,8 @@ class VisitState:
     #: Where its agents run unless they are told, and the changes to their environment there.
     folder: Path | None = None
     env: Mapping[str, str | None] = attrs.Factory(dict)
+    #: As in `Turn`, for `folder`.
+    checkout: Path | None = None
     #: The turns that end with this visit.
     turns: list[AgentTurn] = attrs.Factory(list)
     #: How often each request has been made, so that the nth is given the nth stored answer.

@@ -153,6 +153,7 @@ class JobWorktree:
             self._folder.record_setup(has_run=bool(self._recipe.setup))
         self._store({"worktree": str(self._path)}, stage="ready", is_committed=False)
         self._visit.folder, self._visit.env = self._checkout.place_in(self._path), self._env
+        self._visit.checkout = self._checkout.top / self._checkout.prefix
         return self._visit.folder
 
     def _take_over(self) -> None:
@@ -321,6 +322,7 @@ class JobWorktree:
             return objection
         second = self._checkout.second_folder(self._id)
         visit.folder, visit.env = self._recipe.fresh_folder(self._user, second, commit), self._env
+        visit.checkout = self._checkout.top / self._checkout.prefix
         if validator := self._recipe.validator:
             asked = visit.ask(
                 Threads(), {"validate": validator}, "check", "reviewer", False, None, round=round

@@ -1,4 +1,3 @@
-import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -242,28 +241,10 @@ def test_an_ordinary_programs_json_is_no_error(trusted):
     assert answer(trusted(f"echo '{output}'")) == Report("done", output)
 
 
-def test_a_denied_read_or_a_denied_report_does_not_fail_a_worker(shell):
-    denials = [
-        {"tool_name": "Read", "tool_input": {"file_path": "/a.py"}},
-        {"tool_name": "Write", "tool_input": {"file_path": "%s"}},
-    ]
-    result = json.dumps({"type": "result", "result": "done", "permission_denials": denials})
-    assert answer(shell(f"printf '{result}' \"$MAM_REPORT\"")) == Report("done")
-
-
 def test_a_verdict_is_read_from_the_final_message_in_json(shell):
     retried = '{"type":"error","message":"Reconnecting"}'
     final = '{"type":"item.completed","item":{"type":"agent_message","text":"revise: why"}}'
     assert answer(shell(f"echo '{retried}'; echo '{final}'"), role="reviewer").verdict == "revise"
-
-
-@pytest.mark.parametrize(
-    ("tool", "key"), [("Edit", "file_path"), ("NotebookEdit", "notebook_path")]
-)
-def test_a_worker_that_was_denied_an_edit_is_not_believed(shell, tool, key):
-    denial = f'{{"tool_name":"{tool}","tool_input":{{"{key}":"/a.py"}}}}'
-    result = f'{{"type":"result","result":"done","permission_denials":[{denial}]}}'
-    assert "not allowed to edit /a.py" in fault(shell(f"echo '{result}'")).detail
 
 
 @pytest.mark.parametrize(

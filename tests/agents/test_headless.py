@@ -98,26 +98,15 @@ def test_no_final_message_earns_one_more_question(tmp_path):
     assert (tmp_path / "prompts").read_text().count("I could not tell your verdict") == 1
 
 
-def test_a_worker_that_was_denied_its_edit_is_not_done(tmp_path):
-    result = {"type": "result", "result": "done", "permission_denials": [{"tool_name": "Write"}]}
-    assert (
-        "not allowed to use Write"
-        in fault_of(printing("claude", tmp_path, json.dumps(result))).detail
-    )
-
-
-def test_a_denied_edit_counts_after_many_other_denials(tmp_path):
-    denials = [{"tool_name": name} for name in ["Bash"] * 30 + ["Write"]]
+@pytest.mark.parametrize("is_command", [False, True])
+def test_a_denied_edit_is_a_note_and_the_checks_judge_the_work(reg, tmp_path, is_command):
+    denials = [{"tool_name": name} for name in ("Write", "Read", "Write")]
     result = {"type": "result", "result": "done", "permission_denials": denials}
-    assert "to use Write" in fault_of(printing("claude", tmp_path, json.dumps(result))).detail
-
-
-def test_a_denied_edit_counts_after_a_second_question(tmp_path):
-    first = {"type": "result", "result": "Hmm.", "permission_denials": [{"tool_name": "Write"}]}
-    (tmp_path / "out").write_text(json.dumps(first))
-    (tmp_path / "next").write_text(json.dumps({"type": "result", "result": "done"}))
-    agent = HeadlessAgent("claude", program=["sh", "-c", "cat out; cp next out"], cwd=tmp_path)
-    assert "not allowed to use Write" in fault_of(agent).detail
+    worker = printing("claude", tmp_path, json.dumps(result))
+    worker = CommandAgent(worker.argv, tmp_path) if is_command else worker
+    job = delegate(reg, "Go", worker=worker, validate=["true"]).check()
+    assert reg.notes(job.id)[-1].text == "The worker was denied: Write, Read"
+    assert delegate(reg, "Go", worker=worker, validate=["false"], max_rounds=1).reason == "limit"
 
 
 @pytest.mark.parametrize("line_size", [10**4, 10**8])

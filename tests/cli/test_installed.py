@@ -53,3 +53,5 @@ def test_the_installed_command_delegates_a_job(tmp_path, source, origin):
     module, profile = run("venv/bin/python", "-c", code, cwd=tmp_path).rsplit(maxsplit=1)
     assert Path(module).resolve().is_relative_to(tmp_path.resolve())
     assert profile == "codex"
+    policies = Path(module).parent.glob("agents/profiles/gemini/*")
+    assert sorted(path.name for path in policies) == ["no-plan.toml", "read-only.toml"]

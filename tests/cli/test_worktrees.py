@@ -51,7 +51,7 @@ def test_work_lands_on_branches_that_build_on_what_they_need(repo, jobs, mam, cr
     before = git("status", "--porcelain", "--branch"), git("rev-parse", "HEAD", "main")
     create("a", "Write a.txt\n# $(touch owned) \x1b[2J"), create("b", "Write b.txt")
     create("both", "Write c.txt", "--needs", "a,b"), create("idle", "Think")
-    reviewer = """sh -c 'diff=$(grep -o "git diff [0-9a-f]*") && $diff >&2 && echo approve'"""
+    reviewer = """sh -c 'git diff $(grep -oEm1 "[0-9a-f]{40}") >&2 && echo approve'"""
     checks = ["--validate", "grep -q base base.txt", "--reviewer-cmd", reviewer]
     assert mam(*WORK, "-c", "3", "--allow-no-change", *checks).status == 0
     assert [job.state for job in jobs.jobs()] == ["completed"] * 4

@@ -112,7 +112,8 @@ class Lab:
         terminal = '${TMUX:+"TMUX=$TMUX" "TMUX_PANE=$TMUX_PANE" TERM_PROGRAM=tmux}'
         # What the library itself sets for a turn is all that gets through.
         ours = " ".join(
-            f'${{{name}:+"{name}=${name}"}}' for name in (*inside.ALL, "OPENCODE_PERMISSION")
+            f'${{{name}:+"{name}=${name}"}}'
+            for name in (*inside.ALL, "OPENCODE_PERMISSION", "OPENCODE_CONFIG_CONTENT")
         )
         script = home / "launch"
         script.write_text(
