@@ -176,3 +176,11 @@ def test_a_bad_release_or_table_of_records_is_refused(tmp_path, table, says):
     )
     with pytest.raises(BadInput, match=says):
         Profile.load(tmp_path / "p.json")
+
+
+@pytest.mark.parametrize("own", [[], ["--title", "Mine"], ["--title=Mine"]])
+def test_opencode_gets_one_title_and_so_makes_no_uncounted_request_for_it(tmp_path, own):
+    program = replaying(tmp_path, "opencode", recorded("opencode-compaction")).argv
+    take_turn(HeadlessAgent("opencode", own, program=program, cwd=tmp_path))
+    args = (tmp_path / "calls").read_text().split()
+    assert [arg for arg in args if arg.startswith("--title")] == (own[:1] or ["--title="])
