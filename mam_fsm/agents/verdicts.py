@@ -37,8 +37,9 @@ _ANY_MARKS = r"(?:[^\w\[~]|_)*+"
 _NOT = r"(?:\bnot|\bcannot|\bnever|n['\u2019]t|\bunable to|\brefuse to)(?: yet| be| able to)*"
 _CLAUSE_BREAK = r"(?:[:.,;!][*_`]* (?:and )?| [-\u2013\u2014] |[\u2013\u2014]| and )"
 _ON_SECOND_THOUGHT = (
-    r"on second thought|^\W*(?:wait|actually|correction|no)[,:!]|scratch that|changed my mind"
-    r"|\bi (?:retract|withdraw|take \w+ back)"
+    r"on second thought|^\W*(?:wait|actually|correction|edit|oops|no)[,:!]|scratch that"
+    r"|\bi (?:retract|withdraw|meant\b|take \w+ back)|\bchang(?:ed?|ing) my (?:mind|verdict|answer)"
+    r"|\bis (?:conditional|contingent) (?:up)?on|^(?:approved?|done|success): false$"
     r"|^\W*(?:but|however|except|provided|conditional|subject to)\b"
     r"|^\W*only (?:if|for|after|once|step|part|\d)|\b(?:tests|build|suite) (?:is|are) failing"
     r"|(?:^|\. )\W{0,9}(?:the |some |\d+ )?(?:tests fail|build fails)\b(?! without| before)"
@@ -136,16 +137,21 @@ _WORDINGS = {
         r"|\b(?:should be fixed|fix \w+) first|\brecommend (?:reject|revis)|:\W?(?:revise|reject)$"
         r"|^\W*must\W*$|\bhigh.priority|\[(?:critical|high|major)\]|severity: (?:critical|high)"
         r"|\b(?:have not|haven't|did not|didn't) (?:yet )?(?:review|read|look)|\bhold off"
-        r"|\[p[01]\]"
+        r"|\b(?:could ?n.t|unable to) (?:review|read|see|open) the (?:diff|change|code|file)"
+        r"|\[p[01]\]|\bplease (?:fix|restore|revert|address)\b"
         r"|\bapproval (?:is|only|covers|applies)|\bdecision:|(?-i:\b(?:REVISE|REJECT|NO.GO))",
     ),
 }
 _LOWEST_LEVEL = 7
+#: An answer of more lines is a log, and the search for objections before its yes would be slow.
+_LONGEST_REVIEW = 2000
 _TITLE = re.compile(r"# .*|#.*\b(?:review|report)\b.*", re.IGNORECASE)
 #: A few words with no full stop may name a part, as a heading does. "Date: today" does not.
 _CAPTION = re.compile(r"(?!\w+: )(?:\d+\. )?[A-Z]\S*(?: \S+){0,3}(?<![.!])")
 _OF_THE_WHOLE = r"[\W\d_]*+(?:(?:here is|here's|my|the|final|overall|code|review|executive) )*"
 _ANNOUNCES = re.compile(rf"{_OF_THE_WHOLE}(?:{_NAMES})(?: is)?[\s*_#:]*", re.IGNORECASE)
+#: The end of a line that the next line completes, as in "Fix it and I will say".
+_LEADS_ON = re.compile(r"(?:[:,]|\b(?:say|be|answer|reply))[*_]*$")
 _WHOLE_HEADING = re.compile(
     rf"{_OF_THE_WHOLE}(?:{_NAMES}|review|report|summary|overall)[\s*_#:]*", re.IGNORECASE
 )
@@ -160,6 +166,8 @@ _NONE = re.compile(
     r"|[\w ]{0,30} (?:is|are) (?:now )?(?:resolved|fixed)(?:[.,]|$)",
     re.IGNORECASE,
 )
+#: Some models print their reasoning first, and a yes in there is not the answer.
+_END_OF_THOUGHTS = re.compile(r".*</think(?:ing)?>")
 _MAY_FAIL = re.compile("fail|not[ _]done")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _JSON_FENCE = re.compile(r"\A```(?:json)?\n(.*)\n```\Z", re.DOTALL | re.IGNORECASE)
@@ -279,6 +287,10 @@ class _Reading:
     #: A line ended in a colon, so what follows may be a log.
     _has_colon: bool = False
     _has_caption: bool = False
+    #: The last line was a caption that opens a paragraph, as "Style" may.
+    _is_under_caption: bool = False
+    #: A line before any yes was an objection. It may be of another part, or have been met.
+    _has_objected: bool = False
     #: The last line was a heading such as "Must fix".
     _objects_unless_none: bool = False
 
@@ -289,24 +301,30 @@ class _Reading:
         yes = self.wording.yes.fullmatch(text) if may_be_yes else None
         if text.startswith("[ ]") and self.wording.no.fullmatch(text[3:]):
             return
-        if (self.yes or self.opens_with_remark) and not yes and self._objects(line, words):
-            self.hedges = True
+        if (self.yes or self.opens_with_remark) and not yes:
+            self.hedges |= self._objects(line, words)
+        elif not yes and self.last_number < _LONGEST_REVIEW:
+            self._has_objected |= self._objects(line, words)
         if NESTED_ITEM.match(text):
             return
         self._follow_headings(line, is_yes=bool(yes))
         if yes:
             if not self.yes and self._is_about_the_whole(line, yes):
-                self.yes = line
+                self.yes, self._objects_unless_none = line, False
             self._has_any_yes = True
         elif not self.no and (no := self.wording.no.fullmatch(text.strip())):
             self.no, self.opens_with_no = line, line.opens
             self.no_has_reason = bool(re.search(r"\w", no["reason"] or ""))
+        elif _END_OF_THOUGHTS.fullmatch(words):
+            self.yes, self._has_any_yes = None, False
         elif self.wording.hedge.search(words):
             self.hedges = True
         elif line.number == 0 and may_be_yes:
             self.opens_with_remark = bool(self.wording.yes_with_remark.fullmatch(text))
         self._has_colon |= words.endswith(":")
-        self._has_caption |= bool(_CAPTION.fullmatch(text))
+        is_caption = bool(_CAPTION.fullmatch(text))
+        self._has_caption |= is_caption
+        self._is_under_caption = is_caption and line.follows_blank
 
     def _follow_headings(self, line: Line, *, is_yes: bool) -> None:
         heading = HEADING.fullmatch(line.text[:LINE_LIMIT])
@@ -329,10 +347,12 @@ class _Reading:
         label, word = (yes["label"] or "").lower(), yes["word"].lower()
         is_last = line.number == self.last_number and not line.is_ticked
         is_announced = bool(_ANNOUNCES.fullmatch(line.before))
-        if line.before.rstrip("*_").endswith((":", ",")) and not is_announced:
+        if _LEADS_ON.search(line.before) and not is_announced:
             return False
         if is_last and re.search("final|overall", label):
             return True
+        if self._has_objected and (self._part_level or self._is_under_caption) and not is_announced:
+            return False
         if self._part_level:
             is_set_apart = (line.follows_blank or not label) and not HEADING.fullmatch(line.before)
             is_only_yes = not self._has_any_yes and word not in ("pass", "lgtm")
@@ -376,7 +396,8 @@ def _field_as_text(key: str, value: object) -> str:
     if isinstance(value, str):
         return value
     # A list is an objection only by its key, as "blocking_issues" is.
-    return f"{key.replace('_', ' ')}: {orjson.dumps(value).decode() if value else 'none'}"
+    is_empty = not value and not (value is False and key in ("approved", "done", "success"))
+    return f"{key.replace('_', ' ')}: {'none' if is_empty else orjson.dumps(value).decode()}"
 
 
 def _plain(text: str) -> str:
