@@ -24,7 +24,7 @@ HOLDS = {
     "needs_login": "needs a login, a key or credit",
 }
 #: The first and the longest pause, in seconds.
-_BACKOFF = (5, 1800)
+BACKOFF = (5, 1800)
 
 
 class JobState(StrEnum):
@@ -179,8 +179,8 @@ def unattended_lifecycle(
     check_seconds("deadline", deadline, above_zero=True, most=MAX_DEADLINE, error=SpecError)
     if waits is None:
         # Each of the two pauses takes this many stays to back off to its longest.
-        short = 2 * math.ceil(math.log2(_BACKOFF[1] / _BACKOFF[0]))
-        waits = min(short + math.ceil(deadline / _BACKOFF[1]), MAX_LIMIT)
+        short = 2 * math.ceil(math.log2(BACKOFF[1] / BACKOFF[0]))
+        waits = min(short + math.ceil(deadline / BACKOFF[1]), MAX_LIMIT)
 
     def wait(src: str, why: str, dst: str) -> Edge:
         return Edge(src, why, dst, limit=waits, otherwise="error", budget="waits")
@@ -195,9 +195,9 @@ def unattended_lifecycle(
             State("injecting", deadline=60, doc="The prompt is on its way to the worker."),
             State("running", deadline=running, doc="The worker has the prompt."),
             State("reviewing", deadline=reviewing, doc="The work is being validated and reviewed."),
-            State("paused", backoff=_BACKOFF, doc="Waiting until the worker can go on."),
+            State("paused", backoff=BACKOFF, doc="Waiting until the worker can go on."),
             State("blocked", doc="Waiting for a person to answer a dialog in the worker's pane."),
-            State("review_paused", backoff=_BACKOFF, doc="Waiting until a reviewer can go on."),
+            State("review_paused", backoff=BACKOFF, doc="Waiting until a reviewer can go on."),
             State("completed", outcome="success", doc="Done, and approved if it was reviewed."),
             State("error", outcome="failure", doc="Ended badly; `reason` says why."),
             State("cancelled", outcome="cancelled", doc="Stopped on request."),

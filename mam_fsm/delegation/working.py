@@ -136,7 +136,7 @@ class Crew:
         self._busy: dict[Ownership, _Worker] = {}
         #: The jobs that were let go here before they had ended.
         self._let_go: set[str] = set()
-        self._brakes, self._holds = Brakes(), Holds(reg.core)
+        self._brakes, self._holds = Brakes(), Holds(reg.core, len(teams))
         #: What git has said of each job's commits, and the period in which it said so.
         self._lacking: tuple[int, dict[tuple[int, int], str | None]] = (0, {})
         #: The specs whose jobs are meant for `work`, but which this team cannot run.

@@ -6,7 +6,13 @@ from contextlib import contextmanager
 import pytest
 
 from mam_fsm import AgentError, Limits, job_lifecycle, unattended_lifecycle, work
+from mam_fsm.delegation.briefs import for_reviewer, for_worker
+from mam_fsm.delegation.team import Team
+from mam_fsm.delegation.working import Crew
 from mam_fsm.registry.held import stopped_agents
+from mam_fsm.registry.ownership import Ownership
+from mam_fsm.running.runner import Runner
+from mam_fsm.running.runtime import Threads, drive
 from mam_fsm.specs import HOLDS
 from mam_fsm.testing import ScriptedAgent
 from mam_fsm.testing.fakes import pass_deadline
@@ -80,6 +86,43 @@ def test_the_first_worker_has_the_queue_again_after_its_reset(timed, clock):
 
     work(timed, workers=[first, second], until_idle=True, on_end=on_end)
     assert (asked(first), asked(second)) == (["j", "b"], ["j", "a"])
+
+
+def test_a_first_worker_that_stays_logged_out_is_tried_ever_more_rarely(timed, clock):
+    first, second = ScriptedAgent("needs_login"), ScriptedAgent()
+    queue(timed, *"abcdefgh")
+
+    def on_end(job):
+        clock.now += 6
+
+    work(timed, workers=[first, second], until_idle=True, on_end=on_end)
+    assert asked(first) == ["a", "b", "d", "h"]  # held for 5, 10 and 20 s
+
+
+def test_workers_that_all_fail_do_not_use_up_a_jobs_waits(timed, clock):
+    workers = [ScriptedAgent("provider_error") for _ in range(3)]
+    queue(timed, "j")
+    crew = Crew(
+        timed, Team.for_each(workers, (), None, for_worker, for_reviewer, False), (), 1, True, None
+    )
+    while timed.get("j").outcome is None:
+        if program := crew.take_next(ownership := Ownership(timed.core)):
+            drive(Runner(ownership, program).run_and_leave(Threads()))
+            crew.on_done(ownership)
+        else:
+            assert timed.get("j").state != "pending"  # `report` would say that it has no owner
+            clock.now += 600
+    assert timed.get("j").reason == "timeout"
+    assert min(len(worker.turns) for worker in workers) > 6
+
+
+def test_a_person_who_ends_the_pause_ends_every_workers_hold(timed, working, caplog):
+    first, second = ScriptedAgent("needs_login", "yes"), ScriptedAgent("needs_login")
+    queue(timed, "j")
+    with working(workers=[first, second]):
+        until(lambda: caplog.text.count("gets no job") == 2)
+        timed.send("j", "timeout")
+    assert (asked(first), asked(second)) == (["j", "j"], ["j"])
 
 
 def test_jobs_at_once_all_go_to_the_first_worker(reg):
