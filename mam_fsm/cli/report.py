@@ -20,6 +20,7 @@ from mam_fsm.cli.report_lines import Line
 from mam_fsm.registry import Limits
 from mam_fsm.registry.held import HeldTurn, stopped_agents
 from mam_fsm.registry.job import reason_in_words
+from mam_fsm.specs import HOLDS
 from mam_fsm.text import abridged, counted, duration, one_line
 from mam_fsm.usage import Usage
 
@@ -75,6 +76,12 @@ def report_command(since: float, full: bool, as_json: bool) -> None:
             Text("To take a job's work: git merge BRANCH", "dim"),
             Text(f'To send it back: {command_prefix()} retry JOB -m "WHAT TO CHANGE"', "dim"),
         ]
+    # A `work` that owns no job leaves no sign of life, so its death cannot be told from here.
+    is_paused = any(line.is_for_work and line.job.reason in HOLDS for line in lines)
+    if is_paused and not any(line.job.owned for line in lines):
+        end.append(
+            Text(f"A paused job goes on only if `{command_prefix()} work` is running.", "dim")
+        )
     room = None
     if width and not full:
         # Four lines are the shell's prompt, the heading, a blank and the count of what is left out.

@@ -1,5 +1,6 @@
 """What a registry gives back: frozen jobs and their histories."""
 
+import re
 from datetime import datetime
 from typing import Any, Literal, Protocol, Self
 
@@ -127,6 +128,8 @@ def reason_in_words(of: _HasReason) -> str:
     event, is_used_up, _ = (of.detail or "").partition(" has used up its limit in ")
     if of.reason == "limit" and is_used_up:
         return OUT_OF_ROUNDS if event == f'"{NEXT_ROUND}"' else "out of tries"
+    if of.reason == "agent_failed" and re.match(r"the .+? reported failure: ", of.detail or ""):
+        return "its agent asks or gave up"
     return _PLAIN_WORDS.get(of.reason or "", of.reason or "")
 
 

@@ -73,3 +73,18 @@ def test_a_limit_that_outlasts_its_job_is_told_with_its_true_reset(mam, jobs, ca
     assert lines[0].endswith(f"ScriptedAgent is at its usage limit until {reset}")
     assert lines[2].endswith(f"j waits for {wait}")
     assert wait in mam("show", "j").out
+
+
+def test_report_says_that_a_paused_job_needs_work_to_be_running(mam, jobs):
+    assert "is running" not in mam("report").out
+    spent = ScriptedAgent(AgentError("usage_limit", "Weekly limit", retry_in=3 * 86_400))
+    work(jobs, workers=[spent], until_idle=True)
+    assert "work` is running" in mam("report").out
+
+
+def test_a_workers_question_is_not_told_as_a_crash(mam):
+    asks = "printf 'failed\\nWhich database?'"
+    assert (
+        "j error (its agent asks or gave up)"
+        in mam("work", "--until-idle", "--worker-cmd", asks).out
+    )
