@@ -145,13 +145,14 @@ class _Times:
 class _Turns(_Times):
     """Turns, which add up along a run as time does. No clock limits them."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, of_children: Mapping[str, int]) -> None:
+        own = {name: state.turns or 0 for name, state in table.states.items()}
         self.clocks = dict.fromkeys(table.states, ())
-        self.stay = {name: state.turns or 0 for name, state in table.states.items()}
+        self.stay = {name: turns + of_children.get(name, 0) for name, turns in own.items()}
         #: What a run adds by having all of its takeovers in this state.
         self.again = {
             name: table.takeovers * turns if turns and table.allows_takeover(name) else 0
-            for name, turns in self.stay.items()
+            for name, turns in own.items()
         }
 
 
@@ -233,9 +234,12 @@ def _events(table: Table, positions: Positions, way: _Way) -> tuple[str, ...]:
     return tuple(events)
 
 
-def most_turns(table: Table, positions: Positions | None) -> int:
-    """Return the most turns that a run can start. Without positions, it is an upper bound."""
-    turns = _Turns(table)
+def most_turns(table: Table, positions: Positions | None, of_children: Mapping[str, int]) -> int:
+    """Return the most turns that a run can start. Without positions, it is an upper bound.
+
+    `of_children` has the most that one visit's children can start, for the states that have any.
+    """
+    turns = _Turns(table, of_children)
     if positions is None:
         branches = graph.branches_of(table, lambda edge: True)
         return _bounds(table, turns, branches)[table.initial] + max(turns.again.values())

@@ -6,18 +6,12 @@ from operator import eq
 from typing import NamedTuple
 
 from mam_fsm.machine import graph
-from mam_fsm.machine.parts import Edge, Require, targets
+from mam_fsm.machine.parts import FAULTS, Edge, Require, targets
 from mam_fsm.machine.table import Table
 from mam_fsm.text import abridged, bare, duration, quoted
 
 #: In a finding's words, the place for the name of its state. No name can hold a NUL.
 STATE = "\0"
-#: The events that the library sends by name. A misspelt edge for one would never be taken.
-_FAULTS = (
-    *("timeout", "owner_lost", "fault", "exception", "abandoned", "bad_report", "injection_failed"),
-    *("agent_failed", "agent_exited", "agent_idle", "agent_blocked", "provider_error"),
-    *("needs_login", "usage_limit", "daily_limit", "over_budget"),
-)
 _BAD_END = 'a state whose outcome is "failure" or "cancelled"'
 
 
@@ -41,6 +35,7 @@ def broken_rules(table: Table) -> Iterator[Finding]:
     yield from _cycles(table, timed=False)
     yield from _out_of_reach(table)
     yield from _unbounded_turns(table)
+    yield from _unfit_children(table)
     for require in table.requires:
         yield from _skipped_check(table, require)
 
@@ -142,15 +137,28 @@ def _cycles(table: Table, *, timed: bool) -> Iterator[Finding]:
 
 
 def _unbounded_turns(table: Table) -> Iterator[Finding]:
-    paying = {name for name, state in table.states.items() if state.turns}
+    paying = {name for name, state in table.states.items() if state.turns or state.each}
     # A cycle that not even a clock ends is the violation "unbounded_cycle".
-    for cycle in graph.cycles_through(table, paying) if paying else ():
+    for cycle in graph.cycles_through(table, paying) if paying and table.is_counted else ():
         if cycle.timed:
             state, events = cycle.states[0], tuple(branch.edge.event for branch in cycle.lap)
             words = f"has no bound on its turns, since only a clock ends a loop through {STATE}: "
             yield Finding(
                 "unbounded_turns", state, state, words + _lap_and_remedy(cycle.lap), events
             )
+
+
+def _unfit_children(table: Table) -> Iterator[Finding]:
+    for name, state in table.states.items():
+        if (child := state.each) is None:
+            continue
+        words = f"has children in {STATE} whose spec {quoted(child.name)}"
+        if found := next(broken_rules(child.table), None):
+            why = found.words.replace(STATE, quoted(found.state))
+            yield Finding("unsafe_child", name, child, f"{words} {why}")
+        elif table.is_counted and not child.table.is_counted:
+            words += " is not counted. Give that spec's states their turns."
+            yield Finding("unbounded_turns", name, child, words)
 
 
 def _chain(start: str, steps: Iterable[tuple[str, str]]) -> str:
@@ -228,7 +236,7 @@ def _near_misses(table: Table) -> Iterator[Finding]:
 def _fault_meant(event: str) -> str | None:
     """Return the fault whose name differs from an event's by its case, its marks or one slip."""
     letters = "".join(filter(str.isalnum, event[:100].lower()))
-    for fault in _FAULTS if event not in _FAULTS else ():
+    for fault in FAULTS if event not in FAULTS else ():
         right = fault.replace("_", "")
         same = sum(takewhile(bool, map(eq, letters, right)))
         typed, meant = letters[same:], right[same:]

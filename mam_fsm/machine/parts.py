@@ -1,12 +1,15 @@
 """The values that a spec is made of. `Spec` checks them, so that its errors can say where."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args
 
 import attrs
 
 from mam_fsm.errors import SpecError
 from mam_fsm.text import quoted
+
+if TYPE_CHECKING:
+    from mam_fsm.machine.spec import Spec
 
 T = TypeVar("T")
 
@@ -14,6 +17,14 @@ T = TypeVar("T")
 ANY = "*"
 Outcome = Literal["success", "failure", "cancelled"]
 OUTCOMES = get_args(Outcome)
+
+#: The events that the library sends for a fault, each by its exact name.
+FAULTS = (
+    *("timeout", "owner_lost", "fault", "exception", "abandoned", "bad_report", "injection_failed"),
+    *("agent_failed", "agent_exited", "agent_idle", "agent_blocked", "provider_error"),
+    *("needs_login", "usage_limit", "daily_limit", "over_budget", "setup_failed", "no_change"),
+    *("worktree_failed", "merge_conflict", "commit_failed", "check_failed"),
+)
 
 #: What a count is kept under: `(state, event)`, or `("*", budget)` for one that edges share.
 CounterKey = tuple[str, str]
@@ -67,6 +78,9 @@ class State:
 
     Agents get `turns` turns in one visit, and as many again after each takeover. If any state of
     a spec has `turns`, the spec is *counted*, and its other states have none.
+
+    Its handler may run up to `most` children of the spec `each` in one visit. An event in `defer`
+    that is sent here is kept for a later state.
     """
 
     name: str = attrs.field(converter=plain)
@@ -76,6 +90,9 @@ class State:
     heartbeat: float | None = attrs.field(default=None, converter=plain_number)
     backoff: tuple[float, float] | None = attrs.field(default=None, converter=_pair)
     turns: int | None = attrs.field(default=None, converter=plain_number)
+    each: "Spec | None" = None
+    most: int | None = attrs.field(default=None, converter=plain_number)
+    defer: tuple[str, ...] = attrs.field(default=(), converter=_names)
 
 
 @attrs.frozen

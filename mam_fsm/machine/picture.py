@@ -74,6 +74,10 @@ def details(table: Table, state: State) -> Iterator[str]:
         yield f"a beat every {_span(state.heartbeat)}"
     if state.turns:
         yield counted(state.turns, "turn")
+    if state.each is not None:
+        yield f"runs up to {state.most} × {bare(state.each.name)}"
+    if state.defer:
+        yield f"defers {', '.join(map(bare, state.defer))}"
 
 
 def state_title(table: Table, name: str) -> str:

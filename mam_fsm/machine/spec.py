@@ -249,7 +249,9 @@ def diagram(spec: Spec, format: str = "mermaid", *, path: Iterable[str] = ()) ->
 
 def _part_to_dict(part: _Part) -> dict[str, Any]:
     """Return a part's fields, without those that have their default."""
-    fields = attrs.asdict(part, filter=lambda field, value: bool(value != field.default))
+    fields = attrs.asdict(part, False, lambda field, value: bool(value != field.default))
+    if "each" in fields:
+        fields["each"] = fields["each"].to_dict()
     return {key: [*value] if isinstance(value, tuple) else value for key, value in fields.items()}
 
 
@@ -275,6 +277,11 @@ def _read_fields(
         if key not in value:
             raise SpecError(f"{what} lacks the key {quoted(key)}")
     fields = dict(value)
+    if fields.get("each") is not None:
+        try:
+            fields["each"] = Spec.from_dict(fields["each"])
+        except SpecError as error:
+            raise SpecError(f"the children of {what}: {error}") from None
     for key in fields.keys() & _DURATION_KEYS:
         try:
             fields[key] = _in_seconds(fields[key])

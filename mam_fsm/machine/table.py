@@ -11,6 +11,7 @@ import attrs
 from mam_fsm.errors import SpecError
 from mam_fsm.machine.parts import (
     ANY,
+    FAULTS,
     OUTCOMES,
     CounterKey,
     Edge,
@@ -34,6 +35,7 @@ MAX_STATES = 10_000
 MAX_NESTING = 32
 MAX_LIMIT = 10_000
 MAX_REQUIRES = 100
+MAX_GENERATIONS = 8
 
 #: The groups around each state and each group, outermost first.
 Enclosing = Mapping[str, tuple[Group, ...]]
@@ -83,9 +85,38 @@ class Table:
             #: Each state's edges by event, with those that it has from a group or from `*`.
             self.edges = _index_edges(edges, self.states, self.groups, self.enclosing)
             _check_requires(requires, edges, self.states, self.groups)
-        self.required_events = frozenset(require.event for require in requires)
+            self.required_events = frozenset(require.event for require in requires)
+            self._check_deferred()
+            #: How many generations of children its jobs can have.
+            self.depth: int = max((s.each.table.depth + 1 for s in states if s.each), default=0)
+            if self.depth > MAX_GENERATIONS:
+                raise SpecError(f"children can nest {MAX_GENERATIONS} deep at most")
         self.is_counted = any(state.turns is not None for state in states)
         self.start = Position(initial, self.states[initial].outcome, ())
+
+    def _check_deferred(self) -> None:
+        events = list(dict.fromkeys(edge.event for edge in self.written_edges))
+        own_edges = {(edge.src, edge.event) for edge in self.written_edges}
+        library = {
+            "fail",
+            "cancel",
+            *FAULTS,
+            *(g.event for g in self.groups.values() if g.deadline),
+        }
+        for state in self.states.values():
+            for event in state.defer:
+                if not isinstance(event, str) or event not in (*events, *library):
+                    why = f"no edge has that event; {suggestion(event, events)}"
+                elif event in library:
+                    why = "the library sends that event itself, and it cannot wait"
+                elif event in self.required_events:
+                    why = "it is required, and one that came early would vouch for later work"
+                elif (state.name, event) in own_edges:
+                    why = "the state has an edge for it; remove one of the two"
+                else:
+                    self.edges[state.name].pop(event, None)  # it may have one from a group or `*`
+                    continue
+                raise SpecError(f"state {quoted(state.name)} cannot defer {quoted(event)}: {why}")
 
     @cached_property
     def live(self) -> list[str]:
@@ -271,8 +302,16 @@ def _check_state(state: State) -> None:
         _check_backoff(state.backoff)
     if state.turns is not None:
         check_count("turns", state.turns, most=MAX_LIMIT, error=SpecError)
-    for key in ("deadline", "heartbeat", "backoff", "turns"):
-        if state.outcome is not None and getattr(state, key) is not None:
+    if state.each is not None or state.most is not None:
+        if not isinstance(getattr(state.each, "table", None), Table):
+            raise SpecError(f"each must be the children's Spec, not {quoted(state.each)}")
+        if state.most is None:
+            raise SpecError("each needs most: how many children one visit may run")
+        check_count("most", state.most, least=1, most=MAX_LIMIT, error=SpecError)
+    if not isinstance(state.defer, tuple):
+        raise SpecError(f"defer must be a list of events, not {quoted(state.defer)}")
+    for key in ("deadline", "heartbeat", "backoff", "turns", "each", "defer"):
+        if state.outcome is not None and getattr(state, key) not in (None, ()):
             raise SpecError(f"a terminal state is never left; remove its {key} or its outcome")
 
 

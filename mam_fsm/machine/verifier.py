@@ -99,8 +99,14 @@ def _prove(spec: Spec) -> Proof:
         seconds, run = bound.longest_run(table, positions)
     else:
         seconds, run = bound.upper_bound(table), None
-    turns = bound.most_turns(table, positions) if table.is_counted else None
-    return Proof((), seconds, run is not None, run, warnings, turns)
+    if not table.is_counted:
+        return Proof((), seconds, run is not None, run, warnings)
+    children = [(state, _prove(state.each)) for state in spec.states if state.each]
+    of_children = {s.name: (s.most or 0) * (proof.worst_turns or 0) for s, proof in children}
+    is_exact = run is not None and all(proof.exact for _, proof in children)
+    return Proof(
+        (), seconds, is_exact, run, warnings, bound.most_turns(table, positions, of_children)
+    )
 
 
 def _run_that_waits_for_an_owner(spec: Spec) -> tuple[str, ...] | None:

@@ -15,9 +15,9 @@ from typing import Any
 
 import orjson
 
-from mam_fsm.errors import JobOwned
+from mam_fsm.errors import BadInput, InvalidTransition, JobOwned
 from mam_fsm.machine import Spec, clocks
-from mam_fsm.registry import inputs, receipts, rows, rules, stored_specs
+from mam_fsm.registry import early_events, inputs, receipts, rows, rules, stored_specs
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry.job import Entry, reason_in_words
 from mam_fsm.registry.rows import DamagedJob, Row, clock_columns, read_clocks, read_data, read_memo
@@ -26,15 +26,40 @@ from mam_fsm.registry.store import Tx
 
 log = logging.getLogger("mam_fsm")
 
+#: The reason of a child that was cancelled because its parent left the state that made it.
+PARENT_MOVED = "parent_moved"
+
 
 def take_step(tx: Tx, row: Row, message: Message, at: float) -> Row:
-    """Apply the rules to one message, and store the job and the step."""
-    event, new = rules.receive(row, stored_specs.load(tx, row), message, at)
+    """Apply the rules to one message, store the job and the step, and take any kept event."""
+    spec = stored_specs.load(tx, row)
+    event, new = rules.receive(row, spec, message, at)
     rows.update(tx, row, new)
     job_log.add_step(tx, event, row.state, new)
     if new.outcome is not None:
         receipts.fill_in(tx, new)
+    elif row.visit_children and not message.is_takeover:
+        _cancel_the_visits_children(tx, row, at)
+    if new.deferred:
+        new, kept = early_events.on_entering(tx, new, spec)
+        try:
+            return take_step(tx, new, kept, at) if kept else new
+        except (InvalidTransition, BadInput) as refusal:
+            early_events.note_dropped(tx, new, kept.event if kept else "", str(refusal))
     return new
+
+
+def _cancel_the_visits_children(tx: Tx, row: Row, at: float) -> None:
+    detail = f"its parent {row.id} left {row.state}"
+    where, *params = rows.linked_to(row.seq, "each")
+    for child in rows.select(
+        tx, f"{where} AND outcome IS NULL ORDER BY seq{tx.for_update}", *params
+    ):
+        if (child := catch_up(tx, child, until=at)).outcome is None:
+            message = Message("cancel", PARENT_MOVED, detail, own_reason=True)
+            child = take_step(tx, child, message, max(at, child.entered_at))
+        tell_dependents(tx, child)
+    tx.execute("DELETE FROM links WHERE source = ? AND kind = 'each'", (row.seq,))
 
 
 def lost_at(tx: Tx, row: Row) -> float | None:
@@ -97,8 +122,17 @@ def settle_all(tx: Tx) -> None:
 
 
 def send(tx: Tx, row: Row, message: Message) -> Row:
-    """Take a step now."""
-    return _passed_on(tx, take_step(tx, row, message, tx.now))
+    """Take a step now, or keep the event if the job's state defers it."""
+    if message.key and early_events.has_key(tx, row, message.key):
+        return row
+    state = stored_specs.load(tx, row).table.states.get(row.state)
+    if message.may_be_deferred and state and message.event in state.defer:
+        new = early_events.keep(tx, row, message)
+    else:
+        new = take_step(tx, row, message, tx.now)
+    if message.key:
+        early_events.add_key(tx, row, message.key)
+    return _passed_on(tx, new)
 
 
 def send_if_unowned(tx: Tx, row: Row, message: Message) -> Row:

@@ -8,8 +8,8 @@ import attrs
 import orjson
 
 from mam_fsm import inside
-from mam_fsm.errors import BadInput, JobExists, JobFinished, JobNotFound
-from mam_fsm.machine import Spec, clocks
+from mam_fsm.errors import AgentError, BadInput, JobExists, JobFinished, JobNotFound
+from mam_fsm.machine import Spec, State, clocks
 from mam_fsm.registry import changes, families, inputs, rows, rules, stored_specs
 from mam_fsm.registry.location import is_same
 from mam_fsm.registry.rows import Row, clock_columns
@@ -171,6 +171,26 @@ def _link(
 def create_if_absent(tx: Tx, owner: str, new: NewJob, is_owned: bool) -> Row | None:
     """Create the job, or return None if it is stored already."""
     return None if existing(tx, new) else create(tx, new, owner if is_owned else None)
+
+
+def create_child(tx: Tx, owner: str, new: NewJob, held: tuple[str, int], is_owned: bool) -> Row:
+    """Create a child of its parent's visit, if the parent still has this owner and version."""
+    parent = changes.settled(tx, new.parent or "")
+    rules.check_held(parent, "take a child", *held)
+    state = stored_specs.load(tx, parent).state(parent.state)
+    if parent.visit_children >= (state.most or 0):
+        raise AgentError("over_budget", too_many_children(state))
+    counted = parent._replace(visit_children=parent.visit_children + 1)
+    rows.update(tx, parent, rules.resumable_here_alone(counted))
+    child = create(tx, new, owner if is_owned else None)
+    tx.execute(
+        "INSERT INTO links (source, kind, job) VALUES (?, 'each', ?)", (parent.seq, child.seq)
+    )
+    return child
+
+
+def too_many_children(state: State) -> str:
+    return f'a visit to "{state.name}" may run {state.most} children at most (most={state.most})'
 
 
 def adopt(tx: Tx, new: NewJob, owner: str) -> Row:

@@ -172,19 +172,23 @@ class Registry:
         version: int | None = None,
         *,
         within: float | None = None,
+        key: str | None = None,
     ) -> Job:
         """Take a step, from any process, and return the job after it.
 
         Args:
             id: The job to move.
-            event: The edge to take. One that the job's state lacks raises `InvalidTransition`.
+            event: The edge to take. One that the job's state lacks raises `InvalidTransition`,
+                and one that it defers is kept for a later state.
             reason: Why, in a word.
             detail: The rest of the story.
             data: Merged into the job's data, by key.
             version: Raise `StaleVersion` unless the job is still at this version.
             within: The state that is entered times out after this many seconds at the latest.
+            key: Names this send, as a webhook's delivery id does. A second one does nothing.
         """
-        return as_job(self.core.step(id, Message.of(event, reason, detail, data, version, within)))
+        message = Message.of(event, reason, detail, data, version, within, key)
+        return as_job(self.core.step(id, message))
 
     def cancel(
         self, id: str, reason: str | None = None, detail: str | None = None, *, tree: bool = False

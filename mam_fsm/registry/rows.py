@@ -70,6 +70,8 @@ class Row(NamedTuple):
     visit_version: int = 0
     #: The turns admitted since then, or since its last takeover.
     visit_turns: int = 0
+    #: The children that `each` has made since it entered its state.
+    visit_children: int = 0
     #: How many deaths of its owner it has survived by its spec's `takeovers`.
     takeovers: int = 0
     #: For each state whose handler was cut short, the version from which its answers are reused.
@@ -77,6 +79,8 @@ class Row(NamedTuple):
     #: What its owner has made a success depend on: an object of values that its data must have, or
     #: a string that says why it cannot succeed yet.
     condition: str | None = None
+    #: The events that are kept for a later state.
+    deferred: str | None = None
 
 
 class DamagedJob(RegistryError):

@@ -14,7 +14,7 @@ from mam_fsm.registry import inputs
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.rows import Row, clock_columns, damaged, read_clocks, read_data, read_map
 from mam_fsm.specs import APPROVALS, PAUSES, PROVIDER_FAULTS
-from mam_fsm.text import duration
+from mam_fsm.text import duration, is_storable
 
 #: A cycle that only a clock ends could otherwise fill the disk before that clock runs out.
 MAX_STEPS = 100_000
@@ -39,6 +39,10 @@ class Message(NamedTuple):
     from_its_agent: bool = False
     #: Set for a death that the spec's `takeovers` covers. It takes no edge.
     is_takeover: bool = False
+    #: A handler's own answer is never deferred, since nothing else would move its job.
+    may_be_deferred: bool = False
+    #: A second message with this key does nothing.
+    key: str | None = None
 
     @classmethod
     def of(
@@ -49,17 +53,24 @@ class Message(NamedTuple):
         data: object = None,
         version: object = None,
         within: object = None,
+        key: object = None,
     ) -> "Message":
         if not isinstance(event, str):
             raise BadInput(f"an event must be a string, not {event!r:.80}")
         if within is not None:
             within = min(check_seconds("within", within, above_zero=True), MAX_DEADLINE)
+        if key is not None and not (
+            isinstance(key, str) and is_storable(key) and 0 < len(key) <= 256
+        ):
+            raise BadInput(f"key must be text of 1 to 256 characters, not {key!r:.80}")
         message = cls(
             str.__str__(event),
             inputs.as_text(reason, inputs.REASON_LIMIT),
             inputs.as_text(detail, inputs.DETAIL_LIMIT),
             version=None if version is None else check_count("version", version),
             within=within,
+            may_be_deferred=True,
+            key=key,
         )
         if data is None:
             return message
@@ -147,6 +158,7 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
         visits=orjson.dumps(visits).decode(),
         visit_version=row.version + 1,
         visit_turns=0,
+        visit_children=0,
         resumable=resumable,
     )
 

@@ -21,8 +21,7 @@ _TABLES: Tables = {
     "settings": ["CREATE TABLE settings (name TEXT PRIMARY KEY, body TEXT NOT NULL)"],
     # Each spec as JSON, stored once however many jobs have it.
     "specs": ["CREATE TABLE specs (digest TEXT PRIMARY KEY, body TEXT NOT NULL)"],
-    # Each job as it is now. `Row` says what the columns mean, but for these:
-    #   deferred       JSON: the events that are kept for a later state
+    # Each job as it is now. `Row` says what the columns mean.
     "jobs": [
         """CREATE TABLE jobs (
             seq {job_key},
@@ -58,6 +57,7 @@ _TABLES: Tables = {
             visits TEXT,
             visit_version BIGINT NOT NULL DEFAULT 0,
             visit_turns BIGINT NOT NULL DEFAULT 0,
+            visit_children BIGINT NOT NULL DEFAULT 0,
             takeovers BIGINT NOT NULL DEFAULT 0,
             resumable TEXT,
             condition TEXT,
@@ -116,10 +116,13 @@ _TABLES: Tables = {
     ],
     # The keys that `send` has been given, so that a second send with one does nothing.
     "send_keys": [
-        "CREATE TABLE send_keys (job BIGINT NOT NULL, key TEXT NOT NULL, PRIMARY KEY (job, key))"
+        """CREATE TABLE send_keys (
+            job BIGINT NOT NULL, key TEXT NOT NULL, number BIGINT NOT NULL, PRIMARY KEY (job, key)
+        )""",
+        "CREATE INDEX send_keys_number ON send_keys (job, number)",
     ],
     # `job` is a child of `source` ("parent"), needs it ("needs"), was made from it ("origin"), or
-    # does it again ("retry").
+    # does it again ("retry"). "each" also marks a child of its parent's present visit.
     "links": [
         """CREATE TABLE links (
             source BIGINT NOT NULL,

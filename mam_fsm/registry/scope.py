@@ -108,9 +108,10 @@ class BaseScope(JobFields):
         version: int | None = None,
         *,
         within: float | None = None,
+        key: str | None = None,
     ) -> Job:
         """Take a step, with the arguments of `Registry.send`. It is on disk when this returns."""
-        row = self.ownership.send(Message.of(event, reason, detail, data, version, within))
+        row = self.ownership.send(Message.of(event, reason, detail, data, version, within, key))
         self._chose_its_end = bool(row.outcome) and (row.reason != "limit" or reason == "limit")
         return as_job(row)
 

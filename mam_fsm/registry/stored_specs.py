@@ -49,6 +49,8 @@ def _encode(spec: Spec) -> tuple[str, str]:
         rest = f" ({more} more: see verify)" if more else ""
         raise SpecError(f"a registry runs only safe specs; {first.rule}: {first.message}{rest}")
     for state in spec.states:
+        if state.each is not None:
+            _encode(state.each)
         if state.outcome is None and state.deadline == 0:
             raise SpecError(
                 f'spec "{spec.name}": "{state.name}" has deadline=0, so no job can wait in it; '

@@ -95,7 +95,7 @@ async def run_to_end(
         except JobOwned:
             if has_started:
                 raise
-            await _until_lease_is_renewed_or_lost(runtime, core, new.id)
+            await until_lease_is_renewed_or_lost(runtime, core, new.id)
             program, row = await runtime.call(start)
         while True:
             if ownership.has_job:
@@ -106,7 +106,7 @@ async def run_to_end(
             if row.outcome:
                 return as_job(row)
             ownership = Ownership(core)
-            row = await runtime.call(partial(_own_if_free, ownership, new.id, program))
+            row = await runtime.call(partial(own_if_free, ownership, new.id, program))
             if not ownership.has_job and not row.outcome:
                 await until_moved(runtime, core, row)
     except BaseException as error:
@@ -114,7 +114,7 @@ async def run_to_end(
         raise
 
 
-async def _until_lease_is_renewed_or_lost(runtime: Runtime, core: Core, id: str) -> None:
+async def until_lease_is_renewed_or_lost(runtime: Runtime, core: Core, id: str) -> None:
     """A killed owner's lease looks alive until it runs out. Only a renewal shows life."""
     row = first = await runtime.call(partial(core.current, id))
     while row.owner and row.lease_until is not None and row.lease_until == first.lease_until:
@@ -151,7 +151,7 @@ def _create_or_resume(
     return program, row
 
 
-def _own_if_free(ownership: Ownership, id: str, program: Program) -> Row:
+def own_if_free(ownership: Ownership, id: str, program: Program) -> Row:
     row = ownership.core.current(id)
     is_free = not (row.outcome or row.owner or row.unmet or row.state in program.waits)
     if is_free and not program.obstacle(ownership.core, row):

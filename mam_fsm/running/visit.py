@@ -1,7 +1,7 @@
 """A visit: one call of a handler, and all that the handler may do during it."""
 
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -77,6 +77,11 @@ class _BaseVisit:
             raise BadInput(f"agents must be a dict of agents by name, not {agents!r:.80}")
         state, runtime = self._state, self._runtime
         return await state.ask(runtime, agents, prompt, role, self._allow_async, returns, **options)
+
+    async def _each(self, registries: tuple[Registry, object], *arguments: Any) -> list[Job]:
+        from mam_fsm.running.children import run_each  # which runs handlers, and so needs a Visit
+
+        return await run_each(self._runtime, self._state, registries, *arguments)
 
     def _log(self) -> list[Entry]:
         return self._state.ownership.core.read(log.entries, self._state.row)
@@ -214,6 +219,27 @@ class Visit(_BaseVisit):
 
         return cast(T, drive(self._state.once(self._runtime, name, call)))
 
+    def each(
+        self,
+        items: Iterable[Mapping[str, object]],
+        handlers: Mapping[Any, Any],
+        *,
+        concurrency: int = 3,
+        first: bool = False,
+    ) -> list[Job]:
+        """Run a child for each item, and return the ended children in the items' order.
+
+        The children's spec is the state's `each`. A resumed handler finds the same children, and
+        leaving the state cancels the live ones.
+
+        Args:
+            items: Each child's `data`. More than the state's `most` is the fault `over_budget`.
+            handlers: The children's handlers, as for `run`.
+            concurrency: The most children that are live at once.
+            first: Let the first success cancel the live children, and start no more.
+        """
+        return drive(self._each((self.registry, None), items, handlers, concurrency, first))
+
     def send(self, event: str | Enum | Step) -> Job:
         """Take a step now. If it leads to another of this handler's states, the visit goes on."""
         self._state.send(as_message(event))
@@ -341,6 +367,18 @@ class AsyncVisit(_BaseVisit):
         if task.error is not None:
             raise task.error
         return cast(T, task.value)
+
+    async def each(
+        self,
+        items: Iterable[Mapping[str, object]],
+        handlers: Mapping[Any, Any],
+        *,
+        concurrency: int = 3,
+        first: bool = False,
+    ) -> list[Job]:
+        """`mam_fsm.Visit.each`, awaited. The children's handlers may be `async def`."""
+        registries = (self.registry.sync, self.registry)
+        return await self._each(registries, items, handlers, concurrency, first)
 
     async def send(self, event: str | Enum | Step) -> Job:
         """`mam_fsm.Visit.send`, awaited."""

@@ -95,6 +95,8 @@ class VisitState:
     checkout: Path | None = None
     #: The turns that end with this visit.
     turns: list[AgentTurn] = attrs.Factory(list)
+    #: How many children `each` has been asked for since the handler's start, or its last step.
+    children_asked: int = 0
     #: How often each request has been made, so that the nth is given the nth stored answer.
     _asked: Counter[str] = attrs.Factory(Counter)
     #: The results of `once` and the ends of turns, by key. None until they have been read.
@@ -155,7 +157,9 @@ class VisitState:
         with self._lock:
             if self.stop.is_set():
                 self.refuse(f'"{message.event}"')
-            message = message._replace(version=self.version, unowned_in=self.unowned_in)
+            message = message._replace(
+                version=self.version, unowned_in=self.unowned_in, may_be_deferred=False
+            )
             try:
                 self._move_to(self.ownership.send(message))
             except (InvalidTransition, BadInput):
@@ -163,7 +167,7 @@ class VisitState:
             except BaseException as error:
                 self._step_error = error
                 raise
-            self._stored = {}
+            self._stored, self.children_asked = {}, 0
             if not is_a_turns:  # a turn that is in flight keeps its number
                 self._asked.clear()
             if self.row.state not in self.states:
@@ -199,12 +203,16 @@ class VisitState:
             self._asked[key] += 1
             return f" #{self._asked[key]}" if self._asked[key] > 1 else ""
 
+    def next_key(self, *request: object) -> str:
+        """Return a short name for the nth request that is made of these parts."""
+        key = _digest(*request)
+        return _digest(key, self._suffix_for(key))[:12]
+
     async def once(self, runtime: Runtime, name: object, function: Callable[[], Any]) -> Any:
         """`function` gives something to await, whose result is kept."""
         if not isinstance(name, str) or not name:
             raise BadInput(f"once needs a name, which is text, not {name!r:.80}")
-        key = _digest("once", name)
-        key += self._suffix_for(key)
+        key = self.next_key("once", name)
         if (entry := (await runtime.call(self._stored_entries)).get(key)) is None:
             if self.stop.is_set():
                 await runtime.call(partial(self.refuse, "call once"))

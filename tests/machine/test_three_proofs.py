@@ -112,8 +112,8 @@ def test_the_explorer_agrees_on_the_lifecycles(reviewers):
         assert check(spec.to_dict())[1].ok
 
 
-def ignores_takeovers(self, table, real=bound._Turns.__init__):
-    real(self, table)
+def ignores_takeovers(self, *arguments, real=bound._Turns.__init__):
+    real(self, *arguments)
     self.again = dict.fromkeys(self.again, 0)
 
 

@@ -1,0 +1,158 @@
+"""`Visit.each`: a child for each item, run by the handler that wants it."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+import attrs
+
+from mam_fsm.errors import AgentError, BadInput, InvalidTransition, SpecError
+from mam_fsm.numbers import check_count
+from mam_fsm.registry import Job, Registry, changes, creating, rows
+from mam_fsm.registry.creating import NewJob
+from mam_fsm.registry.ownership import Ownership
+from mam_fsm.registry.rows import Row, as_job
+from mam_fsm.registry.rules import Message
+from mam_fsm.running.handlers import Program, as_actions
+from mam_fsm.running.run import own_if_free, until_lease_is_renewed_or_lost
+from mam_fsm.running.runner import GRACE, Runner, until_moved
+from mam_fsm.running.runtime import Flag, Runtime, Task
+from mam_fsm.running.visit_state import VisitState
+from mam_fsm.text import quoted
+
+
+@attrs.define
+class _Child:
+    new: NewJob
+    #: The job as it was last seen. None until it has been created.
+    row: Row | None = None
+
+
+async def run_each(
+    runtime: Runtime,
+    visit: VisitState,
+    registries: tuple[Registry, object],
+    items: Iterable[Mapping[str, object]],
+    handlers: object,
+    concurrency: int,
+    first: bool,
+) -> list[Job]:
+    """`registries` are those that the children's plain and `async def` handlers are given."""
+    check_count("concurrency", concurrency, least=1)
+    state = visit.spec.state(visit.row.state)
+    if state.each is None:
+        raise SpecError(f"the state {quoted(state.name)} has no children; give it each= and most=")
+    program = Program.with_every_state(state.each, as_actions(handlers, state.each, *registries))
+    children = await runtime.call(partial(_plan, visit, items))
+    live = [child for child in children if not (child.row and child.row.outcome)]
+    # A resumed handler goes on with the children that it has, before it makes more.
+    waiting = iter(sorted(live, key=lambda child: child.row is None))
+    running: dict[Task[None], _Child] = {}
+    stopping = Flag()
+    is_won = first and any(map(_has_succeeded, children))
+    try:
+        while not is_won:
+            for child in islice(waiting, concurrency - len(running)):
+                work = partial(_run_child, visit, child, program, stopping)
+                running[runtime.start(work, blocks=False)] = child
+            if not running:
+                break
+            await runtime.wait([visit.stop, *(task.finished for task in running)])
+            if visit.stop.is_set():
+                await runtime.call(partial(visit.refuse, "run its children"))
+            for task in [task for task in running if task.finished.is_set()]:
+                is_won |= _has_succeeded(running.pop(task)) and first
+                if task.error is not None:
+                    raise task.error
+    finally:
+        await runtime.shield(_stop_all(runtime, visit, live, running, stopping, is_won))
+    return [as_job(child.row) for child in children if child.row]
+
+
+def _has_succeeded(child: _Child) -> bool:
+    return child.row is not None and child.row.outcome == "success"
+
+
+def _plan(visit: VisitState, items: Iterable[Mapping[str, object]]) -> list[_Child]:
+    """Check every item, and name its child so that a resumed handler finds the same one."""
+    row, core = visit.row, visit.ownership.core
+    state, since = visit.spec.state(row.state), rows.reusable_since(row)
+    if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+        raise BadInput(f"items must be a list with a dict for each child, not {items!r:.80}")
+    room = (state.most or 0) - visit.children_asked
+    if len(listed := list(islice(items, room + 1))) > room:
+        raise AgentError("over_budget", creating.too_many_children(state))
+    for item in listed:
+        if not isinstance(item, Mapping):
+            raise BadInput(f"each item is its child's data, so it must be a dict, not {item!r:.80}")
+    jobs = [NewJob.of(state.each, None, item, row.id).made_here(core.location) for item in listed]
+    visit.children_asked += len(jobs)
+    children = []
+    for new in jobs:
+        while True:
+            id = f"{row.id[:100]}.{visit.next_key('child', row.seq, since, new.data)}"
+            found = core.read(rows.select, "id = ?", id) if since < row.version else []
+            # A child that a pause has cancelled has not done its work.
+            if not (found and found[0].reason == changes.PARENT_MOVED):
+                break
+        children.append(_Child(attrs.evolve(new, id=id), *found))
+    return children
+
+
+async def _run_child(
+    visit: VisitState, child: _Child, program: Program, stopping: Flag, runtime: Runtime
+) -> None:
+    core, new = visit.ownership.core, child.new
+
+    def take(ownership: Ownership) -> Row:
+        if child.row is None:
+            held = (visit.ownership.token, visit.row.version)
+            is_owned = new.spec.initial not in program.waits
+            ownership.take(partial(creating.create_child, new=new, held=held, is_owned=is_owned))
+            return ownership.row
+        return own_if_free(ownership, new.id, program)
+
+    if child.row is not None:
+        await until_lease_is_renewed_or_lost(runtime, core, new.id)
+    while not (stopping.is_set() or (child.row and child.row.outcome)):
+        ownership = Ownership(core, stopping.is_set)
+        child.row = await runtime.call(partial(take, ownership))
+        if ownership.has_job:
+            with stopping.calling(partial(ownership.stop, KeyboardInterrupt("its parent stopped"))):
+                await Runner(ownership, program).run_and_leave(runtime)
+            child.row = ownership.row
+        elif not child.row.outcome:
+            await until_moved(runtime, core, child.row, None, stopping)
+
+
+async def _stop_all(
+    runtime: Runtime,
+    visit: VisitState,
+    children: list[_Child],
+    running: Iterable[Task[None]],
+    stopping: Flag,
+    is_won: bool,
+) -> None:
+    """Cancel the live children, unless the visit is over.
+
+    Then the parent's step has cancelled them, or they are left as its owner's death leaves them.
+    """
+    why = ("outrun", "another child succeeded first") if is_won else ("interrupted", None)
+
+    def cancel_the_live() -> None:
+        for child in children:
+            if child.row and not child.row.outcome and not visit.stop.is_set():
+                with suppress(InvalidTransition):
+                    visit.ownership.core.step(
+                        child.new.id, Message("cancel", *why, own_reason=True)
+                    )
+                child.row = visit.ownership.core.current(child.new.id)
+
+    try:
+        await runtime.call(cancel_the_live)
+    finally:
+        await runtime.call(stopping.set)
+    for task in running:
+        await runtime.wait([task.finished], 2 * GRACE)
+    await runtime.call(cancel_the_live)  # one may have been created meanwhile
