@@ -74,10 +74,14 @@ class Registry(Twin[sync.Registry]):
         adopt: bool = False,
         parent: str | None = None,
         needs: Iterable[str] = (),
+        priority: int = 0,
     ) -> "Scope":
         """Create a job and own it, in an `async with`."""
         return Scope(
-            self, lambda reg: reg.job(spec, id, data, adopt=adopt, parent=parent, needs=needs)
+            self,
+            lambda reg: reg.job(
+                spec, id, data, adopt=adopt, parent=parent, needs=needs, priority=priority
+            ),
         )
 
     def own(self, id: str) -> "Scope":
@@ -85,7 +89,7 @@ class Registry(Twin[sync.Registry]):
         return Scope(self, lambda reg: reg.own(id))
 
     def claim(self, timeout: float | None = None, *, spec: Spec | str | None = None) -> "Scope":
-        """Own the oldest unowned job in its initial state, in an `async with`."""
+        """Own the next unowned job in its initial state, in an `async with`."""
         return Scope(self, lambda reg: reg.claim(timeout, spec=spec))
 
     async def wait(self, id: str, timeout: float | None = None) -> Job:

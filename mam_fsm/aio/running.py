@@ -42,6 +42,7 @@ async def run(
     data: Mapping[str, object] | None = None,
     parent: str | None = None,
     needs: Iterable[str] = (),
+    priority: int = 0,
 ) -> Job:
     """`mam_fsm.run`, awaited. Cancelling it cancels the job.
 
@@ -52,7 +53,7 @@ async def run(
         raise BadInput(f"aio.run needs an aio.Registry, not {reg!r:.80}")
 
     def prepare(sync: SyncRegistry) -> Procedure[Job]:
-        new = NewJob.of(spec, id, data, parent, needs)
+        new = NewJob.of(spec, id, data, parent, needs, priority)
         return prepare_run(sync, new, handlers, reg)
 
     return await (await reg.call(prepare))(Tasks(reg.pool))
@@ -104,6 +105,7 @@ async def delegate(
     handlers: Handlers | None = None,
     parent: str | None = None,
     needs: Iterable[str] = (),
+    priority: int = 0,
     worktree: bool = False,
     on_start: Callable[[Job], object] | None = None,
     **options: Unpack[WorktreeOptions],
@@ -112,7 +114,7 @@ async def delegate(
     if not isinstance(reg, Registry | Scope):
         raise BadInput(f"aio.delegate needs an aio.Registry, not {reg!r:.80}")
     checks = (reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt, worktree)
-    job = (spec, id, data, max_rounds, parent, needs)
+    job = (spec, id, data, max_rounds, parent, needs, priority)
 
     def prepare() -> Procedure[Job]:
         team = Team.of(worker, *checks, allow_async=True, **options)

@@ -202,6 +202,7 @@ _LIFECYCLES: dict[str | None, Callable[[int], Spec]] = {
 @options.deadline_option
 @options.parent_option
 @options.needs_option
+@options.priority_option
 @json_option
 def delegate_command(
     task: str,
@@ -212,6 +213,7 @@ def delegate_command(
     deadlines: options.Deadlines,
     parent: str | None,
     needs: list[str],
+    priority: int,
     as_json: bool,
     **named: Any,
 ) -> None:
@@ -267,6 +269,7 @@ def delegate_command(
                 data=data,
                 parent=parent,
                 needs=needs,
+                priority=priority,
                 worktree=agents.worktree,
                 on_start=on_start,
                 **worktree_options,

@@ -250,3 +250,10 @@ needs_option = click.option(
     shell_complete=complete_job,
     help="A job that must succeed first. Repeatable.",
 )
+priority_option = click.option(
+    "--priority",
+    metavar="N",
+    type=int,
+    default=0,
+    help="Among waiting jobs, the higher is taken first. Default: 0.",
+)

@@ -143,6 +143,8 @@ class LogPrinter(logging.Handler):
         self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.name == "mam_fsm.jobs":
+            return  # the commands tell of steps and faults in their own words
         message = record.getMessage()
         if record.exc_info and record.exc_info[1]:
             message += f": {describe(record.exc_info[1])}"

@@ -39,6 +39,7 @@ _PICKUP_STATUS = {
 @options.deadline_option
 @options.parent_option
 @options.needs_option
+@options.priority_option
 @options.time_option(
     "--grace",
     default=f"{GRACE:g}s",
@@ -53,6 +54,7 @@ def exec_command(
     deadlines: options.Deadlines,
     parent: str | None,
     needs: list[str],
+    priority: int,
     grace: float,
     argv: tuple[str, ...],
 ) -> None:
@@ -70,7 +72,9 @@ def exec_command(
     """
     find_program(argv)
     chosen = options.choose_spec(spec, deadlines, COMMAND_SPEC)
-    scope = open_registry().job(chosen, id, data, adopt=True, parent=parent, needs=needs)
+    scope = open_registry().job(
+        chosen, id, data, adopt=True, parent=parent, needs=needs, priority=priority
+    )
     ran = run_script(scope, argv, grace=grace)
     if ran.interrupt == signal.SIGINT and (ran.status or ran.job.outcome != "success"):
         if ran.job.outcome != "success":

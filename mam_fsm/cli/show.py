@@ -17,8 +17,10 @@ from mam_fsm.cli.opening import command_prefix, existing_registry
 from mam_fsm.cli.output import record, say_json
 from mam_fsm.machine import Spec
 from mam_fsm.machine.verifier import proofs_in_words
-from mam_fsm.registry import Clock, Entry, Job, Transition
+from mam_fsm.registry import Clock, Entry, Job, Transition, families
 from mam_fsm.registry.job import reason_in_words
+from mam_fsm.registry.rows import read_map
+from mam_fsm.usage import Usage
 
 _SHOWN_LINES = 24
 
@@ -41,15 +43,21 @@ def show_command(id: str, full: bool, as_json: bool) -> None:
     waiting = summary.waiting_of(reg.core, id)
     waits_for = waiting.words if waiting else None
     panes = orphans.at_work(reg, [id]).get(id, [])
+    row = reg.core.current(id)
+    tree_usage = reg.core.read(families.tree_usage, [row])[row.seq]
+    kept = [] if job.outcome else list(read_map(row, row.deferred))
     if as_json:
         lists = {"history": history, "notes": reg.notes(id), "log": log, "clocks": clocks}
         left = {"reports_left": _reports_left(log), "panes_at_work": panes}
-        say_json(record(job) | lists | {"waits_for": waits_for} | left)
+        more = {"waits_for": waits_for, "kept_events": kept, "tree_usage": tree_usage}
+        say_json(record(job) | lists | more | left)
         return
     width = layout.terminal_width()
     most = None if full or width is None else _SHOWN_LINES
     spec, now = reg.spec(id), layout.now(reg)
-    story = Story(job, spec, history, log, clocks, waits_for, panes, now, width, most)
+    story = Story(
+        job, spec, history, log, clocks, waits_for, kept, tree_usage, panes, now, width, most
+    )
     layout.draw(story.lines())
 
 
@@ -59,6 +67,11 @@ def _reports_left(log: Sequence[Entry]) -> list[str]:
     return [
         path for path in dict.fromkeys(paths) if isinstance(path, str) and os.path.lexists(path)
     ]
+
+
+def _usage(usage: Usage) -> str:
+    parts = "{:,} in, {:,} cached, {:,} out".format(*attrs.astuple(usage))
+    return (words := usage_words(usage)) and f"{words} ({parts})"
 
 
 @attrs.frozen
@@ -71,6 +84,8 @@ class Story:
     log: Sequence[Entry]
     clocks: Sequence[Clock]
     waits_for: str | None
+    kept_events: Sequence[str]
+    tree_usage: Usage
     panes_at_work: Sequence[str]
     now: datetime
     width: int | None
@@ -107,9 +122,12 @@ class Story:
             ("parent", job.parent),
             ("origin", job.origin if job.origin != job.parent else None),
             ("needs", ", ".join(job.needs)),
+            ("priority", str(job.priority) if job.priority else None),
             ("retry", job.retried_as),
             ("bounds", "; ".join(proofs_in_words(self.spec)) if is_counted else None),
-            ("used", self._usage()),
+            ("used", _usage(job.usage)),
+            ("in all", _usage(self.tree_usage) if self.tree_usage != job.usage else None),
+            ("kept", ", ".join(self.kept_events)),
             ("waits", self.waits_for and f"for {self.waits_for}, until {self._until()}"),
             *(("clock", self._clock(clock)) for clock in self.clocks if self._has_many_clocks()),
             *((e.kind, e.text) for e in self.log if e.kind in ("note", "refusal")),
@@ -117,11 +135,6 @@ class Story:
         for name, text in fields:
             for number, line in enumerate(self._quoted(text, " " * 9)):
                 yield line if number else Text.assemble((f"{name:9}", "dim"), line[9:])
-
-    def _usage(self) -> str | None:
-        usage = self.job.usage
-        parts = "{:,} in, {:,} cached, {:,} out".format(*attrs.astuple(usage))
-        return (words := usage_words(usage)) and f"{words} ({parts})"
 
     def _until(self) -> str:
         return f"{(self.job.deadline_at or self.now).astimezone():%a %H:%M:%S}"

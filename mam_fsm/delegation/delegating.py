@@ -44,6 +44,7 @@ def delegate(
     handlers: Handlers | None = None,
     parent: str | None = None,
     needs: Iterable[str] = (),
+    priority: int = 0,
     worktree: bool = False,
     on_start: Callable[[Job], object] | None = None,
     **options: Unpack[WorktreeOptions],
@@ -66,6 +67,7 @@ def delegate(
         handlers: Handlers by state, to add to the standard ones or to replace some.
         parent: The job whose end cancels this one.
         needs: The jobs that must succeed before this one starts.
+        priority: Among jobs that wait for an owner, the higher is taken first.
         worktree: Give the job a folder and a branch of its own, and check its commit.
         on_start: A plain function, called with the job once it exists, before any turn.
         options: With `worktree`: `setup`, `base`, `protect` and the others of `Worktrees`.
@@ -74,7 +76,7 @@ def delegate(
         raise BadInput(f"delegate needs a Registry, not {reg!r:.80}")
     checks = (reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt, worktree)
     team = Team.of(worker, *checks, **options)
-    job = (spec, id, data, max_rounds, parent, needs)
+    job = (spec, id, data, max_rounds, parent, needs, priority)
     return drive(prepare_delegation(reg, task, team, *job, handlers, on_start)(Threads()))
 
 
@@ -88,6 +90,7 @@ def prepare_delegation(
     max_rounds: int | None,
     parent: str | None,
     needs: Iterable[str],
+    priority: int,
     handlers: object,
     on_start: Callable[[Job], object] | None,
     *,
@@ -99,10 +102,10 @@ def prepare_delegation(
     # The standard handlers follow any table. The caller's own were written for the given one.
     written_for = spec if handlers else None
     if isinstance(target, Scope):
-        if needs or any(given is not None for given in (spec, id, data, max_rounds, parent)):
+        if needs or priority or any(x is not None for x in (spec, id, data, max_rounds, parent)):
             raise BadInput(
-                "a scope has its job already, so spec, id, data, max_rounds, parent and needs "
-                "do not apply"
+                "a scope has its job already, so spec, id, data, max_rounds, parent, needs and "
+                "priority do not apply"
             )
         target.ownership.check_not_released("delegate")
         spec = target.spec
@@ -139,7 +142,7 @@ def prepare_delegation(
     if problem := program.why_too_few_turns():
         raise SpecError(f"cannot delegate this task: {problem}")
     data = briefs.with_task(data, task, team.worktrees is not None)
-    new = NewJob.of(program.narrowed(spec), id, data, parent, needs)
+    new = NewJob.of(program.narrowed(spec), id, data, parent, needs, priority)
     memo = terms.for_new_job(team) | program.memo_of_narrowing()
     new = attrs.evolve(new.made_here(target.location), memo=memo)
     if id and team.worktrees:

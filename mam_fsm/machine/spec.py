@@ -249,7 +249,9 @@ def diagram(spec: Spec, format: str = "mermaid", *, path: Iterable[str] = ()) ->
 
 def _part_to_dict(part: _Part) -> dict[str, Any]:
     """Return a part's fields, without those that have their default."""
-    fields = attrs.asdict(part, False, lambda field, value: bool(value != field.default))
+    fields = attrs.asdict(
+        part, recurse=False, filter=lambda field, value: bool(value != field.default)
+    )
     if "each" in fields:
         fields["each"] = fields["each"].to_dict()
     return {key: [*value] if isinstance(value, tuple) else value for key, value in fields.items()}

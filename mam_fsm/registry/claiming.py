@@ -1,78 +1,113 @@
 """Finding the jobs that wait for an owner.
 
-They are indexed by spec and state, and each such queue is read from its head. So finding one costs
-the same however many jobs sit in states that the caller does not want, or wait for dependencies.
+They are indexed by their spec's shape and their state, and each such queue is read from its head.
+So finding one costs the same however many jobs sit in states that the caller does not want, or wait
+for dependencies.
 """
 
 import heapq
 import logging
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import chain, islice, repeat
+from typing import NamedTuple
 
 from mam_fsm.machine import Spec
 from mam_fsm.registry import changes, rows, stored_specs
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry.rows import DamagedJob, Row, read_data
-from mam_fsm.registry.schema import WAITING
+from mam_fsm.registry.schema import QUEUE, WAITING
 from mam_fsm.registry.store import Tx
 
 log = logging.getLogger("mam_fsm")
 
 #: Rows are read whole, and most callers want only the first.
 _PAGE = 4
+_FIRST_BATCHES = (1, 1, 2, 8, 64)
 
-_NEXT_QUEUE = "spec || state > ? ORDER BY spec || state, priority DESC, seq"
-# SQLite would sort a whole queue if these two were ordered by `spec || state` as well.
-_SAME_PRIORITY = "spec || state = ? AND priority = ? AND seq > ? ORDER BY seq"
-_LOWER_PRIORITY = "spec || state = ? AND priority < ? ORDER BY priority DESC, seq"
+_PLACES = f"SELECT {QUEUE}, priority, seq, version FROM jobs WHERE {WAITING}"
+_NEXT_QUEUE = f"{_PLACES} AND {QUEUE} > ? ORDER BY {QUEUE}, priority DESC, seq LIMIT 1"
+# SQLite would sort a whole queue if these two were ordered by the queue's name as well.
+_SAME_PRIORITY = f"{_PLACES} AND {QUEUE} = ? AND priority = ? AND seq > ? ORDER BY seq"
+_LOWER_PRIORITY = f"{_PLACES} AND {QUEUE} = ? AND priority < ? ORDER BY priority DESC, seq"
 
-#: Says whether jobs of this spec are wanted in this state.
+#: Says whether jobs of this spec are wanted in this state. It goes by the spec's shape alone.
 Wanted = Callable[[Spec, str], bool]
 
 
-def waiting(tx: Tx, wanted: Wanted, after: Row | None = None) -> Iterator[Row]:
+class Place(NamedTuple):
+    """A waiting job, as the index has it."""
+
+    queue: str
+    priority: int
+    seq: int
+    version: int
+
+
+def waiting(
+    tx: Tx, wanted: Wanted, after: Row | None = None, skipped: Container[tuple[int, int]] = ()
+) -> Iterator[Row]:
     """Yield the unowned jobs that are wanted, as they are stored: by priority, then oldest first.
 
-    With `after`, only those that come after that job.
+    With `after`, only those that come after that job. A job whose `seq` and version are in
+    `skipped` is left out, and is not read.
     """
-    queues, key = [], ""
-    while heads := _first(tx, _NEXT_QUEUE, key):
-        key = heads[0].spec + heads[0].state
-        try:
-            if wanted(stored_specs.load(tx, heads[0]), heads[0].state):
-                queues.append(_queue(tx, key, heads[0], after))
-        except DamagedJob as error:
-            log.warning("%s", error)
-    return heapq.merge(*queues, key=lambda row: (-row.priority, row.seq))
+    queues, name = [], ""
+    while found := tx.query(_NEXT_QUEUE, (name,)):
+        head = Place(*found[0])
+        name, first = head.queue, next(_read(tx, _queue(tx, head)), None)
+        if first and wanted(stored_specs.load(tx, first), first.state):
+            queues.append(_queue(tx, head, after))
+    places = heapq.merge(*queues, key=lambda place: (-place.priority, place.seq))
+    return _read(tx, (place for place in places if (place.seq, place.version) not in skipped))
+
+
+def _queue(tx: Tx, head: Place, after: Row | Place | None = None) -> Iterator[Place]:
+    """Yield the places in one queue, from its head or from behind a job, in growing batches."""
+    if after is None:
+        yield (after := head)
+    for size in chain(_FIRST_BATCHES, repeat(rows.BATCH)):
+        same = tx.query(f"{_SAME_PRIORITY} LIMIT {size}", (head.queue, after.priority, after.seq))
+        found = same or tx.query(f"{_LOWER_PRIORITY} LIMIT {size}", (head.queue, after.priority))
+        if not found:
+            return
+        yield from map(Place._make, found)
+        after = Place(*found[-1])
+
+
+def _read(tx: Tx, places: Iterable[Place]) -> Iterator[Row]:
+    """Yield the jobs in these places that have not moved, and whose specs can be read."""
+    for place in places:
+        for row in rows.select(tx, "seq = ? AND version = ?", place.seq, place.version):
+            try:
+                stored_specs.load(tx, row)
+            except DamagedJob as error:
+                log.warning("%s", error)
+            else:
+                yield row
 
 
 def has_any(tx: Tx, wanted: Wanted) -> bool:
     return any(waiting(tx, wanted))
 
 
-def page(tx: Tx, wanted: Wanted, after: Row | None) -> list[Row]:
+def page(
+    tx: Tx, wanted: Wanted, after: Row | None, skipped: Container[tuple[int, int]] = ()
+) -> list[Row]:
     """Return the first few of the jobs that `waiting` yields."""
-    return list(islice(waiting(tx, wanted, after), _PAGE))
+    return list(islice(waiting(tx, wanted, after, skipped), _PAGE))
+
+
+def checksum(tx: Tx) -> object:
+    """Return a value that changes as jobs join, leave or move among the queues.
+
+    It reads only the index. Two changes can cancel out, though seldom.
+    """
+    return tx.query(f"SELECT count(*), sum(seq), sum(version) FROM jobs WHERE {WAITING}")
 
 
 def held_by_needs(tx: Tx) -> list[Row]:
     """Return the unowned jobs that wait for other jobs to succeed."""
     return rows.select(tx, "owner IS NULL AND deadline_at IS NOT NULL AND unmet > 0")
-
-
-def _queue(tx: Tx, key: str, head: Row, after: Row | None) -> Iterator[Row]:
-    """Yield the jobs of one spec and state, from the queue's head or from behind a job."""
-    if after is None:
-        yield (after := head)
-    while found := (
-        _first(tx, _SAME_PRIORITY, key, after.priority, after.seq)
-        or _first(tx, _LOWER_PRIORITY, key, after.priority)
-    ):
-        yield (after := found[0])
-
-
-def _first(tx: Tx, where: str, *params: object) -> list[Row]:
-    return rows.select(tx, f"{WAITING} AND {where} LIMIT 1", *params)
 
 
 def take(tx: Tx, owner: str, seen: Row, note: str | None = None) -> Row | None:
@@ -91,7 +126,7 @@ def take(tx: Tx, owner: str, seen: Row, note: str | None = None) -> Row | None:
 
 
 def claim(tx: Tx, owner: str, wanted: Wanted) -> Row | None:
-    """Own the oldest job that is wanted."""
+    """Own the first waiting job that is wanted."""
     return next(filter(None, (take(tx, owner, row) for row in waiting(tx, wanted))), None)
 
 

@@ -34,9 +34,11 @@ from mam_fsm.registry.rules import Message
 from mam_fsm.registry.sqlite.mirror import Mirror
 from mam_fsm.registry.store import Tx
 from mam_fsm.registry.watcher import Watcher
+from mam_fsm.text import one_line
 from mam_fsm.usage import Usage
 
 log = logging.getLogger("mam_fsm")
+jobs_log = logging.getLogger("mam_fsm.jobs")
 P = ParamSpec("P")
 T = TypeVar("T")
 #: A named operation: a function of a transaction, and of arguments of its own.
@@ -84,7 +86,15 @@ class Core:
 
     def write(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run an operation in one transaction. It may be run again, so it changes nothing else."""
-        result = self.store.write(lambda tx: operation(tx, *args, **kwargs))
+
+        def work(tx: Tx) -> tuple[T, list[tuple[str, ...]]]:
+            tx.steps = []
+            return operation(tx, *args, **kwargs), tx.steps
+
+        result, steps = self.store.write(work)
+        for id, src, event, dst, reason in steps if jobs_log.isEnabledFor(logging.INFO) else ():
+            why = f" ({reason})" if reason else ""
+            jobs_log.info("job %s: %s", id, one_line(f"{src} -{event}-> {dst}{why}", 1000))
         if self.mirror:
             self.mirror.catch_up()
         return result

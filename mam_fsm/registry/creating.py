@@ -10,6 +10,7 @@ import orjson
 from mam_fsm import inside
 from mam_fsm.errors import AgentError, BadInput, JobExists, JobFinished, JobNotFound
 from mam_fsm.machine import Spec, State, clocks
+from mam_fsm.numbers import check_count
 from mam_fsm.registry import changes, families, inputs, rows, rules, stored_specs
 from mam_fsm.registry.location import is_same
 from mam_fsm.registry.rows import Row, clock_columns
@@ -17,6 +18,8 @@ from mam_fsm.registry.schema import placeholders
 from mam_fsm.registry.store import Tx
 
 MAX_NEEDS = 10_000
+#: Any reader of JSON holds a whole number up to this exactly.
+MAX_PRIORITY = 10**15
 
 
 @attrs.frozen
@@ -28,6 +31,7 @@ class NewJob:
     data: str
     parent: str | None = None
     needs: tuple[str, ...] = ()
+    priority: int = 0
     #: The job that it is made from if it has no parent. One that does not exist is ignored.
     origin: str | None = None
     in_agents_turn: bool = False
@@ -45,6 +49,7 @@ class NewJob:
         data: Mapping[str, object] | None = None,
         parent: str | None = None,
         needs: Iterable[str] = (),
+        priority: int = 0,
     ) -> "NewJob":
         needs = tuple(dict.fromkeys(inputs.check_ids(() if needs is None else needs)))
         if len(needs) > MAX_NEEDS:
@@ -59,6 +64,7 @@ class NewJob:
             inputs.encode_data({} if data is None else data),
             None if parent is None else inputs.check_id(parent),
             needs,
+            check_count("priority", priority, least=-MAX_PRIORITY, most=MAX_PRIORITY),
             memo=memo,
         )
 
@@ -105,6 +111,7 @@ def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
         unmet=sum(job.outcome is None for job in needed),
         reserved=int(new.reserved),
         memo=inputs.encode_data(new.memo) if new.memo else None,
+        priority=new.priority,
     )
     if old := new.replaces:
         row = row._replace(root=old.root or old.seq, depth=old.depth, retry_of=old.id)

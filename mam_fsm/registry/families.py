@@ -1,12 +1,13 @@
 """The ties among jobs: walking a family, and cancelling a whole tree."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from mam_fsm.registry import changes, rows
 from mam_fsm.registry.rows import DamagedJob, Row
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
+from mam_fsm.usage import Usage
 
 log = logging.getLogger("mam_fsm")
 
@@ -19,6 +20,22 @@ def descendants(tx: Tx, row: Row, lock: str = "") -> list[Row]:
         where, *params = rows.linked_to(source.seq, "origin")
         found += rows.select(tx, f"{where} ORDER BY seq{lock}", *params)
     return found[1:]
+
+
+def tree_usage(tx: Tx, tops: Sequence[Row]) -> dict[int, Usage]:
+    """Return, by `seq`, what each of these jobs has used with all that were made from it."""
+    totals = {row.seq: rows.read_usage(row) for row in tops}
+    origins, to_visit = {}, list(totals)
+    for seq in to_visit:
+        for row in rows.select(tx, *rows.linked_to(seq, "origin")):
+            origins[row.seq] = seq
+            if row.seq not in totals:
+                totals[row.seq] = rows.read_usage(row)
+                to_visit.append(row.seq)
+    # A job is younger than its origin, so its total is whole before it is added to its origin's.
+    for seq in sorted(origins, reverse=True):
+        totals[origins[seq]] += totals[seq]
+    return totals
 
 
 def ancestors(tx: Tx, parent: int) -> set[int]:

@@ -49,6 +49,8 @@ class Job:
     retried_as: str | None = None
     #: The job that `retry` made this one from.
     retry_of: str | None = None
+    #: Among jobs that wait for an owner, the higher is taken first.
+    priority: int = 0
 
     def check(self) -> Self:
         """Return the job if it succeeded, and raise `JobFailed` otherwise."""

@@ -19,6 +19,7 @@ def add_step(tx: Tx, event: str, src: str, row: Row) -> None:
         (row.seq, row.version, event, src, row.state, row.outcome, row.entered_at)  # noqa: RUF005
         + (row.reason, row.detail),
     )
+    tx.steps.append((row.id, src, event, row.state, row.reason or ""))
 
 
 def add(

@@ -87,13 +87,14 @@ class Registry:
         adopt: bool = False,
         parent: str | None = None,
         needs: Iterable[str] = (),
+        priority: int = 0,
     ) -> Scope:
         """Create a job and own it, in a `with`. Leaving the block ends the job.
 
         The arguments are those of `create`. With `adopt`, an unowned job that has this `id` and is
         still in its initial state is taken, in place of a new one.
         """
-        new = NewJob.of(spec, id, data, parent, needs).made_here(self.location)
+        new = NewJob.of(spec, id, data, parent, needs, priority).made_here(self.location)
         take = creating.adopt if adopt else creating.create
         return self._ours(Scope(self.core, lambda tx, owner: take(tx, new, owner)))
 
@@ -105,9 +106,9 @@ class Registry:
         )
 
     def claim(self, timeout: float | None = None, *, spec: Spec | str | None = None) -> Scope:
-        """Own the oldest unowned job in its initial state. Entering waits for one.
+        """Own an unowned job in its initial state: of the highest priority, and then the oldest.
 
-        After `timeout` seconds with none, entering raises `WaitTimeout`.
+        Entering waits for one, and after `timeout` seconds with none raises `WaitTimeout`.
         With `spec`, only a job whose spec has that name.
         """
         if not isinstance(spec, Spec | str | None):
@@ -134,6 +135,7 @@ class Registry:
         *,
         parent: str | None = None,
         needs: Iterable[str] = (),
+        priority: int = 0,
     ) -> Job:
         """Create an unowned job. Only its clocks bound it.
 
@@ -143,8 +145,9 @@ class Registry:
             data: JSON to keep with the job, up to 1 MiB.
             parent: The job whose end cancels this one.
             needs: The jobs that must succeed before this one starts.
+            priority: Among jobs that wait for an owner, the higher is taken first.
         """
-        new = NewJob.of(spec, id, data, parent, needs).made_here(self.location)
+        new = NewJob.of(spec, id, data, parent, needs, priority).made_here(self.location)
         return as_job(self.core.attempt(creating.create, new))
 
     def retry(self, id: str, message: str | None = None, *, forget_checks: bool = False) -> Job:

@@ -183,6 +183,7 @@ def as_job(row: Row) -> Job:
         usage,
         row.retried_as,
         row.retry_of,
+        row.priority,
     )
 
 

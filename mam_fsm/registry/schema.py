@@ -13,6 +13,10 @@ Tables = Mapping[str, Sequence[str]]
 
 #: The jobs that someone could take now.
 WAITING = "owner IS NULL AND outcome IS NULL AND unmet = 0 AND reserved = 0"
+#: A spec's digest begins with this many characters, which the specs of one shape share.
+SHAPE_LENGTH = 16
+#: The name of a waiting job's queue: its spec's shape, and its state.
+QUEUE = f"(substr(spec, 1, {SHAPE_LENGTH}) || state)"
 
 _TABLES: Tables = {
     # The version of each part that has tables here, such as the governor.
@@ -63,7 +67,8 @@ _TABLES: Tables = {
             condition TEXT,
             deferred TEXT
         )""",
-        f"CREATE INDEX jobs_waiting ON jobs ((spec || state), priority DESC, seq) WHERE {WAITING}",
+        f"""CREATE INDEX jobs_waiting ON jobs ({QUEUE}, priority DESC, seq, version)
+        WHERE {WAITING}""",
         "CREATE INDEX jobs_owned ON jobs (owner) WHERE owner IS NOT NULL",
         "CREATE INDEX jobs_root ON jobs (root, outcome) WHERE root IS NOT NULL",
         "CREATE INDEX jobs_source ON jobs (deadline_at) WHERE has_dependents = 1 AND owner IS NULL",

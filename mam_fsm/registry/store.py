@@ -21,6 +21,8 @@ class Tx(Protocol):
     for_update: str
     skip_locked: str
     no_wait: str
+    #: The steps that it has stored, for the logger once they are committed.
+    steps: list[tuple[str, ...]]
 
     @property
     def now(self) -> float:

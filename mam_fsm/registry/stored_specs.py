@@ -1,5 +1,10 @@
-"""Specs as a registry keeps them: proved safe, and stored once under a digest of their JSON."""
+"""Specs as a registry keeps them: proved safe, and stored once under a digest of their JSON.
 
+A digest begins with a hash of the spec's *shape*: all of it but its numbers. Specs that differ only
+in their clocks and limits have the same handlers, so their jobs wait in one queue.
+"""
+
+import os
 from functools import cache, lru_cache
 
 import orjson
@@ -8,9 +13,11 @@ from mam_fsm.errors import SpecError
 from mam_fsm.locks import without_forks
 from mam_fsm.machine import Spec
 from mam_fsm.registry.rows import DamagedJob, Row, damaged
+from mam_fsm.registry.schema import SHAPE_LENGTH
 from mam_fsm.registry.store import Tx
 
 _known: dict[str, Spec] = {}
+_MOST_KNOWN = 512
 
 
 def admit(spec: Spec | None) -> Spec:
@@ -35,7 +42,7 @@ def prepare() -> Spec:
 
     spec = job_lifecycle()
     verify(spec)
-    _remember(_hash(orjson.dumps(spec.to_dict()).decode()), spec)
+    _remember(_digest(orjson.dumps(spec.to_dict()).decode()), spec)
     return spec
 
 
@@ -57,8 +64,15 @@ def _encode(spec: Spec) -> tuple[str, str]:
                 "give it a deadline above 0"
             )
     body = orjson.dumps(spec.to_dict()).decode()
-    _remember(_hash(body), spec)
-    return _hash(body), body
+    _remember(digest := _digest(body), spec)
+    return digest, body
+
+
+def _digest(body: str) -> str:
+    import json
+
+    shape = json.loads(body, parse_int=lambda _: 0, parse_float=lambda _: 0)
+    return _hash(json.dumps(shape))[:SHAPE_LENGTH] + _hash(body)
 
 
 def _hash(body: str) -> str:
@@ -71,8 +85,9 @@ def _remember(digest: str, spec: Spec) -> None:
     # The first step compiles the spec, which is better done outside the write lock.
     if spec.start().outcome is None:
         spec.step(spec.start(), "fail")
-    if len(_known) >= 512:
-        _known.clear()
+    if len(digests := list(_known)) >= _MOST_KNOWN:
+        # Forgetting the oldest would make a loop over one spec too many read every spec again.
+        _known.pop(digests[int.from_bytes(os.urandom(4)) % len(digests)], None)
     _known[digest] = spec
 
 
@@ -90,7 +105,7 @@ def load(tx: Tx, row: Row) -> Spec:
     prepare()
     if (spec := _known.get(row.spec)) is None:
         found = tx.query("SELECT body FROM specs WHERE digest = ?", (row.spec,))
-        if not found or _hash(str(found[0][0])) != row.spec:
+        if not found or not str(row.spec).endswith(_hash(str(found[0][0]))):
             raise damaged(row.id, "its spec is missing or has been changed")
         try:
             spec = Spec.from_dict(orjson.loads(found[0][0]))

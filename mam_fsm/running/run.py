@@ -29,6 +29,7 @@ def run(
     data: Mapping[str, object] | None = None,
     parent: str | None = None,
     needs: Iterable[str] = (),
+    priority: int = 0,
 ) -> Job:
     """Run a job by its table, and return it once it has ended, well or badly.
 
@@ -42,10 +43,11 @@ def run(
         data: JSON to keep with a new job.
         parent: The job whose end cancels this one.
         needs: The jobs that must succeed before this one starts.
+        priority: Among jobs that wait for an owner, the higher is taken first.
     """
     if not isinstance(reg, Registry):
         raise BadInput(f"run needs a Registry, not {reg!r:.80}")
-    new = NewJob.of(spec, id, data, parent, needs)
+    new = NewJob.of(spec, id, data, parent, needs, priority)
     return drive(prepare_run(reg, new, handlers)(Threads()))
 
 

@@ -9,7 +9,7 @@ from mam_fsm import inside
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition, JobFinished, StaleVersion
 from mam_fsm.numbers import MAX_DEADLINE
 from mam_fsm.registry import log, rules
-from mam_fsm.registry.core import Core
+from mam_fsm.registry.core import Core, jobs_log
 from mam_fsm.registry.ownership import Ownership, Phase, interrupted_by, is_interruption
 from mam_fsm.registry.rows import Progress, Row
 from mam_fsm.registry.rules import Message
@@ -131,15 +131,15 @@ class Runner:
             return answer
         if answer is None:
             detail = f"the handler of {visit.row.state} returned None, and not an event"
-            return None if visit.stop.is_set() else fault(visit, "abandoned", detail)
+            return None if visit.stop.is_set() else fault(visit, AgentError("abandoned", detail))
         return as_message(answer)
 
     def _message_for_error(self, visit: VisitState, error: BaseException) -> Message:
         if is_interruption(error):
             return interrupted_by(error)
+        message = fault(visit, error)
         if not isinstance(error, AgentError):
-            return fault(visit, "exception", traced(error))
-        message = fault(visit, error.reason, error.detail, error.data)
+            return message
         if error.reason == "owner_lost":
             # A prompt may be in a pane. Another visit could only send it twice, or fail again.
             return message._replace(event="fail")
@@ -156,7 +156,7 @@ class Runner:
         except (StaleVersion, JobFinished):
             pass
         except (InvalidTransition, BadInput) as error:
-            self._send_answer(visit, fault(visit, "exception", traced(error)))
+            self._send_answer(visit, fault(visit, error))
             return
         text = f'The handler of {visit.row.state} answered "{one_line(message.event)}" too late.'
         data = message.data and orjson.dumps(message.data).decode()
@@ -173,9 +173,14 @@ async def _stop_handler(
         await runtime.wait([task.finished], 0 if action.blocks else _NOTICE)
 
 
-def fault(visit: VisitState, reason: object, detail: object, data: object = None) -> Message:
-    """Return a fault's message: the event of that name, else `fault`, else `fail`."""
-    message = Message.of("fail", reason, detail, data)
+def fault(visit: VisitState, error: BaseException) -> Message:
+    """Log a fault, and return its message: the event of its reason, else `fault`, else `fail`."""
+    if isinstance(error, AgentError):
+        message = Message.of("fail", error.reason, error.detail, error.data)
+    else:
+        message = Message.of("fail", "exception", traced(error))
+    words = "job %s: the handler of %s had a fault (%s)"
+    jobs_log.warning(words, visit.row.id, visit.row.state, message.reason, exc_info=error)
     event = rules.fault_event(visit.spec, visit.row.state, message.reason or "fail")
     return message._replace(event=event, own_reason=True)
 

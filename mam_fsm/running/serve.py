@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain
@@ -48,7 +48,7 @@ def serve(
     until_idle: bool = False,
     stop: Stoppable | None = None,
 ) -> None:
-    """Run unowned jobs, oldest first, and wait for more.
+    """Run unowned jobs, by priority and then oldest first, and wait for more.
 
     Ctrl-C or `SystemExit` stops the handlers at once, and leaves their jobs for the next owner. A
     job that cannot be taken over is cancelled.
@@ -124,10 +124,12 @@ class Queue:
         program = self.program_for(spec)
         return program is not None and state in program.actions
 
-    def rows(self, wanted: claiming.Wanted) -> Iterator[Row]:
-        """Yield the jobs that wait for an owner and are wanted, oldest first."""
+    def rows(
+        self, wanted: claiming.Wanted, skipped: Container[tuple[int, int]] = ()
+    ) -> Iterator[Row]:
+        """Yield the jobs that `claiming.waiting` does, with no transaction open meanwhile."""
         after = None
-        while page := self.core.read(claiming.page, wanted, after):
+        while page := self.core.read(claiming.page, wanted, after, skipped):
             yield from page
             after = page[-1]
 

@@ -130,16 +130,16 @@ class Model:
     def sweep(self):
         return {id for id, job in self.jobs.items() if job.settle(self.clock())}
 
-    def create(self, id, spec, data, owner=None):
+    def create(self, id, spec, data, owner=None, priority=0):
         if id in self.jobs:
             raise Refused("JobExists")
         self.jobs[id] = ModelJob(spec, self.clock(), data)
-        self.jobs[id].owner = owner
+        self.jobs[id].owner, self.jobs[id].priority = owner, priority
         return id
 
-    def adopt(self, id, spec, data):
+    def adopt(self, id, spec, data, priority):
         if id not in self.jobs:
-            return self.create(id, spec, data, "alive")
+            return self.create(id, spec, data, "alive", priority)
         if self.get(id).owner is None and not self.jobs[id].waiting:
             raise Refused("JobExists")
         return self.own(id)
@@ -151,7 +151,7 @@ class Model:
         return id
 
     def claim(self):
-        for id, job in self.jobs.items():
+        for id, job in sorted(self.jobs.items(), key=lambda item: -item[1].priority):
             if job.waiting and self.get(id).waiting:
                 return self.own(id)
         raise Refused("WaitTimeout")

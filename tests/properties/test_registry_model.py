@@ -32,6 +32,7 @@ PHASES = [Phase.generate] + [Phase.shrink] * ("MUTANT_UNDER_TEST" not in os.envi
 IDS = st.sampled_from("abcdef")
 DATA = st.none() | st.dictionaries(st.sampled_from("xy"), st.integers(0, 3) | st.none())
 EVENTS = st.sampled_from(["fail", "cancel", "timeout", "complete", "next", "unknown"])
+PRIORITIES = st.integers(-1, 2)
 REASONS = st.sampled_from([None, "because"])
 #: What a block can be left by, and the reason that it gives to a live job.
 EXITS = [
@@ -67,7 +68,7 @@ def seen(value):
         rest = (value.version, value.owned)
     else:
         return value
-    return (value.state, value.outcome, value.reason, value.data, *times, *rest)
+    return (value.state, value.outcome, value.reason, value.data, value.priority, *times, *rest)
 
 
 def attempt(call):
@@ -120,28 +121,28 @@ class Histories(RuleBasedStateMachine):
     @initialize(data=st.data())
     def start_with_a_queued_job_and_an_owned_one(self, data):
         self.spec = data.draw(self.specs, label="spec")
-        self.create("a", None)
-        self.create_and_own("b", None)
+        self.create("a", None, 0)
+        self.create_and_own("b", None, 0)
 
-    @rule(id=IDS, values=DATA)
-    def create(self, id, values):
+    @rule(id=IDS, values=DATA, priority=PRIORITIES)
+    def create(self, id, values, priority):
         agree(
-            lambda: self.reg.create(self.spec, id, values).id,
-            lambda: self.model.create(id, self.spec.to_dict(), values),
+            lambda: self.reg.create(self.spec, id, values, priority=priority).id,
+            lambda: self.model.create(id, self.spec.to_dict(), values, None, priority),
         )
 
-    @rule(id=IDS, values=DATA)
-    def create_and_own(self, id, values):
+    @rule(id=IDS, values=DATA, priority=PRIORITIES)
+    def create_and_own(self, id, values, priority):
         agree(
-            lambda: self.enter(self.reg.job(self.spec, id, values)),
-            lambda: self.model.create(id, self.spec.to_dict(), values, "alive"),
+            lambda: self.enter(self.reg.job(self.spec, id, values, priority=priority)),
+            lambda: self.model.create(id, self.spec.to_dict(), values, "alive", priority),
         )
 
-    @rule(id=IDS, values=DATA)
-    def adopt(self, id, values):
+    @rule(id=IDS, values=DATA, priority=PRIORITIES)
+    def adopt(self, id, values, priority):
         agree(
-            lambda: self.enter(self.reg.job(self.spec, id, values, adopt=True)),
-            lambda: self.model.adopt(id, self.spec.to_dict(), values),
+            lambda: self.enter(self.reg.job(self.spec, id, values, adopt=True, priority=priority)),
+            lambda: self.model.adopt(id, self.spec.to_dict(), values, priority),
         )
 
     @rule(data=st.data())
@@ -152,6 +153,13 @@ class Histories(RuleBasedStateMachine):
     @rule()
     def claim(self):
         agree(lambda: self.enter(self.reg.claim(timeout=0)), self.model.claim)
+
+    @rule(priorities=st.dictionaries(IDS, PRIORITIES, min_size=2))
+    def queue_several_and_claim(self, priorities):
+        """Single steps seldom leave a claim a choice."""
+        for id, priority in priorities.items():
+            self.create(id, None, priority)
+        self.claim()
 
     @rule(data=st.data(), event=EVENTS, reason=REASONS, values=DATA, version=st.integers(-3, 2))
     def send_anything(self, data, event, reason, values, version):

@@ -259,8 +259,8 @@ def test_claim_can_choose_a_spec(timed):
 
 
 def test_a_retry_names_its_job_and_inherits_its_memo_and_priority(timed):
-    timed.cancel(timed.create(id="a").id)
-    timed.core.write(lambda tx: tx.execute("""UPDATE jobs SET memo = '{"x":1}', priority = 3"""))
+    timed.cancel(timed.create(id="a", priority=3).id)
+    timed.core.write(lambda tx: tx.execute("""UPDATE jobs SET memo = '{"x":1}'"""))
     assert (timed.get("a").retry_of, timed.retry("a").retry_of) == (None, "a")
     row = timed.core.current("a-r1")
     assert (row.memo, row.priority) == ('{"x":1}', 3)
@@ -269,9 +269,7 @@ def test_a_retry_names_its_job_and_inherits_its_memo_and_priority(timed):
 def test_claims_take_the_highest_priority_first_and_then_the_oldest(timed):
     priorities = {"a": 0, "b": -1, "c": 2, "d": 0, "e": 2, "f": 1}
     for id, priority in priorities.items():
-        timed.create(unattended_lifecycle() if id in "de" else None, id)
-        sql = f"UPDATE jobs SET priority = {priority} WHERE id = '{id}'"
-        timed.core.write(lambda tx, sql=sql: tx.execute(sql))
+        timed.create(unattended_lifecycle() if id in "de" else None, id, priority=priority)
     waiting = timed.core.read(lambda tx: list(claiming.waiting(tx, claiming.at_its_start(None))))
     assert "".join(row.id for row in waiting) == "cefadb"
     with timed.claim(0) as job:

@@ -70,6 +70,7 @@ class PostgresTx:
         lease: float,
         check_id: Callable[[int | None], None],
     ) -> None:
+        self.steps: list[tuple[str, ...]] = []
         self._check_id = check_id
         self._connection = connection
         self._schema = schema_name

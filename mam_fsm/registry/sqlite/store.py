@@ -34,6 +34,7 @@ class SqliteTx:
 
     def __init__(self, db: database.Connection, owner_folder: str) -> None:
         self.db = db
+        self.steps: list[tuple[str, ...]] = []
         self.run = db.cursor().execute
         self.copy = migrations.Copy.of_sqlite()
         self._owner_folder = owner_folder
