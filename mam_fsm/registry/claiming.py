@@ -22,7 +22,7 @@ log = logging.getLogger("mam_fsm")
 
 #: Rows are read whole, and most callers want only the first.
 _PAGE = 4
-_FIRST_BATCHES = (1, 1, 2, 8, 64)
+_FIRST_BATCHES = (1, 1, 1, 8, 64)
 
 _PLACES = f"SELECT {QUEUE}, priority, seq, version FROM jobs WHERE {WAITING}"
 _NEXT_QUEUE = f"{_PLACES} AND {QUEUE} > ? ORDER BY {QUEUE}, priority DESC, seq LIMIT 1"
