@@ -41,6 +41,25 @@ def spawn(gov, n):
     return job.id
 
 
+def add_waiting(reg, spec, count):
+    """Add this many unowned jobs, with priorities from 0 to 99."""
+    model = reg.create(spec).id
+    columns = "spec, state, edges_used, version, created_at, entered_at, deadline_at, clocks, data"
+    sql = f"""WITH RECURSIVE numbers (n) AS (
+        SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < {count}
+    ) INSERT INTO jobs (id, priority, {columns})
+    SELECT id || '-' || n, n * 37 % 100, {columns} FROM numbers, jobs WHERE id = '{model}'"""
+    if "://" in reg.location:
+        import psycopg
+
+        # The store's own connections have a time limit that suits short statements.
+        with psycopg.connect(reg.location, autocommit=True, options="-c search_path=mam_fsm") as db:
+            db.execute(sql)
+            db.execute("VACUUM ANALYZE jobs")
+    else:
+        reg.core.write(lambda tx: tx.execute(sql))
+
+
 def filled_governor(location, spawns):
     """A governor that has allowed this many jobs, all of which have completed.
 

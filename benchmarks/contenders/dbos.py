@@ -4,6 +4,7 @@ import queue
 import sqlite3
 import threading
 import time
+from collections import deque
 from contextlib import closing
 
 from dbos import DBOS
@@ -23,6 +24,23 @@ def _step():
 def _two_steps():
     _step()
     _step()
+
+
+@DBOS.workflow()
+def _child(number):
+    return number
+
+
+@DBOS.workflow()
+def _parent(count, at_once):
+    if at_once == 1:
+        return [_child(number) for number in range(count)]
+    handles, results = deque(), []
+    for number in range(count):
+        if len(handles) == at_once:
+            results.append(handles.popleft().get_result())
+        handles.append(DBOS.start_workflow(_child, number))
+    return results + [handle.get_result() for handle in handles]
 
 
 @DBOS.workflow()
@@ -74,6 +92,19 @@ class Events(Workflows):
 
     def wait(self, id):
         assert DBOS.get_event(id, "ended", timeout_seconds=300)
+
+
+class FanOut(Workflows):
+    """A child workflow has no step: it is stored at its start and its end, as our child is."""
+
+    def __init__(self, location, wal, at_once):
+        super().__init__(location, wal)
+        self.at_once = at_once
+
+    def seconds_for(self, count):
+        start = time.perf_counter()
+        assert _parent(count, self.at_once) == list(range(count))
+        return time.perf_counter() - start
 
 
 class Recovery(Workflows):

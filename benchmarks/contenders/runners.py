@@ -1,4 +1,4 @@
-"""mam-fsm's `run` and `serve`."""
+"""mam-fsm's `run`, `serve` and `work`."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 
 from benchmarks.contenders.roles import STEPS, Runner
-from mam_fsm import WAIT, Edge, Registry, Report, Spec, State, aio, job_lifecycle, run, serve
+from mam_fsm import WAIT, Edge, Registry, Report, Spec, State, aio, job_lifecycle, run, serve, work
 
 ONE_STEP = Spec(
     "one step",
@@ -117,7 +117,46 @@ class Crowd:
         args = (reg, spec, {"approval": WAIT, "working": lambda visit: "worked"})
         threading.Thread(target=serve, args=args, daemon=True).start()
         time.sleep(seconds / 10)
-        cpu = time.process_time()
-        time.sleep(seconds)
-        share = (time.process_time() - cpu) / seconds
-        return share * 100, threading.active_count(), len(list(Path("/dev/fd").iterdir()))
+        share = _percent_of_a_core(seconds)
+        return share, threading.active_count(), len(list(Path("/dev/fd").iterdir()))
+
+    def create_with_own_specs(self, count, first_deadline):
+        with Registry(self.location) as reg:
+            for number in range(count):
+                reg.create(job_lifecycle(pending=first_deadline + number))
+
+
+def _percent_of_a_core(seconds):
+    cpu = time.process_time()
+    time.sleep(seconds)
+    return (time.process_time() - cpu) / seconds * 100
+
+
+class Crew:
+    """A `work` whose agent is an empty function."""
+
+    share_of_a_core = staticmethod(_percent_of_a_core)
+
+    def __init__(self, location):
+        self.registry = Registry(location)
+
+    def start(self):
+        options = {"workers": [lambda turn: Report("done")], "stop": threading.Event()}
+        threading.Thread(target=work, args=[self.registry], kwargs=options, daemon=True).start()
+
+
+class FanOut:
+    def __init__(self, location):
+        self.registry = Registry(location)
+        working = State("working", each=ONE_STEP, most=1000)
+        self.spec = attrs.evolve(ONE_STEP, name="parent", states=[working, *ONE_STEP.states[1:]])
+
+    def seconds_for(self, count):
+        def fan_out(visit):
+            ended = visit.each([{"n": n} for n in range(count)], {"working": lambda _: "worked"})
+            assert [child.state for child in ended] == ["done"] * count
+            return "worked"
+
+        start = time.perf_counter()
+        run(self.registry, self.spec, {"working": fan_out}).check()
+        return time.perf_counter() - start
