@@ -20,6 +20,7 @@ from mam_fsm.delegation import briefs, terms
 from mam_fsm.delegation.brakes import Brakes
 from mam_fsm.delegation.briefs import Brief
 from mam_fsm.delegation.holds import Hold, Holds
+from mam_fsm.delegation.left_alone import LeftAlone
 from mam_fsm.delegation.program import Delegation
 from mam_fsm.delegation.team import Team
 from mam_fsm.errors import BadInput, InvalidTransition, JobNotFound, SpecError
@@ -133,6 +134,7 @@ class Crew:
         # A turn that runs `work` is waiting for it, and has the folder already.
         self._needs_folder_alone = not (worktree or shared_folder or inside.jobs_in_turn())
         self._queue = Queue(reg.core, self._program_to_match, self._would_take)
+        self._left_alone = LeftAlone(self._queue)
         self._busy: dict[Ownership, _Worker] = {}
         #: The jobs that were let go here before they had ended.
         self._let_go: set[str] = set()
@@ -212,7 +214,7 @@ class Crew:
                 return program
         if must_wait:
             return None
-        for row in self._queue.rows(self._queue.has_handler):
+        for row in self._left_alone.others():
             if spent := self._spent_budgets():
                 self._tell(f"claiming nothing: {spent[0].what} ({spent[0].name}={spent[0].limit})")
                 return None
@@ -254,6 +256,7 @@ class Crew:
             problem = str(error)
         if problem:
             self._tell_once(problem)
+            self._left_alone.add(row)
             return []
         panes = self.core.read(turns.open_addresses, row)
         able = [w for w in self._workers if w.team.has_panes(panes)]

@@ -97,6 +97,11 @@ def page(
     return list(islice(waiting(tx, wanted, after, skipped), _PAGE))
 
 
+def newest(tx: Tx) -> object:
+    """Return a value that changes with most new jobs and steps. Its cost is constant."""
+    return tx.query("SELECT (SELECT max(seq) FROM jobs), (SELECT max(seq) FROM history)")
+
+
 def checksum(tx: Tx) -> object:
     """Return a value that changes as jobs join, leave or move among the queues.
 

@@ -1,12 +1,16 @@
 """`work`, from Python."""
 
 import asyncio
+import threading
 
 import attrs
 import pytest
 
 from mam_fsm import BadInput, Limits, Report, aio, job_lifecycle, unattended_lifecycle, work
+from mam_fsm.registry import claiming
 from mam_fsm.testing import ScriptedAgent
+from mam_fsm.worktrees import repository
+from tests.support import until
 
 
 def test_it_runs_tasks_in_order_of_their_needs_and_tells_of_each_end(reg):
@@ -79,3 +83,72 @@ def test_awaited_work_runs_coroutine_agents_at_once(location):
             return [job.state for job in await reg.jobs()]
 
     assert asyncio.run(main()) == ["completed"] * 2
+
+
+class Beside:
+    """Jobs with no task, with a count of `work`'s looks, and the pages that it reads."""
+
+    def __init__(self, reg, monkeypatch):
+        self.period, self.looks, self.read = 0, 0, []
+        newest, page = claiming.newest, claiming.page
+
+        def counted_look(tx):
+            self.looks += 1
+            return newest(tx)
+
+        def noted_page(*args):
+            rows = page(*args)
+            self.read.append([row.id for row in rows])
+            return rows
+
+        monkeypatch.setattr(claiming, "newest", counted_look)
+        monkeypatch.setattr(claiming, "page", noted_page)
+        monkeypatch.setattr(repository, "period", lambda: self.period)
+        self.reg, self.ids = reg, [reg.create().id for _ in range(9)]
+
+    def look(self, times):
+        """Make commits that change no queue, until `work` has begun this many more looks."""
+        goal = self.looks + times
+
+        def has_looked():
+            self.reg.note(self.ids[0], "Look")
+            return self.looks >= goal
+
+        until(has_looked)
+
+
+@pytest.fixture
+def beside(reg, pool, monkeypatch):
+    found, stop = Beside(reg, monkeypatch), threading.Event()
+    working = pool.submit(work, reg, workers=[ScriptedAgent()], stop=stop)
+    try:
+        found.look(3)
+        yield found
+    finally:
+        stop.set()
+        working.result()
+
+
+def test_it_reads_the_jobs_that_it_leaves_alone_once_in_a_period(beside):
+    assert [id for page in beside.read for id in page] == beside.ids
+    beside.read.clear()
+    beside.look(3)
+    assert beside.read == []
+    beside.period += 1
+    beside.look(3)
+    assert [id for page in beside.read for id in page] == beside.ids
+
+
+def test_it_takes_a_job_that_it_left_alone_once_a_step_gives_the_job_a_task(reg, beside):
+    reg.send(beside.ids[4], "inject", data={"task": "T"})
+    assert reg.wait(beside.ids[4], 30).state == "completed"
+
+
+def test_it_notices_each_way_to_join_the_jobs_that_it_leaves_alone(reg, beside):
+    task = {"task": "T"}
+    reg.create(id="needs", data=task, needs=[reg.create(id="new", data=task, priority=-1).id])
+    reg.wait("needs", 30).check()
+    with reg.job(id="released", data=task) as job:
+        beside.look(3)
+        job.release()
+    reg.wait("released", 30).check()
