@@ -33,6 +33,8 @@ class ModelJob:
         self.job_due = now + spec.get("deadline", math.inf)
         self.stays = Counter([self.state])
         self.state_due = now + self.length_of_stay()
+        self.kept = {}  # for each event, oldest first: its reason, data and `within`
+        self.keys = set()
 
     @property
     def outcome(self):
@@ -54,6 +56,9 @@ class ModelJob:
         shared = {edge["event"]: edge for edge in self.edges if edge["src"] == "*"}
         own = {edge["event"]: edge for edge in self.edges if edge["src"] == self.state}
         return {} if self.outcome else shared | own
+
+    def defers(self):
+        return self.states[self.state].get("defer", ())
 
     def length_of_stay(self, within=None):
         state = self.states[self.state]
@@ -78,7 +83,7 @@ class ModelJob:
         if self.state_due == math.inf:
             self.state_due = now + self.length_of_stay()
 
-    def take(self, event, at, reason=None, by_library=False, within=None):
+    def take(self, event, at, reason=None, by_library=False, within=None, data=None):
         asked = event
         if event == "cancel" and event not in self.exits():
             event = "fail"
@@ -97,6 +102,16 @@ class ModelJob:
         if self.outcome:
             self.owner = None
         self.steps.append(Step(event, src, self.state, reason, at))
+        self.data |= data or {}
+        self.take_a_kept_event(at)
+
+    def take_a_kept_event(self, at):
+        """The newest that has an edge here is taken. Only those that are deferred here stay."""
+        kept, takeable = self.kept, [event for event in self.kept if event in self.exits()]
+        self.kept = {event: kept[event] for event in kept if event in self.defers()}
+        if takeable:
+            reason, data, within = kept[takeable[-1]]
+            self.take(takeable[-1], at, reason, within=within, data=data)
 
     def settle(self, now):
         """Catch up with the time, and return whether that moved the job."""
@@ -156,12 +171,19 @@ class Model:
                 return self.own(id)
         raise Refused("WaitTimeout")
 
-    def send(self, id, event, reason, data, version, within=None):
+    def send(self, id, event, reason, data, version, within=None, key=None):
+        if key in self.get(id).keys:
+            return self.jobs[id]
         job = self.live(id)
         if version not in (None, len(job.steps)):
             raise Refused("StaleVersion")
-        job.take(event, self.clock(), reason, within=within)
-        job.data |= data or {}
+        if event in job.defers():
+            job.kept.pop(event, None)
+            job.kept[event] = (reason, data, within)
+        else:
+            job.take(event, self.clock(), reason, within=within, data=data)
+        if key:
+            job.keys.add(key)
         return job
 
     def release(self, id):

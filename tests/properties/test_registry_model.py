@@ -23,7 +23,7 @@ from mam_fsm.testing import FakeClock, safe_specs
 from tests.properties.model import Model, ModelJob, Refused, Step
 from tests.properties.owners import die
 from tests.properties.promise import assert_ended_once_and_in_time
-from tests.properties.tables import surviving
+from tests.properties.tables import EARLY_EVENTS, deferring, surviving
 
 EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 25))
 # Under the mutation run, only the verdict matters.
@@ -33,6 +33,7 @@ IDS = st.sampled_from("abcdef")
 DATA = st.none() | st.dictionaries(st.sampled_from("xy"), st.integers(0, 3) | st.none())
 EVENTS = st.sampled_from(["fail", "cancel", "timeout", "complete", "next", "unknown"])
 PRIORITIES = st.integers(-1, 2)
+KEYS = st.none() | st.sampled_from(["k1", "k2", "k3"])
 REASONS = st.sampled_from([None, "because"])
 #: What a block can be left by, and the reason that it gives to a live job.
 EXITS = [
@@ -163,7 +164,19 @@ class Histories(RuleBasedStateMachine):
 
     @rule(data=st.data(), event=EVENTS, reason=REASONS, values=DATA, version=st.integers(-3, 2))
     def send_anything(self, data, event, reason, values, version):
-        self.send(self.draw_id(data), event, reason, values, None if version < 0 else version)
+        id, key = self.draw_id(data), data.draw(KEYS, label="key")
+        self.send(id, event, reason, values, None if version < 0 else version, key=key)
+
+    @precondition(lambda self: any(state.defer for state in self.spec.states))
+    @rule(data=st.data(), events=st.lists(st.sampled_from([*EARLY_EVENTS, "next"]), min_size=4))
+    def send_events_early_and_twice(self, data, events):
+        """Single steps seldom keep several events, or carry one through several states."""
+        id = self.draw_id(data)
+        for number, event in enumerate(events):
+            key, reason = data.draw(KEYS, label="key"), data.draw(REASONS, label="reason")
+            within = data.draw(st.sampled_from([None, 0.25]), label="within")
+            self.send(id, event, reason, {event: number}, None, within=within, key=key)
+        self.look_at(id, "history")
 
     @precondition(has_jobs)
     @rule(data=st.data(), steps=st.integers(1, 12), values=DATA, by_owner=st.booleans())
@@ -208,15 +221,15 @@ class Histories(RuleBasedStateMachine):
         else:
             self.send(block.scope.id, event, reason, None, None, block)
 
-    def send(self, id, event, reason, values, version, block=None, within=None):
+    def send(self, id, event, reason, values, version, block=None, within=None, key=None):
         def real():
-            options = {"data": values, "version": version, "within": within}
+            options = {"data": values, "version": version, "within": within, "key": key}
             if block:
                 return block.scope.send(event, reason, **options)
             return self.reg.send(id, event, reason, **options)
 
         def model():
-            job = self.model.send(id, event, reason, values, version, within)
+            job = self.model.send(id, event, reason, values, version, within, key)
             if block and job.outcome:
                 block.ended_it = job.reason != "limit"
             return job
@@ -343,8 +356,13 @@ class Histories(RuleBasedStateMachine):
 
 @pytest.mark.parametrize(
     "specs",
-    [st.builds(job_lifecycle, st.integers(1, 3)), safe_specs(4), surviving(safe_specs(3))],
-    ids=["lifecycle", "generated", "surviving"],
+    [
+        st.builds(job_lifecycle, st.integers(1, 3)),
+        safe_specs(4),
+        surviving(safe_specs(3)),
+        deferring(safe_specs(3) | surviving(safe_specs(2))),
+    ],
+    ids=["lifecycle", "generated", "surviving", "deferring"],
 )
 def test_after_any_history_the_registry_matches_the_model_and_every_job_ends(location, specs):
     run_state_machine_as_test(
