@@ -98,6 +98,7 @@ def _record(line: Line) -> dict[str, Any]:
         "changed": line.job.data.get("changed"),
         "files": line.files,
         "ignored": line.ignored,
+        "tree_usage": line.tree_usage,
         "agents": line.agents,
         "question": line.question,
         "waits_for": line.waiting and line.waiting.words,
@@ -185,7 +186,7 @@ def _raising(limit: str) -> Text:
 def _failure(line: Line, width: int | None) -> Iterator[Text]:
     job = line.job
     rounds = counted(line.rounds, "round") if line.rounds else ""
-    facts = (rounds, _took(line), usage_words(job.usage), _agents(line), _branch(line))
+    facts = (rounds, _took(line), _used(line), _agents(line), _branch(line))
     what = "stopped, and its worker says" if line.question else f"failed: {_cause(line)}"
     yield _problem(line, f"{what} ({', '.join(filter(None, facts))})".removesuffix(" ()"))
     for text in _explanations(line):
@@ -256,7 +257,7 @@ def _others(lines: Sequence[Line], room: int | None, width: int | None) -> Itera
             (f"{layout.MARKS[line.job.outcome]} {line.job.id}", layout.COLOURS[line.job.outcome]),
             (str(line.rounds or ""), ""),
             (_took(line), "dim"),
-            (usage_words(line.job.usage), "dim"),
+            (_used(line), "dim"),
             (_agents(line), ""),
             (_branch(line), ""),
             (_result(line), ""),
@@ -289,6 +290,11 @@ def _result(line: Line) -> str:
 
 def _took(line: Line) -> str:
     return duration(line.seconds) if line.seconds else ""
+
+
+def _used(line: Line) -> str:
+    words = usage_words(line.tree_usage)
+    return f"{words} in all" if words and line.tree_usage != line.job.usage else words
 
 
 def _agents(line: Line) -> str:

@@ -2,17 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import chain
 
 import attrs
 
 from mam_fsm.cli.summary import Waiting, waiting
 from mam_fsm.delegation.briefs import last_objections
-from mam_fsm.registry import listing, log
+from mam_fsm.registry import families, listing, log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import OUT_OF_ROUNDS, Job, reason_in_words
 from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_memo
 from mam_fsm.specs import HOLDS, LIFECYCLES
+from mam_fsm.usage import Usage
 
 logger = logging.getLogger("mam_fsm")
 
@@ -36,6 +36,8 @@ class Line:
     #: What its commit changes, and the ignored files that are only in its folder.
     files: Sequence[str]
     ignored: Sequence[str]
+    #: What it has used with all the jobs that were made from it.
+    tree_usage: Usage
     #: What its worker said with `failed`, if that ended the job.
     question: str | None = None
     #: What its last round was refused for, if it ran out of rounds.
@@ -68,9 +70,11 @@ def read(core: Core, since: float) -> list[Line]:
     ended = live._replace(live=False, entered_after=now - since)
     by_seq = {}
     # Ended jobs are read last, so one that ends meanwhile is still there.
-    for row in chain(listing.stored(core, live), listing.stored(core, ended)):
+    found = [*listing.stored(core, live), *listing.stored(core, ended)]
+    tree_usage = core.read(families.tree_usage, found)
+    for row in found:
         try:
-            by_seq[row.seq] = _line(core, row, now)
+            by_seq[row.seq] = _line(core, row, now, tree_usage[row.seq])
         except DamagedJob as error:
             logger.warning("%s", error)
     lines = [by_seq[seq] for seq in sorted(by_seq)]
@@ -85,7 +89,7 @@ def read(core: Core, since: float) -> list[Line]:
     return [attrs.evolve(n, is_unattended=True) if is_unattended(n) else n for n in lines]
 
 
-def _line(core: Core, row: Row, now: float) -> Line:
+def _line(core: Core, row: Row, now: float, tree_usage: Usage) -> Line:
     job = as_job(row)
     started, events = core.read(log.count_steps, row)
     has_worked = "inject" in events or "delivered" in events
@@ -101,6 +105,7 @@ def _line(core: Core, row: Row, now: float) -> Line:
         agents=core.read(log.workers, row) if row.version else [],
         files=worktree.get("files", []),
         ignored=worktree.get("ignored", []),
+        tree_usage=tree_usage,
     )
     if row.outcome != "failure":
         return line

@@ -24,18 +24,26 @@ def descendants(tx: Tx, row: Row, lock: str = "") -> list[Row]:
 
 def tree_usage(tx: Tx, tops: Sequence[Row]) -> dict[int, Usage]:
     """Return, by `seq`, what each of these jobs has used with all that were made from it."""
-    totals = {row.seq: rows.read_usage(row) for row in tops}
+    totals = {row.seq: _usage(row) for row in tops}
     origins, to_visit = {}, list(totals)
     for seq in to_visit:
         for row in rows.select(tx, *rows.linked_to(seq, "origin")):
             origins[row.seq] = seq
             if row.seq not in totals:
-                totals[row.seq] = rows.read_usage(row)
+                totals[row.seq] = _usage(row)
                 to_visit.append(row.seq)
     # A job is younger than its origin, so its total is whole before it is added to its origin's.
     for seq in sorted(origins, reverse=True):
         totals[origins[seq]] += totals[seq]
     return totals
+
+
+def _usage(row: Row) -> Usage:
+    """One damaged job must not hide its whole tree's total."""
+    try:
+        return rows.as_job(row).usage
+    except DamagedJob:
+        return Usage(is_lower_bound=True)
 
 
 def ancestors(tx: Tx, parent: int) -> set[int]:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mam_fsm import Usage
+from mam_fsm import Edge, Spec, State, Usage
 from tests.machine.samples import PIPELINE
 
 
@@ -68,6 +68,65 @@ def test_usage_is_in_show_and_list(mam, jobs):
     assert "12.3k tokens, $0.42" in mam("list").out
     assert "(12,000 in, 5 cached, 345 out)" in mam("show", "j").out
     assert json.loads(mam("list", "--json").out)[0]["usage"]["usd"] == 0.42
+
+
+@pytest.fixture
+def tree(jobs):
+    """Each job has spent a power of two, so a sum tells which jobs are in it."""
+    parents = {"top": None, "child": "top", "grandchild": "child", "sibling": "top", "other": None}
+    for power, (id, parent) in enumerate(parents.items()):
+        jobs.spend(jobs.create(id=id, parent=parent).id, Usage(2**power, usd=2**power))
+
+
+def test_show_and_report_add_up_a_trees_usage_and_count_each_job_once(mam, jobs, tree):
+    jobs.send("child", "fail")
+    assert "in all   15 tokens, $15.00" in mam("show", "top").out
+    assert "in all" not in mam("show", "sibling").out
+    assert json.loads(mam("show", "child", "--json").out)["tree_usage"]["usd"] == 6
+    report = json.loads(mam("report", "--json").out)
+    assert [job["tree_usage"]["usd"] for job in report["jobs"]] == [15, 6, 4, 8, 16]
+    assert report["totals"]["usage"]["usd"] == 31
+    text = mam("report").out
+    assert ("$15.00 in all" in text, "$6.00 in all" in text, text.count("in all")) == (
+        True,
+        True,
+        2,
+    )
+
+
+def test_a_damaged_job_makes_its_trees_usage_a_lower_bound(mam, jobs, tree):
+    jobs.core.write(lambda tx: tx.execute("UPDATE jobs SET usage = '{' WHERE id = 'child'"))
+    for command in (["show", "top"], ["report"]):
+        assert "at least 13 tokens" in mam(*command).out
+
+
+EARLY = Spec(
+    "early",
+    "testing",
+    [
+        State("testing", 600, defer=["approve", "comment"]),
+        State("open", 600),
+        State("merged", outcome="success"),
+        State("failed", outcome="failure"),
+    ],
+    [
+        Edge("testing", "passed", "open"),
+        Edge("open", "comment", "open", limit=3, otherwise="failed"),
+        Edge("open", "approve", "merged"),
+        Edge("*", "timeout", "failed"),
+        Edge("*", "fail", "failed"),
+    ],
+)
+
+
+def test_show_lists_the_kept_events_until_they_are_taken_or_dropped(mam, jobs):
+    jobs.create(EARLY, "j")
+    for event in ("comment", "approve"):
+        assert mam("send", "-j", "j", event)[:2] == (0, "testing\n")
+    assert "kept     comment, approve" in mam("show", "j").out
+    assert json.loads(mam("show", "j", "--json").out)["kept_events"] == ["comment", "approve"]
+    assert mam("send", "-j", "j", "passed").out == "merged\n"
+    assert json.loads(mam("show", "j", "--json").out)["kept_events"] == []
 
 
 @pytest.mark.parametrize("value", ["-1", "nan", "many", "inf"])
