@@ -138,16 +138,15 @@ async def _stop_all(
 
     Then the parent's step has cancelled them, or they are left as its owner's death leaves them.
     """
-    why = ("outrun", "another child succeeded first") if is_won else ("interrupted", None)
+    reason, detail = ("outrun", "another child succeeded first") if is_won else ("interrupted", "")
+    core, cancel = visit.ownership.core, Message("cancel", reason, detail or None, own_reason=True)
 
     def cancel_the_live() -> None:
         for child in children:
             if child.row and not child.row.outcome and not visit.stop.is_set():
                 with suppress(InvalidTransition):
-                    visit.ownership.core.step(
-                        child.new.id, Message("cancel", *why, own_reason=True)
-                    )
-                child.row = visit.ownership.core.current(child.new.id)
+                    core.step(child.new.id, cancel)
+                child.row = core.current(child.new.id)
 
     try:
         await runtime.call(cancel_the_live)

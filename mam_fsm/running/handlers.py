@@ -5,6 +5,7 @@ import types
 import typing
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from enum import Enum
 from functools import partial
 from typing import Any, Literal
@@ -42,16 +43,24 @@ class Action:
     states: Collection[str] = ()
 
 
+Actions = Mapping[str, Action | None]
+#: `check_handlers` sets this to put its faults and scripted agents into every job that is run
+#: under it, since a child's real agents would cost money.
+stand_in: ContextVar[Callable[[Spec, Actions], Actions]] = ContextVar(
+    "stand_in", default=lambda spec, actions: actions
+)
+
+
 class Program:
     """What runs one job of a spec. A live state that has no action is a `WAIT`."""
 
-    def __init__(self, spec: Spec, actions: Mapping[str, Action | None]) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec, actions: Actions) -> None:
+        self.spec, actions = spec, stand_in.get()(spec, actions)
         self.actions = {s: a for s in spec.table.live if (a := actions.get(s)) is not None}
         self.waits = frozenset(spec.table.live) - self.actions.keys()
 
     @staticmethod
-    def with_every_state(spec: Spec, actions: Mapping[str, Action | None]) -> "Program":
+    def with_every_state(spec: Spec, actions: Actions) -> "Program":
         """Make a program, and refuse a live state that has neither a handler nor `WAIT`."""
         if missing := [state for state in spec.table.live if state not in actions]:
             raise SpecError(

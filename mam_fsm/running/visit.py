@@ -78,11 +78,6 @@ class _BaseVisit:
         state, runtime = self._state, self._runtime
         return await state.ask(runtime, agents, prompt, role, self._allow_async, returns, **options)
 
-    async def _each(self, registries: tuple[Registry, object], *arguments: Any) -> list[Job]:
-        from mam_fsm.running.children import run_each  # which runs handlers, and so needs a Visit
-
-        return await run_each(self._runtime, self._state, registries, *arguments)
-
     def _log(self) -> list[Entry]:
         return self._state.ownership.core.read(log.entries, self._state.row)
 
@@ -238,7 +233,16 @@ class Visit(_BaseVisit):
             concurrency: The most children that are live at once.
             first: Let the first success cancel the live children, and start no more.
         """
-        return drive(self._each((self.registry, None), items, handlers, concurrency, first))
+        return drive(
+            self._state.each(
+                self._runtime,
+                (self.registry, None),
+                items,
+                handlers,
+                concurrency=concurrency,
+                first=first,
+            )
+        )
 
     def send(self, event: str | Enum | Step) -> Job:
         """Take a step now. If it leads to another of this handler's states, the visit goes on."""
@@ -378,7 +382,9 @@ class AsyncVisit(_BaseVisit):
     ) -> list[Job]:
         """`mam_fsm.Visit.each`, awaited. The children's handlers may be `async def`."""
         registries = (self.registry.sync, self.registry)
-        return await self._each(registries, items, handlers, concurrency, first)
+        return await self._state.each(
+            self._runtime, registries, items, handlers, concurrency=concurrency, first=first
+        )
 
     async def send(self, event: str | Enum | Step) -> Job:
         """`mam_fsm.Visit.send`, awaited."""

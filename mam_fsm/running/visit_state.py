@@ -284,6 +284,11 @@ class VisitState:
             return {name: answer_type.parse(reports[name].text) for name in agents}
         return {name: reports[name] for name in agents}
 
+    async def each(self, runtime: Runtime, *arguments: Any, **options: Any) -> list[Job]:
+        from mam_fsm.running.children import run_each  # which runs handlers, and so needs a visit
+
+        return await run_each(runtime, self, *arguments, **options)
+
     def _is_a_pause(self, error: BaseException | None) -> bool:
         if not isinstance(error, AgentError) or error.reason not in PAUSES:
             return False

@@ -27,7 +27,7 @@ from mam_fsm.text import duration, one_line
 _MOST_HEALTHY_CALLS = 2000
 _STORY_LINES = 24
 
-Place = Literal["turn", "send", "visit"]
+Place = Literal["turn", "send", "visit", "wait"]
 #: The faults that can strike at each place, the plainest first, and how a story tells them.
 Faults = Mapping[Place, Mapping[str, str]]
 
@@ -56,12 +56,14 @@ class StopTrial(BaseException):
 
 
 class Point(NamedTuple):
-    """Where a fault can strike: the nth turn, send or visit, of those with this role and state."""
+    """Where a fault can strike: the nth turn, send, visit or wait with this role and state."""
 
     place: Place
     role: str = ""
     state: str = ""
     nth: int = 0
+    #: At a wait, the events that can be sent there.
+    events: tuple[str, ...] = ()
 
     @property
     def series(self) -> "Point":
@@ -224,7 +226,7 @@ class Harness:
             raise trial.failure from trial.error
         return trial
 
-    def search(self, combinations: int) -> bool:
+    def search(self, combinations: int, is_enough: Callable[[], bool] = lambda: False) -> bool:
         """Check each single fault, and then some combinations. Say whether that was all of them.
 
         The search is breadth first, so that the first plan to fail has the fewest faults.
@@ -233,7 +235,7 @@ class Harness:
         waiting = deque(self._with_one_more_fault(self.check(())))
         while waiting:
             if len(waiting[0]) > 1:
-                if not combinations:
+                if not combinations or is_enough():
                     return False
                 combinations -= 1
             trial = self.check(waiting.popleft())
@@ -247,7 +249,7 @@ class Harness:
             Fault(point, kind)
             for kind in self._kinds
             for point in points
-            if kind in self._faults[point.place]
+            if kind in self._faults[point.place] and kind in (point.events or [kind])
         ]
 
     def _with_one_more_fault(self, trial: Trial) -> list[Plan]:
@@ -306,5 +308,5 @@ def _with_last_fault_lasting(trial: Trial) -> Iterator[Plan]:
     *earlier, last = trial.plan
     tried_again = any(point.series == last.point.series for point in _later_points(trial))
     # A second visit is the spec's choice and not the code's, and `verify` has bounded those.
-    if tried_again and not last.lasting and last.point.place != "visit":
+    if tried_again and not last.lasting and last.point.place in ("turn", "send"):
         yield (*earlier, attrs.evolve(last, lasting=True))
