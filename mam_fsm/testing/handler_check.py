@@ -11,7 +11,7 @@ import orjson
 from mam_fsm.agents.turn import VERDICTS, Report, Role, Turn
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition
 from mam_fsm.machine import Spec, parts
-from mam_fsm.registry import Job, changes
+from mam_fsm.registry import Job, JobFailed, changes
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.running.handlers import Action, Actions, Program, as_actions, stand_in
 from mam_fsm.running.runner import Runner
@@ -115,6 +115,10 @@ def _say_yes(answer: Any, turn: Turn) -> Report:
 
 class _Planted(RuntimeError):
     """The fault `exception`, which is not the handler's mistake."""
+
+
+#: A handler that lets one of these out has passed on a fault, and has made no mistake.
+_PASSED_ON = (AgentError, InvalidTransition, JobFailed, _Planted)
 
 
 class _Request(NamedTuple):
@@ -244,7 +248,7 @@ class _HandlersRun:
         visit.each = partial(self._each, visit, visit.each)  # type: ignore[method-assign]
         try:
             answer = await action.call(runtime, visit)
-        except (AgentError, InvalidTransition):
+        except _PASSED_ON:
             raise
         except Exception as error:
             self.crashes.append(f"The handler of {state} raises {error!r}.")
@@ -306,7 +310,8 @@ class _HandlersRun:
             yield "mistake", f"The job's run raises {one_line(describe(trial.error))}."
         for step in trial.transitions:
             detail = step.detail or ""
-            if step.reason in ("exception", "abandoned") and _Planted.__name__ not in detail:
+            is_passed_on = any(kind.__name__ in detail for kind in (JobFailed, _Planted))
+            if step.reason in ("exception", "abandoned") and not is_passed_on:
                 yield "mistake", f"The handler of {step.src} goes wrong: {one_line(detail)}."
         for job in trial.jobs:
             yield from self._wrong_end(job)

@@ -1,6 +1,7 @@
 """Events that come early are kept by `defer`, and those that come twice are dropped by `key`."""
 
 import asyncio
+import sys
 
 import attrs
 import pytest
@@ -66,8 +67,8 @@ def test_the_newest_kept_event_is_taken_with_its_data_and_the_rest_are_dropped(r
     assert (job.state, job.detail, job.data) == ("done", "c", {"c": True})
     assert [step.event for step in reg.history("p")] == ["green", "approved"]
     assert 'Dropped the kept event "refused": the job went on to review' in notes(reg)
-    with reg.claim(PULL) as dependent:
-        assert dependent.id == "next"
+    with reg.claim() as dependent:
+        assert dependent.send("fail").id == "next"
 
 
 def test_a_dropped_event_never_fires(reg):
@@ -101,7 +102,7 @@ def test_a_kept_event_outlives_an_owner_and_does_not_end_a_visit(reg):
 
 
 def test_a_jobs_own_turn_cannot_leave_an_event_for_later(reg):
-    script = "mam-fsm send $MAM_JOB_ID approved 2>&1 | sed s/^/said:/; echo DONE"
+    script = f"{sys.executable} -m mam_fsm send approved 2>&1 | sed s/^/said:/; echo DONE"
     said = []
 
     def testing(visit):

@@ -202,11 +202,11 @@ KILLED = """
 def test_after_a_kill_and_a_prune_no_finished_child_or_turn_is_repeated(
     reg, location, takeovers, second
 ):
-    killed = python(KILLED, location, str(takeovers), "kill")
-    assert killed.communicate(timeout=60)[0].split() == ["0", "1"]
-    assert killed.returncode == -signal.SIGKILL
+    with python(KILLED, location, takeovers, "kill") as killed:
+        assert (killed.stdout.read().split(), killed.wait()) == (["0", "1"], -signal.SIGKILL)
     reg.prune(older_than=0)
-    assert python(KILLED, location, str(takeovers), "").communicate(timeout=60)[0].split() == ["2"]
+    with python(KILLED, location, takeovers, "") as resumed:
+        assert resumed.stdout.read().split() == ["2"]
     assert reg.get("p").data["ends"] == [[0, "done"], [1, second], [2, "done"]]
 
 
