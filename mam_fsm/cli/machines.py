@@ -43,7 +43,7 @@ def verify_command(source: str, as_json: bool) -> None:
         say(f"{bare(spec.name)} is not safe: {counted(len(proof.violations), 'violation')}.")
         _say_findings(proof.violations, "")
     else:
-        ends, *others = proofs_in_words(spec)
+        ends, *others = proofs_in_words(proof)
         seconds = f" ({proof.worst_case:,.15g} s)" if proof.worst_case >= 60 else ""
         say(f"{bare(spec.name)} is safe: every run {ends}{seconds}.")
         for phrase in others:

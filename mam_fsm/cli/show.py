@@ -16,7 +16,7 @@ from mam_fsm.cli.layout import between, cell, clock, padded, quoted, state_cell
 from mam_fsm.cli.opening import command_prefix, existing_registry
 from mam_fsm.cli.output import record, say_json
 from mam_fsm.machine import Spec
-from mam_fsm.machine.verifier import proofs_in_words
+from mam_fsm.machine.verifier import proofs_in_words, verify
 from mam_fsm.registry import Clock, Entry, Job, Transition, families
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.rows import read_map
@@ -124,7 +124,7 @@ class Story:
             ("needs", ", ".join(job.needs)),
             ("priority", str(job.priority) if job.priority else None),
             ("retry", job.retried_as),
-            ("bounds", "; ".join(proofs_in_words(self.spec)) if is_counted else None),
+            ("bounds", "; ".join(proofs_in_words(verify(self.spec))) if is_counted else None),
             ("used", _usage(job.usage)),
             ("in all", _usage(self.tree_usage) if self.tree_usage != job.usage else None),
             ("kept", ", ".join(self.kept_events)),

@@ -12,7 +12,7 @@ from mam_fsm.delegation.standard import StandardHandlers
 from mam_fsm.delegation.team import Team, lengthened
 from mam_fsm.errors import AgentError, BadInput, SpecError
 from mam_fsm.machine import Spec
-from mam_fsm.machine.verifier import proofs_in_words
+from mam_fsm.machine.verifier import proofs_in_words, verify
 from mam_fsm.registry import changes, creating, log, stored_specs, turns
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.ownership import Ownership
@@ -122,7 +122,7 @@ class Delegation(Program):
             row = ownership.refresh()
         self.spec = core.spec(row)
         if logger.isEnabledFor(logging.INFO):
-            logger.info("job %s %s", row.id, "; ".join(proofs_in_words(self.spec)))
+            logger.info("job %s %s", row.id, "; ".join(proofs_in_words(verify(self.spec))))
 
     def why_too_few_turns(self, row: Row | None = None) -> str | None:
         """Say which state of a stored job, or of a new one, would refuse one of the team a turn."""

@@ -108,7 +108,7 @@ def _caption(spec: Spec, said: Iterable[Arrow]) -> Iterator[str]:
     if broken := dict.fromkeys(violation.rule for violation in verify(spec).violations):
         yield f"Not safe: verify finds {', '.join(broken)}"
     else:
-        yield from (f"Proved: every run {phrase}" for phrase in proofs_in_words(spec))
+        yield from (f"Proved: every run {phrase}" for phrase in proofs_in_words(verify(spec)))
 
 
 def _arrows(table: Table, run: Sequence[Move]) -> Iterator[Arrow]:

@@ -54,7 +54,7 @@ class Proof:
     `worst_run` can take just that long. The laps of a `timed_cycle` are left out of those.
     No run starts more than `worst_turns` turns, which is None if the spec is not counted, and is
     reached by some run if the proof is `exact`. `warnings` are about what is safe, but may be a
-    mistake.
+    mistake. Printing a proof says all that is proved, or what to change.
     """
 
     violations: tuple[Violation, ...]
@@ -63,6 +63,8 @@ class Proof:
     worst_run: tuple[str, ...] | None
     warnings: tuple[Violation, ...] = ()
     worst_turns: int | None = None
+    #: What every run that succeeds has done.
+    requires: tuple[Require, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -71,6 +73,10 @@ class Proof:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def __str__(self) -> str:
+        proved = (f"Every run {phrase}." for phrase in proofs_in_words(self))
+        return "\n".join(proved if self.ok else map(str, self.violations))
 
 
 def verify(spec: Spec) -> Proof:
@@ -100,13 +106,12 @@ def _prove(spec: Spec) -> Proof:
     else:
         seconds, run = bound.upper_bound(table), None
     if not table.is_counted:
-        return Proof((), seconds, run is not None, run, warnings)
+        return Proof((), seconds, run is not None, run, warnings, None, spec.requires)
     children = [(state, _prove(state.each)) for state in spec.states if state.each]
     of_children = {s.name: (s.most or 0) * (proof.worst_turns or 0) for s, proof in children}
     is_exact = run is not None and all(proof.exact for _, proof in children)
-    return Proof(
-        (), seconds, is_exact, run, warnings, bound.most_turns(table, positions, of_children)
-    )
+    turns = bound.most_turns(table, positions, of_children)
+    return Proof((), seconds, is_exact, run, warnings, turns, spec.requires)
 
 
 def _run_that_waits_for_an_owner(spec: Spec) -> tuple[str, ...] | None:
@@ -120,13 +125,12 @@ def _run_that_waits_for_an_owner(spec: Spec) -> tuple[str, ...] | None:
     return None
 
 
-def proofs_in_words(spec: Spec) -> list[str]:
+def proofs_in_words(proof: Proof) -> list[str]:
     """Return what is proved of a safe spec, as phrases that follow "every run"."""
-    proof = verify(spec)
     phrases = [f"ends within {duration(proof.worst_case or 0)}"]
     if proof.worst_turns is not None:
         phrases.append(f"starts at most {counted(proof.worst_turns, 'turn')}")
-    for require in spec.requires:
+    for require in proof.requires:
         since = "" if require.since is None else f" since it last entered {bare(require.since)}"
         phrases.append(f"succeeds only with {bare(require.event)}{since}")
     return phrases
