@@ -59,6 +59,14 @@ def cluster():
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
+def new_location(request, tmp_path_factory):
+    """For a property test: a function that gives each example a location of its own."""
+    if request.param == "postgres":
+        return request.getfixturevalue("cluster").new_registry
+    return lambda: tmp_path_factory.mktemp("registry")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
 def location(request, tmp_path):
     """Where a new, empty registry goes: a string for `Registry(...)` or `--registry-dir`."""
     if request.param == "postgres":

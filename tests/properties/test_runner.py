@@ -176,14 +176,12 @@ class Askers(Runners):
         self.seen += self.witness.check()
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def play(request, tmp_path_factory, monkeypatch):
+@pytest.fixture
+def play(new_location, monkeypatch):
     """Runs a machine, and returns how often it saw each kind of thing."""
     monkeypatch.setattr(runner, "GRACE", 0.02)
     monkeypatch.setattr(runner, "_NOTICE", 0.01)
-    new_location, seen = lambda: tmp_path_factory.mktemp("registry"), Counter()
-    if request.param == "postgres":
-        new_location = request.getfixturevalue("cluster").new_registry
+    seen = Counter()
 
     def run(machine, examples, steps):
         # Threads race, so a failure need not come again, and shrinking it would take minutes.
