@@ -42,6 +42,7 @@ night: $(VENV)/.dev
 
 test-agents: $(VENV)/.dev
 	@scripts/need tmux npm ip git
+	$(PY) -m pip install -q claude-agent-sdk
 	tests/lab/run -m pytest -q -n 5 --dist worksteal -m agents tests/lab
 
 soak: $(VENV)/.dev

@@ -14,13 +14,17 @@ from tests.worktrees.project import new_repository
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: Its snippet needs a model, so tests/lab/test_sdk.py runs it.
+SDK_GUIDE = ROOT / "docs" / "sdk.md"
 
 
 def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if snippets(page) and page != SDK_GUIDE], ids=lambda p: p.name
+)
 def test_snippets_run(page, tmp_path, request):
     code, work = "\n".join(snippets(page)), tmp_path / "work"
     new_repository(work, "touch schema.sql") if "Worktrees(" in code else work.mkdir()

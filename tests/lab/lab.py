@@ -93,19 +93,24 @@ class Lab:
         ):
             subprocess.run(["git", *args], cwd=self.work, check=True)
 
-    def argv(self, agent, *args, version=None, trusted=True, env=None, in_work=True):
-        """Return the argv that runs an agent in `work`, with a home of its own."""
+    def environment(self, agent, trusted=True):
+        """Return all the variables of an agent, which name a new home and the mock model."""
         home = Path(tempfile.mkdtemp(dir=self.folder, prefix=f"{agent}-"))
         url = f"http://127.0.0.1:{self.mock.server_port}"
-        variables = {
+        return {
             "HOME": home,
             "PATH": f"{Path(shutil.which('node')).parent}:/usr/bin:/bin",
             "SHELL": "/bin/bash",
             "LANG": "C.UTF-8",
             "DO_NOT_TRACK": "1",
             **_SET_UP[agent](home, self.work, url, trusted),
-            **(env or {}),
         }
+
+    def argv(self, agent, *args, version=None, trusted=True, env=None, in_work=True):
+        """Return the argv that runs an agent in `work`, with a home of its own."""
+        variables = self.environment(agent, trusted)
+        home = variables["HOME"]
+        variables |= env or {}
         words = [f"{name}={value}" for name, value in variables.items() if value is not None]
         command = shlex.join([*words, str(program(agent, version or PINNED[agent]))])
         # Agents behave differently when they can tell that they are in tmux.
