@@ -184,7 +184,6 @@ def _raising(limit: str) -> Text:
 
 
 def _failure(line: Line, width: int | None) -> Iterator[Text]:
-    job = line.job
     rounds = counted(line.rounds, "round") if line.rounds else ""
     facts = (rounds, _took(line), _used(line), _agents(line), _branch(line))
     what = "stopped, and its worker says" if line.question else f"failed: {_cause(line)}"
