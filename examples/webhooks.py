@@ -23,6 +23,7 @@ from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProces
 
 from mam_fsm import (
     WAIT,
+    BadInput,
     Edge,
     InvalidTransition,
     JobExists,
@@ -118,6 +119,7 @@ async def lifespan(app):
 
 
 app = FastAPI(lifespan=lifespan)
+app.add_exception_handler(BadInput, lambda _, error: PlainTextResponse(str(error), 400))
 app.add_exception_handler(JobNotFound, lambda _, error: PlainTextResponse(str(error), 404))
 app.add_exception_handler(InvalidTransition, lambda _, error: PlainTextResponse(str(error), 409))
 

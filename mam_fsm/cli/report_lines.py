@@ -7,7 +7,7 @@ import attrs
 
 from mam_fsm.cli.summary import Waiting, waiting
 from mam_fsm.delegation.briefs import last_objections
-from mam_fsm.registry import families, listing, log
+from mam_fsm.registry import creating, families, listing, log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import OUT_OF_ROUNDS, Job, reason_in_words
 from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_memo
@@ -38,6 +38,8 @@ class Line:
     ignored: Sequence[str]
     #: What it has used with all the jobs that were made from it.
     tree_usage: Usage
+    #: Whether its parent's `each` made it, and so decides what its failure means.
+    is_parents_concern: bool
     #: What its worker said with `failed`, if that ended the job.
     question: str | None = None
     #: What its last round was refused for, if it ran out of rounds.
@@ -59,7 +61,7 @@ class Line:
     def is_stuck(self) -> bool:
         """Whether it failed and has no retry, or waits for a person."""
         if self.job.outcome == "failure":
-            return self.job.retried_as is None
+            return self.job.retried_as is None and not self.is_parents_concern
         return self.waiting is not None and self.waiting.for_a_person
 
 
@@ -106,6 +108,7 @@ def _line(core: Core, row: Row, now: float, tree_usage: Usage) -> Line:
         files=worktree.get("files", []),
         ignored=worktree.get("ignored", []),
         tree_usage=tree_usage,
+        is_parents_concern=creating.parents_visit(row) is not None,
     )
     if row.outcome != "failure":
         return line

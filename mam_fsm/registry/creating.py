@@ -13,7 +13,7 @@ from mam_fsm.machine import Spec, State, clocks
 from mam_fsm.numbers import check_count
 from mam_fsm.registry import changes, families, inputs, rows, rules, stored_specs
 from mam_fsm.registry.location import is_same
-from mam_fsm.registry.rows import Row, clock_columns
+from mam_fsm.registry.rows import Row, clock_columns, read_memo
 from mam_fsm.registry.schema import placeholders
 from mam_fsm.registry.store import Tx
 
@@ -189,11 +189,17 @@ def create_child(tx: Tx, owner: str, new: NewJob, held: tuple[str, int], is_owne
         raise AgentError("over_budget", too_many_children(state))
     counted = parent._replace(visit_children=parent.visit_children + 1)
     rows.update(tx, parent, rules.resumable_here_alone(counted))
+    new = attrs.evolve(new, memo={**new.memo, "parents_visit": parent.visit_version})
     child = create(tx, new, owner if is_owned else None)
     tx.execute(
         "INSERT INTO links (source, kind, job) VALUES (?, 'each', ?)", (parent.seq, child.seq)
     )
     return child
+
+
+def parents_visit(row: Row) -> int | None:
+    """Return the `visit_version` of the parent whose `each` made this job. None for other jobs."""
+    return read_memo(row).get("parents_visit")
 
 
 def too_many_children(state: State) -> str:

@@ -15,7 +15,7 @@ import orjson
 from mam_fsm import specs
 from mam_fsm.errors import BadInput, InvalidTransition, JobExists
 from mam_fsm.registry import changes, log, rows, stored_specs
-from mam_fsm.registry.creating import NewJob, create, sources
+from mam_fsm.registry.creating import NewJob, create, parents_visit, sources
 from mam_fsm.registry.rows import Row, read_data, read_memo
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
@@ -51,6 +51,8 @@ def _replace(
     cannot = f"job {row.id}: cannot retry it"
     if row.outcome is None:
         raise InvalidTransition(f"{cannot}; it is still live")
+    if parents_visit(row) is not None:
+        raise InvalidTransition(f"{cannot}; its parent's handler runs it, so retry {row.parent}")
     if row.retried_as:
         raise JobExists(f"{cannot} twice; its retry is {row.retried_as}")
     if row.outcome == "success" and message is None:

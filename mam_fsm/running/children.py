@@ -40,6 +40,8 @@ async def run_each(
 ) -> list[Job]:
     """`registries` are those that the children's plain and `async def` handlers are given."""
     check_count("concurrency", concurrency, least=1)
+    if not isinstance(first, bool):
+        raise BadInput(f"first must be True or False, not {first!r:.80}")
     state = visit.spec.state(visit.row.state)
     if state.each is None:
         raise SpecError(f"the state {quoted(state.name)} has no children; give it each= and most=")
@@ -74,6 +76,12 @@ def _has_succeeded(child: _Child) -> bool:
     return child.row is not None and child.row.outcome == "success"
 
 
+def _was_cut_short_by_a_pause(child: Row, parent: Row) -> bool:
+    """A pause cancels a child by its step, or sooner by unwinding the parent's handler."""
+    is_cancelled = child.reason in (changes.PARENT_MOVED, "interrupted")
+    return is_cancelled and creating.parents_visit(child) != parent.visit_version
+
+
 def _plan(visit: VisitState, items: Iterable[Mapping[str, object]]) -> list[_Child]:
     """Check every item, and name its child so that a resumed handler finds the same one."""
     row, core = visit.row, visit.ownership.core
@@ -93,8 +101,7 @@ def _plan(visit: VisitState, items: Iterable[Mapping[str, object]]) -> list[_Chi
         while True:
             id = f"{row.id[:100]}.{visit.next_key('child', row.seq, since, new.data)}"
             found = core.read(rows.select, "id = ?", id) if since < row.version else []
-            # A child that a pause has cancelled has not done its work.
-            if not (found and found[0].reason == changes.PARENT_MOVED):
+            if not (found and _was_cut_short_by_a_pause(found[0], row)):
                 break
         children.append(_Child(attrs.evolve(new, id=id), *found))
     return children

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import attrs
 
-from mam_fsm.errors import BadInput, SpecError
+from mam_fsm.errors import BadInput, MamError, SpecError
 from mam_fsm.machine import Spec
 from mam_fsm.registry import Registry
 from mam_fsm.registry.core import Core
@@ -82,6 +82,16 @@ class Program:
 
 def misfit(written_for: Spec, stored: Spec) -> str | None:
     """Say why handlers that were written for one table cannot run a job that has another."""
+    if not (found := _differences(written_for, stored)):
+        return None
+    differences = abridged(found, ", and it ")
+    return (
+        f"the stored spec {quoted(stored.name)} does not fit these handlers: it {differences}; "
+        "finish its jobs with the program that made them, or cancel them"
+    )
+
+
+def _differences(written_for: Spec, stored: Spec) -> list[str]:
     ours, its = written_for.table, stored.table
     found = [f"has no state {quoted(state)}" for state in ours.live if state not in its.live]
     found += [f"also has the state {quoted(state)}" for state in its.live if state not in ours.live]
@@ -92,13 +102,15 @@ def misfit(written_for: Spec, stored: Spec) -> str | None:
         # No handler sends a provider's fault, which takes another edge where it has none.
         if state in its.live and event not in (*its.edges[state], *PROVIDER_FAULTS)
     ]
-    if not found:
-        return None
-    differences = abridged(found, ", and it ")
-    return (
-        f"the stored spec {quoted(stored.name)} does not fit these handlers: it {differences}; "
-        "finish its jobs with the program that made them, or cancel them"
-    )
+    for state in written_for.states:
+        if state.each is None or state.name not in its.live:
+            continue
+        where = f"children in {quoted(state.name)}"
+        if (child := stored.state(state.name).each) is None:
+            found.append(f"has no {where}")
+        else:
+            found += [f"has {where} whose spec {what}" for what in _differences(state.each, child)]
+    return found
 
 
 def check_fit(written_for: Spec, stored: Spec) -> None:
@@ -148,7 +160,10 @@ def _action(states: list[str], handler: Any, reg: Registry, aio_reg: object) -> 
     async def call_async(runtime: Runtime, state: VisitState) -> object:
         visit = AsyncVisit(state, runtime, allow_async)
         visit.registry = aio_reg
-        return await handler(visit)
+        try:
+            return await handler(visit)
+        except ExceptionGroup as group:
+            raise _fault_in(group)  # noqa: B904  (the fault keeps its own cause)
 
     if not callable(handler):
         raise SpecError(
@@ -158,8 +173,20 @@ def _action(states: list[str], handler: Any, reg: Registry, aio_reg: object) -> 
     if not is_coroutine_function(handler):
         return Action(call, blocks=True, states=states)
     if not allow_async:
-        raise BadInput(f"the handler of {quoted(states[0])} is asynchronous; use mam_fsm.aio")
+        raise BadInput(
+            f"the handler of {quoted(states[0])} is asynchronous; use mam_fsm.aio, "
+            "and if it is a child's, make its parent's handler `async def` too"
+        )
     return Action(call_async, states=states)
+
+
+def _fault_in(error: Exception) -> Exception:
+    """A `TaskGroup` wraps its tasks' errors. The library's own keep their meaning, as a pause."""
+    if isinstance(error, ExceptionGroup):
+        faults = [*map(_fault_in, error.exceptions)]
+        if all(isinstance(fault, MamError) for fault in faults):
+            return faults[0]
+    return error
 
 
 def _check_events(spec: Spec, states: list[str], handler: Callable[..., Any]) -> None:

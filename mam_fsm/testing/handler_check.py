@@ -11,8 +11,10 @@ import orjson
 from mam_fsm.agents.turn import VERDICTS, Report, Role, Turn
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition
 from mam_fsm.machine import Spec, parts
+from mam_fsm.numbers import check_count
 from mam_fsm.registry import Job, JobFailed, changes
 from mam_fsm.registry.ownership import Ownership
+from mam_fsm.running.adapters import as_agent
 from mam_fsm.running.handlers import Action, Actions, Program, as_actions, stand_in
 from mam_fsm.running.runner import Runner
 from mam_fsm.running.runtime import Runtime, Threads, drive, is_coroutine_function
@@ -264,6 +266,7 @@ class _HandlersRun:
     async def _each(
         self, visit: VisitState, each: Callable[..., Any], *arguments: Any, **options: Any
     ) -> Any:
+        check_count("concurrency", options["concurrency"], least=1)
         # One child at a time, so that every run meets the points in the same order.
         children = await each(*arguments, **options | {"concurrency": 1})
         for child in children:
@@ -284,6 +287,8 @@ class _HandlersRun:
         returns: object = None,
         **options: Any,
     ) -> dict[str, Report]:
+        for agent in agents.values():  # no real agent is asked, but a real run would refuse these
+            as_agent(agent, allow_async=allow_async)
         point = Point("turn", role, self._name(visit.spec, visit.row.state))
         steps = {name: self.trial.reach(point, visit.row.id) for name in agents}
         fault = next((_FAULTS["turn"][step] for step in steps.values() if step != "yes"), "")
@@ -297,7 +302,9 @@ class _HandlersRun:
             for name, step in steps.items()
         }
         # Each scripted turn is a point for a fault, so no stored answer may stand in for one.
-        options["key"] = os.urandom(8).hex()
+        key = options.get("key")
+        if key is None or (key and isinstance(key, str)):  # `ask` refuses any other key
+            options["key"] = os.urandom(8).hex()
         return await ask(runtime, scripted, prompt, role, allow_async, returns, **options)
 
     def problems(self) -> Iterator[tuple[str, str]]:

@@ -122,6 +122,7 @@ def test_webhooks_may_come_early_and_twice_and_each_job_is_one_trace(reg):
             assert call("POST", "7/red", "a") == "testing"
             assert call("POST", "7/approved", "b") == "testing"
             assert (call("POST", "7/landed", "c"), call("POST", "8/green", "d")) == (422, 404)
+            assert call("POST", "7/green", "e" * 300) == 400
             assert call("POST", "7/green", "e") == "merging"
             reaches("merged")
             assert (call("POST", "7/green", "e"), call("POST", "7/green", "f")) == ("merged", 409)

@@ -12,6 +12,7 @@ from mam_fsm import (
     WAIT,
     AgentError,
     Edge,
+    InvalidTransition,
     Limits,
     Registry,
     Report,
@@ -238,6 +239,66 @@ def test_a_retry_has_children_of_its_own_and_a_dependent_waits_for_it(reg):
     serve(reg, whole(), handlers, until_idle=True)
     assert [len(children_of(reg, id)) for id in ("p", again.id, "next")] == [2, 2, 2]
     assert reg.get("next").state == "done"
+
+
+def test_a_child_is_retried_only_through_its_parent(reg):
+    run(reg, whole(), fan_out(lambda visit: "fail", 1), id="p")
+    with pytest.raises(InvalidTransition, match="so retry p"):
+        reg.retry(children_of(reg)[0].id)
+    assert not reg.jobs(live=True)
+
+
+def test_a_pause_in_a_task_group_repeats_only_the_children_that_it_cut_short(location):
+    ran, second_began = [], asyncio.Event()
+
+    async def work(visit):
+        ran.append(visit.job.data["n"])
+        if ran == [0, 1]:
+            second_began.set()
+            await asyncio.Event().wait()
+        return "ok"
+
+    async def at_a_limit():
+        await second_began.wait()
+        raise AgentError("usage_limit", "spent", retry_in=0.01)
+
+    async def fan(visit):
+        async with asyncio.TaskGroup() as group:
+            each = group.create_task(visit.each(items(2), {"work": work}, concurrency=1))
+            if visit.number == 1:
+                group.create_task(at_a_limit())
+        return [child.check() for child in each.result()] and "ok"
+
+    async def main():
+        async with aio.Registry(location) as reg:
+            return await aio.run(reg, whole(), {"fan": fan, "rest": WAIT})
+
+    assert (asyncio.run(main()).state, ran) == ("done", [0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("old", "words"),
+    [
+        (whole(None, None), 'has no children in "fan"'),
+        (
+            whole(attrs.evolve(PART, edges=[Edge("work", "fine", "done"), *USUAL])),
+            'has children in "fan" whose spec has no "ok" in "work"',
+        ),
+    ],
+)
+def test_a_live_job_whose_childrens_table_has_changed_is_left_alone(reg, old, words):
+    reg.create(old, "p")
+    handlers = fan_out(lambda visit: "ok")
+    with pytest.raises(SpecError, match=words):
+        run(reg, whole(), handlers, id="p")
+    serve(reg, whole(), handlers, until_idle=True)
+    assert [(job.id, job.version) for job in reg.jobs()] == [("p", 0)]
+
+
+def test_first_is_true_or_false(reg):
+    job = run(reg, whole(), fan_out(until_stopped, first="no"), id="p")
+    assert "first must be True or False" in job.detail
+    assert not children_of(reg)
 
 
 def test_children_spend_their_trees_turns(reg):

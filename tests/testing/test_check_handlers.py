@@ -1,3 +1,4 @@
+import asyncio
 import threading
 from contextlib import suppress
 
@@ -300,6 +301,38 @@ def test_children_get_scripted_agents_and_faults():
     assert failure_of(PARENT, racing(broken)).rule == "mistake"
     assert failure_of(PARENT, racing(skips_its_second_step)).rule == "false_success"
     assert "of its children in fan none" in str(failure_of(PARENT, racing(honest, judge=bool)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda visit: visit.ask("claude", "Do it"),
+        lambda visit: visit.ask(real_agent, "Do it", key=5),
+        lambda visit: visit.each([{}], {"work": honest}, concurrency=0)[0].check(),
+    ],
+)
+def test_arguments_that_a_real_run_refuses_do_not_pass(call):
+    assert failure_of(PARENT, {"fan": lambda visit: call(visit) and "ok"}).rule == "mistake"
+
+
+def test_a_task_group_passes_on_faults_and_hides_no_mistake():
+    def in_a_group(*calls):
+        async def work(visit):
+            async with asyncio.TaskGroup() as group:
+                for call in calls:
+                    group.create_task(call(visit))
+            return "ok"
+
+        return {"work": work}
+
+    async def ask(visit):
+        await visit.ask(real_agent, "Do it")
+
+    async def crash(visit):
+        broken(visit)
+
+    check_handlers(ONE, in_a_group(ask))
+    assert failure_of(ONE, in_a_group(ask, crash)).rule == "mistake"
 
 
 def test_a_childs_wait_is_left():
