@@ -1,5 +1,6 @@
 """Crowded queues, and a handler's many children."""
 
+import itertools
 import time
 from contextlib import ExitStack
 from statistics import median
@@ -15,11 +16,11 @@ def _stores(lab):
 
 def claims(lab):
     """one claim among 5,000 distinct specs, or 100,000 jobs of mixed priority, against 100"""
-    rounds = lab.size(50, 1)
+    rounds, deadlines = lab.size(50, 1), itertools.count(10**5, 10**5)
 
     def with_own_specs(location, count):
         # Made elsewhere, so that each claim here meets a spec that is new to this process.
-        lab.start("runners.Crowd", location).call("create_with_own_specs", count, 10**5 * count)
+        lab.start("runners.Crowd", location).call("create_with_own_specs", count, next(deadlines))
         return Registry(location)
 
     def with_priorities(location, count):
@@ -47,22 +48,28 @@ def claims(lab):
 
 
 def idle(lab):
-    """a `work` beside 10,000 waiting jobs that it leaves alone, since they have no task"""
+    """`work` and `serve` beside 10,000 waiting jobs that they leave alone"""
+
+    def share_of_a_core(crew):
+        time.sleep(lab.size(1, 0))
+        return crew.call("share_of_a_core", lab.size(10, 0.1))
+
+    def run_a_task(reg):
+        reg.wait(reg.create(data={"task": "t"}, priority=-1).id, 120).check()
+
     for store, new_place in _stores(lab):
-        with Registry(new_place()) as reg, lab.start("runners.Crew", reg.location) as crew:
+        with Registry(new_place()) as reg:
             add_waiting(reg, job_lifecycle(pending=86400), lab.size(10_000, 3))
-            crew.call("start")
-
-            def run_a_task():
-                reg.wait(reg.create(data={"task": "t"}, priority=-1).id, 120).check()
-
-            first = timed(run_a_task)
-            later = median(timed(run_a_task) for _ in range(lab.size(5, 1)))
-            time.sleep(lab.size(1, 0))
-            share = crew.call("share_of_a_core", lab.size(10, 0.1))
-        times = f"the first in {figure(first)} s, later ones in {figure(later)} s"
-        lab.show(f"{store}, a task behind them all", times)
-        lab.judge(f"{store}, idle", share, "under", 0.5, "% of a core")
+            with lab.start("runners.Crew", reg.location) as crew:
+                crew.call("start_serve")
+                lab.judge(f"{store}, `serve`", share_of_a_core(crew), "under", 0.5, "% of a core")
+            with lab.start("runners.Crew", reg.location) as crew:
+                crew.call("start_work")
+                first = timed(run_a_task, reg)
+                later = median(timed(run_a_task, reg) for _ in range(lab.size(5, 1)))
+                times = f"the first in {figure(first)} s, later ones in {figure(later)} s"
+                lab.show(f"{store}, a task behind them all", times)
+                lab.judge(f"{store}, `work`", share_of_a_core(crew), "under", 0.5, "% of a core")
 
 
 def children(lab):

@@ -133,16 +133,20 @@ def _percent_of_a_core(seconds):
 
 
 class Crew:
-    """A `work` whose agent is an empty function."""
+    """A `work` whose agent is an empty function, or a `serve` of one step."""
 
     share_of_a_core = staticmethod(_percent_of_a_core)
 
     def __init__(self, location):
         self.registry = Registry(location)
 
-    def start(self):
+    def start_work(self):
         options = {"workers": [lambda turn: Report("done")], "stop": threading.Event()}
         threading.Thread(target=work, args=[self.registry], kwargs=options, daemon=True).start()
+
+    def start_serve(self):
+        args = (self.registry, ONE_STEP, {"working": lambda visit: "worked"})
+        threading.Thread(target=serve, args=args, daemon=True).start()
 
 
 class FanOut:

@@ -40,6 +40,7 @@ from mam_fsm.text import MIB, counted, duration
 @options.deadline_option
 @options.parent_option
 @options.needs_option
+@options.priority_option
 @options.json_option
 def create_command(
     id: str | None,
@@ -49,6 +50,7 @@ def create_command(
     deadlines: options.Deadlines,
     parent: str | None,
     needs: list[str],
+    priority: int,
     as_json: bool,
 ) -> None:
     """Create a job with no owner, and print its id.
@@ -72,7 +74,7 @@ def create_command(
     if spec is None and task_in(data or {}):
         spec = "unattended"
     chosen = options.choose_spec(spec, deadlines)
-    new = NewJob.of(chosen, id, data, parent, needs)
+    new = NewJob.of(chosen, id, data, parent, needs, priority)
     reg = open_registry()
     if task_in(data or {}):
         memo = terms.for_new_job()
@@ -91,6 +93,7 @@ def create_command(
 @options.data_option
 @click.option("--version", type=int, metavar="N", help="Only if the job is still at this version.")
 @options.time_option("--within", help="Time the next state out by then.")
+@click.option("--key", metavar="KEY", help="Name this send, so that a second one does nothing.")
 @options.json_option
 def send_command(
     id: str,
@@ -100,6 +103,7 @@ def send_command(
     data: dict[str, Any] | None,
     version: int | None,
     within: float | None,
+    key: str | None,
     as_json: bool,
 ) -> None:
     """Send a job an event, and print its new state.
@@ -111,9 +115,10 @@ def send_command(
       mam-fsm send --job 7f3a inject
       mam-fsm send --job 7f3a complete --data '{"pr": 12}'
       mam-fsm send --job 7f3a back_off --within 5m
+      mam-fsm send --job 7f3a approve --key "$DELIVERY_ID"
       mam-fsm send fail --reason no_disk --detail "$(df -h .)"
     """
-    job = existing_registry().send(id, event, reason, detail, data, version, within=within)
+    job = existing_registry().send(id, event, reason, detail, data, version, within=within, key=key)
     say_state(job, as_json)
     if job.outcome and job.reason == "limit":
         exit_unless_success(job)

@@ -129,6 +129,31 @@ def test_show_lists_the_kept_events_until_they_are_taken_or_dropped(mam, jobs):
     assert json.loads(mam("show", "j", "--json").out)["kept_events"] == []
 
 
+def test_a_second_send_with_a_key_does_nothing_even_after_the_end(mam, jobs):
+    jobs.create(EARLY, "j")
+    for event, state in (("passed", "open"), ("comment", "open"), ("approve", "merged")):
+        for _ in range(2):
+            assert mam("send", "-j", "j", event, "--key", event) == (0, f"{state}\n", "")
+    assert jobs.get("j").version == 3
+    assert "key must be text" in mam("send", "-j", "j", "approve", "--key", "").err
+
+
+def test_each_command_that_creates_a_job_takes_a_priority(mam, jobs):
+    agent = ["--worker-cmd", "true", "--trust-exit-status"]
+    mam("exec", "--priority", "3", "--", "true")
+    mam("delegate", "Go", "--priority", "4", *agent)
+    for id, priority in (("low", -1), ("usual", 0), ("high", 2)):
+        mam("create", "--id", id, "--task", "Go", "--priority", priority)
+    assert [job.priority for job in jobs.jobs()] == [3, 4, -1, 0, 2]
+    assert "priority 2" in mam("show", "high").out
+    mam("work", "--until-idle", *agent)
+    assert sorted(["low", "usual", "high"], key=lambda id: jobs.get(id).entered_at) == [
+        "high",
+        "usual",
+        "low",
+    ]
+
+
 @pytest.mark.parametrize("value", ["-1", "nan", "many", "inf"])
 def test_a_bad_limit_stores_nothing(mam, here, value):
     for option in ("--turns-per-day", "--usd-per-job"):
