@@ -284,6 +284,7 @@ def retry_command(
             for job in reg.iter_jobs(live=False)
             if job.outcome == "failure" and not job.retried_as
             if job.entered_at.timestamp() > start
+            if creating.parents_visit(reg.core.current(job.id)) is None
         ]
     else:
         # A job is younger than those that it needs, so their retries are there before its own.

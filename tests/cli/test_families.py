@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from mam_fsm import Edge, Spec, State, Usage
+from mam_fsm import Edge, Spec, State, Usage, run
 from tests.machine.samples import PIPELINE
+from tests.running.test_children import fan_out, whole
 
 
 def test_beat_within_and_the_clocks_in_show(mam, jobs):
@@ -159,6 +160,15 @@ def test_a_bad_limit_stores_nothing(mam, here, value):
     for option in ("--turns-per-day", "--usd-per-job"):
         assert mam("limits", option, value).status == 2
     assert not (here / "jobs").exists()
+
+
+def test_a_failed_child_is_left_to_its_parent_by_report_and_retry(mam, jobs):
+    run(jobs, whole(), fan_out(lambda visit: "fail"), id="copes")
+    handlers = fan_out(lambda visit: "fail")
+    run(jobs, whole(), handlers | {"fan": lambda visit: handlers["fan"](visit) and "fail"}, id="p")
+    lines = json.loads(mam("report", "--json").out)["jobs"]
+    assert [line["id"] for line in lines if line["needs_a_person"]] == ["p"]
+    assert mam("retry", "--failed")[:2] == (0, "p-r1\n")
 
 
 def test_limits_that_are_left_out_stay(mam):
