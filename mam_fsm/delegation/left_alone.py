@@ -16,8 +16,8 @@ _CHECKSUM_LIFETIME = 2
 
 
 class LeftAlone:
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
+    def __init__(self, queue: Queue, wanted: claiming.Wanted) -> None:
+        self._queue, self._wanted = queue, wanted
         #: The `seq` and version of each job, and the period in which the first was added.
         self._jobs: set[tuple[int, int]] = set()
         self._since = repository.period()
@@ -32,14 +32,14 @@ class LeftAlone:
         self._jobs.add((row.seq, row.version))
 
     def others(self) -> Iterator[Row]:
-        """Yield the waiting jobs that have a handler, except those that are passed over."""
+        """Yield the waiting jobs that are wanted, except those that are passed over."""
         period = repository.period()
         if period - self._since > len(self._jobs) // _JOBS_A_PERIOD:
             self._jobs, self._since = set(), period
         seen = (period, self._checksum()) if self._jobs else None
         if seen and seen == self._last_seen:
             return
-        for row in self._queue.rows(self._queue.has_handler, self._jobs):
+        for row in self._queue.rows(self._wanted, self._jobs):
             seen = None
             yield row
         self._last_seen = seen

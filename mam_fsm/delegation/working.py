@@ -134,7 +134,7 @@ class Crew:
         # A turn that runs `work` is waiting for it, and has the folder already.
         self._needs_folder_alone = not (worktree or shared_folder or inside.jobs_in_turn())
         self._queue = Queue(reg.core, self._program_to_match, self._would_take)
-        self._left_alone = LeftAlone(self._queue)
+        self._left_alone = LeftAlone(self._queue, self._queue.has_handler)
         self._busy: dict[Ownership, _Worker] = {}
         #: The jobs that were let go here before they had ended.
         self._let_go: set[str] = set()
@@ -143,6 +143,7 @@ class Crew:
         self._lacking: tuple[int, dict[tuple[int, int], str | None]] = (0, {})
         #: The specs whose jobs are meant for `work`, but which this team cannot run.
         self._misfits: dict[Spec, SpecError] = {}
+        self._told_misfits = LeftAlone(self._queue, lambda spec, _: spec in self._misfits)
         self._told: str | None = None
         self._told_once: set[str] = set()
 
@@ -243,8 +244,12 @@ class Crew:
             hold.paused = None
 
     def _tell_of_misfits(self) -> None:
-        for row in self._queue.rows(lambda spec, _: spec in self._misfits) if self._misfits else ():
-            self._tell_once(f"leaving job {row.id} alone: {self._misfits[self.core.spec(row)]}")
+        for row in self._told_misfits.others() if self._misfits else ():
+            # Specs of one shape share a queue, and only the first job's has been tried so far.
+            self._queue.program_for(spec := self.core.spec(row))
+            if error := self._misfits.get(spec):
+                self._tell_once(f"leaving job {row.id} alone: {error}")
+            self._told_misfits.add(row)
 
     def _workers_for(self, row: Row) -> list[_Worker]:
         """Return the workers that could take this job, in the order given."""

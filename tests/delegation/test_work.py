@@ -6,7 +6,18 @@ import threading
 import attrs
 import pytest
 
-from mam_fsm import BadInput, Limits, Report, aio, job_lifecycle, unattended_lifecycle, work
+from mam_fsm import (
+    BadInput,
+    Edge,
+    Limits,
+    Report,
+    Spec,
+    State,
+    aio,
+    job_lifecycle,
+    unattended_lifecycle,
+    work,
+)
 from mam_fsm.registry import claiming
 from mam_fsm.testing import ScriptedAgent
 from mam_fsm.worktrees import repository
@@ -152,3 +163,15 @@ def test_it_notices_each_way_to_join_the_jobs_that_it_leaves_alone(reg, beside):
         beside.look(3)
         job.release()
     reg.wait("released", 30).check()
+
+
+def test_it_names_each_job_whose_spec_it_cannot_run_and_reads_it_once(reg, beside, caplog):
+    states = [State("waiting", 60), State("ok", outcome="success"), State("bad", outcome="failure")]
+    edges = [Edge("waiting", "go", "ok"), Edge("*", "fail", "bad"), Edge("*", "timeout", "bad")]
+    for seconds in (100, 200):
+        reg.create(Spec("lifecycle", "waiting", states, edges, deadline=seconds), f"j{seconds}")
+    until(lambda: "leaving job j100 alone" in caplog.text and "job j200 alone" in caplog.text)
+    beside.look(6)
+    beside.read.clear()
+    beside.look(6)
+    assert beside.read == []
