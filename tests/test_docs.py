@@ -57,10 +57,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_readme_draws_its_own_table_and_lists_every_page(tmp_path, monkeypatch):
+def test_readme_draws_its_own_table_and_lists_every_page(tmp_path, monkeypatch, capsys):
     readme, names = PAGES[0].read_text(), {}
     monkeypatch.chdir(tmp_path)
     exec(snippets(PAGES[0])[0], names)
+    assert f"```text\n{capsys.readouterr().out}```" in readme
     assert mam_fsm.diagram(names["FIX"]).strip() in readme
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 

@@ -16,6 +16,11 @@ pytestmark = [pytest.mark.agents, pytest.mark.timeout(400)]
 
 README = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
 VERDICTS = ["done\nFixed it.", "revise\nAdd a test.", "done\nAdded one.", "approve\nGood."]
+PASSING_TESTS = "test:\n\t@true\n"
+
+
+def without_times(text):
+    return re.sub(r"\d\d:\d\d:\d\d|completed in .*", "", text)
 
 
 @pytest.mark.parametrize("mark", ["mam-fsm delegate .*--worker-agent", "tmux new"])
@@ -26,6 +31,7 @@ def test_the_reviewer_asks_for_one_revision_and_the_job_completes(tmp_path, mark
         tempfile.TemporaryDirectory(prefix="mam-", dir="/tmp") as sockets,
     ):
         env = {"PATH": lab.on_path("codex", "claude"), "HOME": os.fspath(tmp_path)}
+        (lab.work / "Makefile").write_text(PASSING_TESTS)
         env |= {"TMUX_TMPDIR": sockets, "LANG": "C.UTF-8", "SHELL": "/bin/sh"}
         try:
             ran = subprocess.run(
@@ -35,6 +41,8 @@ def test_the_reviewer_asks_for_one_revision_and_the_job_completes(tmp_path, mark
             subprocess.run(["tmux", "kill-server"], env=env, capture_output=True)
         assert ran.returncode == 0, ran.stderr
         assert len(lab.prompts()) == 4
+    if "--validate" in script:
+        assert without_times(f"```text\n{ran.stderr}{ran.stdout}```") in without_times(README)
     with Registry(lab.work / ".git/mam-fsm") as reg:
         [job] = reg.jobs()
         events = " ".join(step.event for step in reg.history(job.id))
@@ -52,18 +60,18 @@ def test_from_a_subfolder_a_worker_that_runs_git_clean_loses_no_job_and_no_limit
     clean = "[[run git clean -xfd :/]] [[and report]]"
     with Lab(tmp_path, VERDICTS[2:]) as lab:
         (src := lab.work / "src").mkdir()
-        (src / "login.py").touch()
+        (src / "Makefile").write_text(PASSING_TESTS)
         lab.commit()
         (src / "litter").touch()
         before = "mam-fsm limits --turns-per-day 2; mam-fsm create --id queued --task Later"
         assert shell(lab, before, lab.work).returncode == 0
 
-        ran = shell(lab, command.replace('test"', f'test {clean}"'), src)
+        ran = shell(lab, command.replace('test"', f'test {clean}"', 1), src)
         assert ran.returncode == 0, ran.stderr
         assert not (src / "litter").exists()
         assert len(lab.prompts()) == 2
 
-        over_the_limit = shell(lab, command, src)
+        over_the_limit = shell(lab, command.replace("--id login", ""), src)
         assert "turns_per_day=2" in over_the_limit.stdout + over_the_limit.stderr
         assert len(lab.prompts()) == 2
     assert list(lab.work.rglob("registry.db")) == [lab.work / ".git/mam-fsm/registry.db"]
