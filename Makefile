@@ -55,7 +55,7 @@ chaos: $(VENV)/.dev
 
 chaos-quick: $(VENV)/.dev compiled
 	@scripts/need tmux postgres ip nft bindfs ps
-	$(PY) -m pytest -q -m chaos tests/chaos
+	$(PY) -m tests.chaos --quick $(ARGS)
 
 mutate: $(VENV)/.dev
 	$(PY) -m tests.mutation $(ARGS)

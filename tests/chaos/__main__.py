@@ -1,19 +1,21 @@
-"""The fault campaign: python -m tests.chaos [--quick] [--seed N] [SCENARIO ...]
+"""The fault campaign: python -m tests.chaos [--quick] [--seed N] [--jobs N] [SCENARIO ...]
 
 The seed fixes the faults and the clients' choices. How they interleave is up to the scheduler.
 """
 
 import argparse
+import multiprocessing
 import os
 import signal
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 from tests.chaos import linux
-from tests.chaos.campaign import SCENARIOS, play
+from tests.chaos.campaign import FAULTS, SCENARIOS, play_to_the_end
 
 COLUMNS = ("jobs", "answers", "acknowledged", "spawns")
-ROW = "{:15} {:>8} {:>8} {:>12} {:>7} {:>10} {:>8}  {}"
+ROW = "{:17} {:>8} {:>8} {:>12} {:>7} {:>10} {:>8}  {}"
 
 
 def main():
@@ -21,6 +23,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
     parser.add_argument("--quick", action="store_true", help="do a few faults of each kind")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=3, help="the scenarios that run at once")
     options = parser.parse_args()
     names = options.names or list(SCENARIOS)
     if unknown := [name for name in names if name not in SCENARIOS]:
@@ -34,23 +37,38 @@ def main():
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     print(ROW.format("scenario", *COLUMNS, "violations", "seconds", "faults"), flush=True)
-    failed = [name for name in names if not report(name, options)]
-    print(f"seed {options.seed}: " + (f"FAILED {', '.join(failed)}" if failed else "no violation"))
+    start, faults, failed = time.monotonic(), 0, []
+    for name, found, seconds in play_side_by_side(names, options):
+        report(name, found, seconds)
+        faults += sum(found.counts[kind] for kind in FAULTS)
+        failed += [name] if found.violations else []
+    verdict = f"FAILED {', '.join(failed)}" if failed else "no violation"
+    print(f"seed {options.seed}: {faults:,} faults in {time.monotonic() - start:.0f} s, {verdict}")
     return bool(failed)
 
 
-def report(name, options):
-    """Run a scenario, print its row, and say whether it passed."""
-    scenario, start = SCENARIOS[name], time.monotonic()
-    found = play(name, options.seed, scenario.quick if options.quick else scenario.full)
+def play_side_by_side(names, options):
+    """Run each scenario in a new process, and yield its name, findings and seconds as it ends."""
+    pool = ProcessPoolExecutor(options.jobs, max_tasks_per_child=1)
+    try:
+        started = {pool.submit(play_to_the_end, n, options.seed, options.quick): n for n in names}
+        for ended in as_completed(started):
+            yield started[ended], *ended.result()
+    except BaseException:
+        for process in multiprocessing.active_children():
+            process.terminate()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def report(name, found, seconds):
     figures = [f"{found.counts[column]:,}" for column in COLUMNS]
     faults = "; ".join(f"{n:,} {what}" for what, n in found.counts.items() if what not in COLUMNS)
-    seconds = f"{time.monotonic() - start:.0f}"
-    print(ROW.format(name, *figures, len(found.violations), seconds, faults))
+    print(ROW.format(name, *figures, len(found.violations), f"{seconds:.0f}", faults))
     for line in found.notes + [f"{check}: {what}" for check, what in found.violations[:10]]:
         print(f"    {line}")
     sys.stdout.flush()
-    return not found.violations
 
 
 if __name__ == "__main__":

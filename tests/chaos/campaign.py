@@ -1,11 +1,16 @@
 """The campaign's scenarios, with the size of each in the full run and in the quick one."""
 
+import signal
+import sys
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
 from tests.chaos import endurance, hosts, nights, planted, scenarios
+from tests.chaos.rounds import Findings
 from tests.chaos.scenarios import Stage
 from tests.postgres import Cluster
 
@@ -43,10 +48,22 @@ def many_owners(stage, count):
         stage.findings.violations.append(("owner_dropped", f"{owned} were owned; {reasons}"))
 
 
+#: The counts that add up to the campaign's faults.
+FAULTS = (
+    "SIGKILLs",
+    "stops",
+    "clock jumps",
+    "full disks",
+    "read-only spells",
+    "restarts",
+    "partitions",
+)
 SCENARIOS = {
     "planted": Scenario("SQLite", planted_bugs, 1, 1),
     "kills": Scenario("SQLite", scenarios.kills, 4000, 100),
     "runners": Scenario("SQLite", nights.runner_kills, 4000, 100),
+    "pipelines": Scenario("SQLite", nights.pipeline_kills, 3000, 100),
+    "worktrees": Scenario("SQLite", nights.worktree_kills, 200, 15),
     "panes": Scenario("SQLite", nights.pane_kills, 200, 20),
     "migrations": Scenario("SQLite", nights.migrations, 1000, 50),
     "stops": Scenario("SQLite", scenarios.stops, 100, 10),
@@ -59,6 +76,9 @@ SCENARIOS = {
     "many-jobs": Scenario("SQLite", many_jobs, 100_000, 3000),
     "pg-kills": Scenario("PostgreSQL", scenarios.kills, 300, 30),
     "pg-runners": Scenario("PostgreSQL", nights.runner_kills, 300, 30),
+    "pg-pipelines": Scenario("PostgreSQL", nights.pipeline_kills, 1000, 80),
+    "pg-pipeline-stops": Scenario("PostgreSQL", nights.pipeline_stops, 25, 4),
+    "pg-worktrees": Scenario("PostgreSQL", nights.worktree_kills, 100, 10),
     "pg-panes": Scenario("PostgreSQL", nights.pane_kills, 50, 8),
     "pg-migrations": Scenario("PostgreSQL", nights.migrations, 100, 10),
     "pg-stops": Scenario("PostgreSQL", scenarios.stops, 25, 4),
@@ -68,6 +88,17 @@ SCENARIOS = {
     "pg-many-owners": Scenario("PostgreSQL", many_owners, 2000, 200),
     "pg-many-jobs": Scenario("PostgreSQL", many_jobs, 20_000, 1000),
 }
+
+
+def play_to_the_end(name, seed, is_quick):
+    """Return a scenario's findings and its seconds. An error, such as a hang, is a finding."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that it cleans up
+    scenario, start = SCENARIOS[name], time.monotonic()
+    try:
+        found = play(name, seed, scenario.quick if is_quick else scenario.full)
+    except Exception:
+        found = Findings(violations=[("scenario_stopped", traceback.format_exc())])
+    return found, time.monotonic() - start
 
 
 def play(name, seed, count):

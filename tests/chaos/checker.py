@@ -9,16 +9,19 @@ import re
 from collections import Counter, defaultdict
 from datetime import timedelta
 from functools import cache, cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, combinations, pairwise
 
 import attrs
 
 from mam_fsm import Job, Limits, Policy, Spec, Transition, verify
+from tests.invariant.checker import Broken, Checker
 from tests.properties.families import broken_family_rules
 
 #: Stored times are floats, and are read back to the microsecond.
 ROUNDING = 1e-5
 _AT_ONCE = timedelta(seconds=ROUNDING)
+#: The detail of an event that an agent sends to its own job.
+OWN_TURN = "sent inside its own turn"
 
 
 @attrs.frozen
@@ -40,6 +43,10 @@ class Evidence:
     lease: float | None = None
     #: False if the registry's clock jumped, so that its times do not measure a rate.
     steady_clock: bool = True
+    #: The texts of the agents' reports in the jobs' logs. A turn with such a report has finished.
+    reports: frozenset[str] = frozenset()
+    #: Watches the user's repository, if the jobs have worktrees.
+    repository: Checker | None = None
 
     def all(self, what):
         return self._by_kind[what]
@@ -61,6 +68,18 @@ class Evidence:
     def marks(self):
         """How often each message is in the history."""
         return Counter(mark for step in self.steps for mark in _marks(step))
+
+    @cached_property
+    def turns_and_bounds(self):
+        """For each counted job, the turns that it and its children began, and `worst_turns`."""
+        began = Counter()
+        for turn in self.all("turn"):
+            id = turn["id"]
+            while id in self.stored:
+                began[id] += 1
+                id = self.stored[id].job.parent
+        bounds = {id: _proof(self.stored[id].spec).worst_turns for id in began}
+        return {id: (began[id], bound) for id, bound in bounds.items() if bound is not None}
 
 
 def live_past_its_bound(evidence):
@@ -93,7 +112,8 @@ def live_past_its_bound(evidence):
 def outlasted_its_worst_case(evidence):
     for id, stored in evidence.stored.items():
         lived = stored.job.entered_at - stored.job.created_at
-        if lived.total_seconds() > _worst_case(stored.spec) + ROUNDING:
+        worst_case = _proof(stored.spec).worst_case  # None for a spec that is not safe
+        if worst_case is not None and lived.total_seconds() > worst_case + ROUNDING:
             yield f"job {id} lived for {lived}, past its worst case"
 
 
@@ -192,6 +212,50 @@ def limit_overspent(evidence):
         yield f"agents had {turns} turns, and turns_per_day is {limit}"
 
 
+def turn_paid_twice(evidence):
+    """No handler here asks for one piece of work twice, except by being resumed."""
+    named = [turn for turn in evidence.all("turn") if "work" in turn]
+    for work, turns in _grouped(named, "work").items():
+        for finished, later in combinations(turns, 2):
+            # An owner that has lost its lease can be slow to start a turn that was admitted before.
+            was_admitted_before = later["id"] == finished["id"] and (
+                later["version"] < finished["version"]
+            )
+            if finished["answer"] in evidence.reports and not was_admitted_before:
+                yield f"{later['who']} paid for {work!r}, which {finished['who']} had finished"
+
+
+def too_many_turns(evidence):
+    for id, (turns, bound) in evidence.turns_and_bounds.items():
+        if turns > bound:
+            yield f"job {id} and its children began {turns} turns, and worst_turns is {bound}"
+
+
+def required_event_skipped(evidence):
+    """An event does not count if the job's own turn sent it, or a fault, which has a reason."""
+    for id, stored in evidence.stored.items():
+        for require in stored.spec.requires if stored.job.outcome == "success" else ():
+            is_met = False
+            for step in stored.history:
+                if step.dst == require.since and not _is_takeover(stored.spec, step):
+                    is_met = False
+                elif step.event == require.event and not step.reason and step.detail != OWN_TURN:
+                    is_met = True
+            if not is_met:
+                yield f"job {id} succeeded without {require}"
+
+
+def invariant_broken(evidence):
+    """Each success passes in a fresh clone, no work is lost, and the checkout is untouched."""
+    if evidence.repository:
+        keys = ("id", "state", "outcome", "needs", "data")
+        jobs = [{key: getattr(each.job, key) for key in keys} for each in evidence.stored.values()]
+        try:
+            evidence.repository.check(jobs, [entry["text"] for entry in evidence.all("made")])
+        except Broken as broken:
+            yield str(broken)
+
+
 def budget_overspent(evidence):
     spawned = [stored.job for stored in evidence.stored.values() if "head_sha" in stored.job.data]
     spawns = [(job.created_at.timestamp(), job.data) for job in spawned]
@@ -241,6 +305,10 @@ CHECKS = (
     prompt_sent_twice,
     family_broken,
     limit_overspent,
+    turn_paid_twice,
+    too_many_turns,
+    required_event_skipped,
+    invariant_broken,
 )
 
 
@@ -293,8 +361,8 @@ def _lived_past(evidence, who, moment):
 
 
 @cache
-def _worst_case(spec):
-    return verify(spec).worst_case
+def _proof(spec):
+    return verify(spec)
 
 
 def _marks(step):

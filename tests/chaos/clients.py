@@ -139,6 +139,12 @@ class Client:
     def get(self, id):
         return self.ask("read", lambda: self.reg.get(id))
 
+    def note_turn(self, turn, work, version=0):
+        """Write down that an agent was asked for this `work`, and return a text for its report."""
+        answer = next(self._marks).strip("<>")
+        self.diary.write("turn", id=turn.job_id, version=version, work=work, answer=answer)
+        return answer
+
     def send(self, send, event, **options):
         """Each message has a mark of its own, by which it is found in the history."""
         mark = next(self._marks)

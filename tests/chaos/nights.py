@@ -1,4 +1,4 @@
-"""Kills of runners, of the owners of panes, and of processes that are migrating a registry."""
+"""Kills of runners, of the owners of panes and worktrees, and of processes that are migrating."""
 
 import re
 import time
@@ -9,16 +9,25 @@ import orjson
 
 from mam_fsm import Limits
 from tests.agents.panes import private_tmux
+from tests.chaos import scenarios
+from tests.chaos.pipelines import PipelineClient
 from tests.chaos.rounds import CLIENTS
 from tests.chaos.runners import PaneClient, RunnerClient
+from tests.chaos.worktrees import WorktreeClient, new_checkout
 from tests.formats.snapshot import restore
 
 OLD = Path(__file__).parents[1] / "formats" / "v2"
 
 
+def _in_every_slot(client, *more):
+    return lambda slot, *args: client(*args, *more)
+
+
 def runner_kills(stage, count):
     """SIGKILL at random points of `run` and `serve`, under a daily limit that may be reached."""
-    for round, share in stage.turns(count, 50, client=lambda slot, *args: RunnerClient(*args)):
+    for round, share in stage.turns(
+        count, stage.kills_in_a_round, client=_in_every_slot(RunnerClient)
+    ):
         limits = Limits(turns_per_day=stage.dice.choice([3, 30, 1000]))
         round.setup = attrs.evolve(round.setup, limits=limits)
         with round.setup.open() as reg:
@@ -26,6 +35,27 @@ def runner_kills(stage, count):
         with round:
             for _ in range(share):
                 round.kill_one()
+
+
+def pipeline_kills(stage, count):
+    """SIGKILL at random points of tables that count turns, have children and require a review."""
+    scenarios.kills(stage, count, most=500, client=_in_every_slot(PipelineClient))
+
+
+def pipeline_stops(stage, count):
+    """SIGSTOP of the same clients. On PostgreSQL, a job is taken over while its owner lives."""
+    scenarios.stops(stage, count, client=_in_every_slot(PipelineClient))
+
+
+def worktree_kills(stage, count):
+    """SIGKILL of `work` at random points, most of them in git. All clients share a repository."""
+    for done in range(0, count, 50):
+        repository = new_checkout(stage.new_folder())
+        client = _in_every_slot(WorktreeClient, repository.checkout)
+        with stage.round(client=client, repository=repository) as round:
+            for _ in range(min(50, count - done)):
+                round.kill_one(most=3000)
+            round.wait_for_a_success_with_needs()
 
 
 def pane_kills(stage, count):

@@ -3,18 +3,22 @@
 Each is put in place before the clients are forked, so they run a library that really has it.
 """
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 from mam_fsm.governor.tables import Tables
-from mam_fsm.machine import clocks
-from mam_fsm.registry import changes, limits, migrations, rules, turns
+from mam_fsm.machine import clocks, verifier
+from mam_fsm.registry import changes, creating, limits, log, migrations, rules, turns
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.sqlite import processes
+from mam_fsm.running import children
+from mam_fsm.worktrees import job, recipe
 from tests.chaos import nights, scenarios
 
 _send, _is_overdue = changes.send, rules.is_overdue
 _owners_send = Ownership.send
 _on_entering, _tell = clocks.on_entering, changes._tell
+_plan, _checked_move = children._plan, rules._checked_move
 
 
 def _late_overdue(row, now, lost_at):
@@ -59,6 +63,34 @@ def _restart_the_jobs_clock(spec, name, now, before=(), within=None, number=1):
 
 def _tell_no_child(tx, row, kind, source):
     return row if kind == "parent" else _tell(tx, row, kind, source)
+
+
+def _plan_as_if_first(visit, items):
+    visit.children_asked = 0
+    return _plan(visit, items)
+
+
+@contextmanager
+def _children_are_not_counted(create=creating.create_child):
+    def create_as_if_first(tx, *args, **options):
+        child = create(tx, *args, **options)
+        tx.execute("UPDATE jobs SET visit_children = 0 WHERE id = ?", (options["new"].parent,))
+        return child
+
+    with (
+        patch.object(children, "_plan", _plan_as_if_first),
+        patch.object(creating, "create_child", create_as_if_first),
+    ):
+        yield
+
+
+def _move_whoever_sends(row, spec, message):
+    return _checked_move(row, spec, message._replace(from_its_agent=False))
+
+
+def _use_the_workers_folder(self, user, path, commit):
+    own = self.checkout.root / path.name
+    return own if own.exists() else self.checkout.top
 
 
 #: Each bug, the check that must catch it, how to plant it, and the scenario if it is not `kills`.
@@ -120,6 +152,41 @@ BUGS = {
         "limit_overspent",
         patch.object(limits, "_add_to_totals", lambda *_: None),
         nights.runner_kills,
+    ),
+    "a resumed handler finds no stored answer": (
+        "turn_paid_twice",
+        patch.object(log, "stored_since", lambda *_: {}),
+        nights.pipeline_kills,
+    ),
+    "a state's turns are not enforced": (
+        "too_many_turns",
+        patch.object(limits, "_of_the_visit", lambda *_: {}),
+        nights.pipeline_kills,
+    ),
+    "a visit's children are not counted": (
+        "too_many_turns",
+        _children_are_not_counted(),
+        nights.pipeline_kills,
+    ),
+    "the registry takes a table with a way round its review": (
+        "required_event_skipped",
+        patch.object(verifier, "is_safe", lambda _: True),
+        nights.pipeline_kills,
+    ),
+    "an agent can send its own job's required event": (
+        "required_event_skipped",
+        patch.object(rules, "_checked_move", _move_whoever_sends),
+        nights.pipeline_kills,
+    ),
+    "validators run in the worker's folder": (
+        "invariant_broken",
+        patch.object(recipe.Recipe, "fresh_folder", _use_the_workers_folder),
+        nights.worktree_kills,
+    ),
+    "a job starts without the commits that it needs": (
+        "invariant_broken",
+        patch.object(job, "needed_commits", lambda *_: {}),
+        nights.worktree_kills,
     ),
     "the migration drops first steps": (
         "transition_lost",

@@ -18,12 +18,15 @@ import orjson
 from mam_fsm import WAIT, Governor, Policy, Registry, RegistryError, Report, delegate, serve
 from tests.chaos import checker, diary
 from tests.chaos.clients import SPECS, Client
+from tests.chaos.pipelines import GREEDY, PIPELINE
 from tests.chaos.runners import BRIEF, LASTING
 
 CLIENTS = 4
 #: Tells "slow" from "hung" on a loaded machine.
 HANG = 120
 YEAR = 365 * 86400
+#: No kill excuses these reasons, since the next owner must mend what the last one left.
+WORKTREE_FAULTS = ("worktree_failed", "commit_failed", "setup_failed", "merge_conflict")
 
 
 def some_policy(dice):
@@ -44,7 +47,7 @@ def warm_up(location):
     """Load and compile everything once, so that a forked client is at work within a millisecond."""
     with Registry(location) as reg:
         serve(reg, LASTING, {"working": WAIT, "checking": WAIT, "backoff": WAIT}, until_idle=True)
-        for spec in (*SPECS, LASTING, BRIEF):
+        for spec in (*SPECS, LASTING, BRIEF, PIPELINE, *GREEDY):
             reg.create(spec)
         delegate(reg, "task", worker=lambda turn: Report("done"))
         Governor(reg).evaluate({"task_id": "a", "head_sha": "b", "terminal_state": "completed"})
@@ -65,14 +68,24 @@ class Round:
 
     Each client is forked within `place(slot)`, calls `prepare(slot)`, and is made by
     `client(slot, setup, diary, seed)`. `faults` says whether the scenario gives the store a reason
-    to fail.
+    to fail. `repository` watches the user's repository, if the jobs have worktrees.
     """
 
     def __init__(
-        self, setup, folder, dice, findings, *, faults=False, place=None, prepare=None, client=None
+        self,
+        setup,
+        folder,
+        dice,
+        findings,
+        *,
+        faults=False,
+        place=None,
+        prepare=None,
+        client=None,
+        repository=None,
     ):
         self.setup, self.dice, self.findings = setup, dice, findings
-        self._faults = faults
+        self._faults, self._repository = faults, repository
         self._place = place or (lambda slot: nullcontext())
         self._prepare = prepare or (lambda slot: None)
         self._client = client or (lambda slot, *args: Client(*args))
@@ -132,16 +145,24 @@ class Round:
             assert time.monotonic() < end, f"client {slot} has no {what!r} after {HANG} s"
             time.sleep(0.05)
 
+    def wait_for_a_success_with_needs(self):
+        reg, end = self._open_coroner().reg, time.monotonic() + HANG
+        while not any(job.outcome == "success" and job.needs for job in reg.jobs()):
+            if self._crashed.exists():
+                return
+            assert time.monotonic() < end, f"no job with needs has succeeded after {HANG} s"
+            time.sleep(0.05)
+
     def entries(self, slot):
         return diary.read(self._diaries / self.clients[slot][0])
 
     def signal(self, slot, number):
         os.kill(self.clients[slot][1], number)
 
-    def kill_one(self):
+    def kill_one(self, most=2000):
         """Replace a client at a random point of its work."""
         slot = self.dice.randrange(CLIENTS)
-        self.let_work(slot, most=2000)
+        self.let_work(slot, most)
         if self.dice.random() < 0.5:
             slot = self._writer(otherwise=slot)
         self.replace(slot)
@@ -184,14 +205,19 @@ class Round:
         time.sleep(1.6 * (setup.lease or 0))  # nothing but time ends a dead owner's lease
         coroner = self._open_coroner()
         coroner.ask("list", coroner.reg.jobs)
+        entries = diary.read_all(self._diaries)
         with Registry(setup.location, clock=lambda: time.time() + YEAR) as reg:
             reg.sweep()
             stored = {
                 job.id: checker.Stored(job, reg.spec(job.id), reg.history(job.id))
                 for job in reg.jobs()
             }
+            asked = {entry["id"] for entry in entries if "work" in entry}
+            reports = {e.text for id in asked for e in reg.log(id) if e.kind == "report"}
         evidence = checker.Evidence(
-            entries=diary.read_all(self._diaries),
+            entries=entries,
+            reports=frozenset(reports),
+            repository=self._repository,
             stored=stored,
             policy=setup.policy,
             limits=setup.limits,
@@ -201,6 +227,9 @@ class Round:
         found = checker.violations(evidence)
         for entry in evidence.all("crash") + ([] if self._faults else evidence.all("fault")):
             found.append(("unexpected_error", entry["error"]))
+        for job in (each.job for each in stored.values()):
+            if job.reason in WORKTREE_FAULTS:
+                found.append(("unexpected_error", f"job {job.id}: {job.reason}: {job.detail}"))
         if setup.lease is None:
             found += [("folder_damaged", what) for what in _inspect_folder(setup, stored)]
         self.findings.violations += found
@@ -210,6 +239,7 @@ class Round:
 def _counts(evidence):
     acknowledged = {told["mark"] for told in evidence.all("told") if "mark" in told}
     reasons = Counter(stored.job.reason for stored in evidence.stored.values())
+    successes = [each for each in evidence.stored.values() if each.job.outcome == "success"]
     return Counter(
         {
             "jobs": len(evidence.stored),
@@ -222,6 +252,12 @@ def _counts(evidence):
             "waits": sum(step.src == "backoff" for step in evidence.steps),
             "ended by family": reasons["parent_ended"] + reasons["dependency_failed"],
             "turns": len(evidence.all("turn") + evidence.all("prompted")),
+            "finished turns": sum(
+                t.get("answer") in evidence.reports for t in evidence.all("turn")
+            ),
+            "jobs at worst_turns": sum(n == most for n, most in evidence.turns_and_bounds.values()),
+            "successes with requirements": sum(bool(each.spec.requires) for each in successes),
+            "commits cloned": len(successes) if evidence.repository else 0,
             "store errors": len(evidence.all("fault")),
         }
     )

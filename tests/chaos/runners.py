@@ -78,7 +78,7 @@ class RunnerClient(Client):
 
     def serve_a_while(self):
         self.diary.write("calls", call="serve")
-        serve(self.reg, LASTING, self.handlers, concurrency=2, stop=_After(0.02))
+        serve(self.reg, LASTING, self.handlers, concurrency=2, stop=After(0.02))
 
     def add_to_a_family(self):
         ties = self.dice.choice([{}, {"parent": self._some_job()}, {"needs": [self._some_job()]}])
@@ -112,7 +112,7 @@ class RunnerClient(Client):
         return Report("done")
 
 
-class _After:
+class After:
     """A `stop` that sets itself."""
 
     def __init__(self, seconds):

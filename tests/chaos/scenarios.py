@@ -38,6 +38,11 @@ class Stage:
             warm_up(stage.location())
             yield stage
 
+    @property
+    def kills_in_a_round(self):
+        """On PostgreSQL a round must outlast several leases, or no job would be taken over."""
+        return 250 if self.cluster else 50
+
     def new_folder(self, within=None):
         return Path(tempfile.mkdtemp(dir=within or self.folder))
 
@@ -68,12 +73,12 @@ class Stage:
         self.findings.counts[what] += 1
 
 
-def kills(stage, count, **options):
-    """SIGKILL at random points."""
-    for round, share in stage.turns(count, 50, **options):
+def kills(stage, count, most=2000, **options):
+    """SIGKILL at random points, which are at `most` so many bytes of a diary apart."""
+    for round, share in stage.turns(count, stage.kills_in_a_round, **options):
         with round:
             for _ in range(share):
-                round.kill_one()
+                round.kill_one(most)
 
 
 def pid_namespaces(stage, count):
@@ -94,10 +99,10 @@ def shared_folder(stage, count):
             stage.findings.violations.append(("folder_damaged", f"{database} uses WAL"))
 
 
-def stops(stage, count):
+def stops(stage, count, **options):
     """SIGSTOP at random points, and SIGCONT. On PostgreSQL, some stops outlast the lease."""
     pauses = [0.1, 0.5, 1.5 * LEASE] if stage.cluster else [0.02, 0.1, 0.7]
-    for round, share in stage.turns(count, 25, faults=bool(stage.cluster)):
+    for round, share in stage.turns(count, 25, faults=bool(stage.cluster), **options):
         with round:
             for _ in range(share):
                 slot = stage.dice.randrange(CLIENTS)

@@ -15,13 +15,6 @@ def stage():
         yield opened
 
 
-@pytest.mark.chaos
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("bug", planted.BUGS)
-def test_bug_planted_in_the_running_library_is_caught(stage, bug):
-    assert planted.is_caught(stage, bug)
-
-
 def test_every_check_has_a_planted_bug():
     assert {check for check, *_ in planted.BUGS.values()} == {c.__name__ for c in checker.CHECKS}
 
