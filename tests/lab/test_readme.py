@@ -19,8 +19,9 @@ VERDICTS = ["done\nFixed it.", "revise\nAdd a test.", "done\nAdded one.", "appro
 PASSING_TESTS = "test:\n\t@true\n"
 
 
-def without_times(text):
-    return re.sub(r"\d\d:\d\d:\d\d|completed in .*", "", text)
+def lines(text):
+    """Without their times, and sorted, since the steps are printed by a thread of their own."""
+    return sorted(re.sub(r"\d\d:\d\d:\d\d|completed in .*", "", text).splitlines())
 
 
 @pytest.mark.parametrize("mark", ["mam-fsm delegate .*--worker-agent", "tmux new"])
@@ -42,7 +43,8 @@ def test_the_reviewer_asks_for_one_revision_and_the_job_completes(tmp_path, mark
         assert ran.returncode == 0, ran.stderr
         assert len(lab.prompts()) == 4
     if "--validate" in script:
-        assert without_times(f"```text\n{ran.stderr}{ran.stdout}```") in without_times(README)
+        shown = re.findall(r"```text\n(.*?)```", README, re.DOTALL)[-1]
+        assert lines(ran.stderr + ran.stdout) == lines(shown)
     with Registry(lab.work / ".git/mam-fsm") as reg:
         [job] = reg.jobs()
         events = " ".join(step.event for step in reg.history(job.id))
