@@ -42,6 +42,7 @@ _TOO_LONG = (
     f"the output is too long to read whole ({_READ_BYTES // MIB} MiB), and its middle may hold a "
     "no. Write the verdict to the file $MAM_REPORT, or print the log on standard error."
 )
+#: It opens the detail, since `JobFailed` and `work` give only the first line.
 _HOW_TO_ANSWER = (
     'A worker command must print "done" or "failed" as its last line, or write that word to the '
     "file $MAM_REPORT. If exit status 0 means done, pass --trust-exit-status, or "
@@ -243,7 +244,7 @@ class CommandAgent(SubprocessAgent):
             if doubt.says_no or not could_report or not is_plain_work:
                 raise
             if not trusts_status:
-                raise AgentError("bad_report", f"{doubt.detail}\n{_HOW_TO_ANSWER}") from doubt
+                raise AgentError("bad_report", f"{_HOW_TO_ANSWER}\n{doubt.detail}") from doubt
             report = Report("done")
         # A yes in words depends on every line. A trusted exit status yields only to a no.
         may_hide_no = finished.lacks_middle and (failure.has_seen_one or not trusts_status)

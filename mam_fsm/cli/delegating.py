@@ -27,7 +27,7 @@ from mam_fsm.delegation.notifying import notifying
 from mam_fsm.delegation.team import Team
 from mam_fsm.errors import MamError
 from mam_fsm.machine import Spec
-from mam_fsm.registry import Job, Registry
+from mam_fsm.registry import Job, JobFailed, Registry
 from mam_fsm.running.turns import check_request
 from mam_fsm.signals import STOPS, Interrupted, fatal, handling, interruptible
 from mam_fsm.specs import ROUNDS, job_lifecycle, unattended_lifecycle
@@ -407,5 +407,7 @@ def _say_headline(reg: Registry, job: Job, as_json: bool) -> None:
             say_json(record(job))
         else:
             layout.draw([headline(job, job.entered_at, start)])
+        if job.reason == "bad_report":  # the cause may be in the options, and fail every job
+            say(str(JobFailed(job)), err=True)
     except OSError:
         discard(sys.stdout)

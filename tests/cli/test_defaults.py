@@ -59,6 +59,12 @@ def test_a_worker_that_gives_no_verdict_is_done_only_if_its_status_is_trusted(ma
     assert mam(*words, "--trust-exit-status")[0] == 0
 
 
+def test_work_says_what_to_add_for_a_worker_that_gives_no_verdict(mam, jobs):
+    mam("create", "--task", "T")
+    status, _, err = mam("work", "--worker-cmd", "echo Fixed.", "--until-idle")
+    assert (status, "--trust-exit-status" in err) == (1, True)
+
+
 def test_a_task_is_unattended_and_a_script_has_an_hour(mam, jobs):
     mam("create", "--id", "task", "--task", "T")
     mam("create", "--id", "data", "--data", '{"task": "T"}')
