@@ -6,6 +6,7 @@ released is never written again.
 
 import os
 import shutil
+import socket
 import sys
 import tempfile
 from contextlib import suppress
@@ -29,6 +30,7 @@ from mam_fsm import (
     unattended_lifecycle,
 )
 from mam_fsm.testing import FakeClock
+from tests.formats import live
 from tests.formats.snapshot import NOW, POLICY, candidate, dump_postgres, snapshot
 from tests.postgres import Cluster
 
@@ -174,11 +176,16 @@ def make_files(folder):
 
 
 def main(name):
-    folder = Path(__file__).with_name(name)
+    folder = Path(__file__).resolve().with_name(name)
     folder.mkdir()
+    # A job stores the host and the folder that it was made in, and git reads the user's settings.
+    socket.gethostname = lambda: "host"
+    os.chdir("/")
+    os.environ.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_SYSTEM=os.devnull)
     make_sqlite(folder)
     make_postgres(folder)
     make_files(folder / "governor")
+    live.make(folder / "live")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def restore(fixture, folder, cluster=None):
 def dump_postgres(cluster):
     options = ["--schema=mam_fsm", "--inserts", "--no-owner"]
     dump = subprocess.check_output(["pg_dump", *options, cluster.url], text=True)
-    return re.sub(r"(?m)^(--.*|\\(un)?restrict .*)\n", "", dump).strip() + "\n"
+    return re.sub(r"(?m)^(--( .*)?|\\(un)?restrict .*)\n", "", dump).strip() + "\n"
 
 
 def load_postgres(dump, cluster):
@@ -48,6 +48,7 @@ def snapshot(reg):
             "notes": [attrs.asdict(note) for note in reg.notes(job.id)],
             "log": [attrs.asdict(entry) for entry in reg.log(job.id)],
             "clocks": [attrs.asdict(clock) for clock in reg.clocks(job.id)],
+            "printed": reg.printed(job.id),
         }
         for job in reg.jobs()
     ]
