@@ -11,8 +11,8 @@ _HOMES = {
         "MamError RegistryBusy RegistryError RegistryReplaced SpecError StaleVersion WaitTimeout"
     ),
     "machine": "Edge Group Position Require Spec State",
-    "machine.verifier": "Proof Violation verify",
-    "machine.spec": "diagram",
+    "machine.verifier": "Proof Violation",
+    "machine.spec": "diagram verify",
     "usage": "Usage",
     "specs": "JobEvent JobState job_lifecycle unattended_lifecycle",
     "registry": "Clock Entry Job JobAbandoned JobFailed Limits Note Registry Scope Transition",
@@ -82,9 +82,9 @@ if TYPE_CHECKING:
     from mam_fsm.machine import Spec as Spec
     from mam_fsm.machine import State as State
     from mam_fsm.machine.spec import diagram as diagram
+    from mam_fsm.machine.spec import verify as verify
     from mam_fsm.machine.verifier import Proof as Proof
     from mam_fsm.machine.verifier import Violation as Violation
-    from mam_fsm.machine.verifier import verify as verify
     from mam_fsm.registry import Clock as Clock
     from mam_fsm.registry import Entry as Entry
     from mam_fsm.registry import Job as Job

@@ -11,8 +11,8 @@ from mam_fsm.cli.output import say, say_json
 from mam_fsm.errors import BadInput
 from mam_fsm.machine import Spec
 from mam_fsm.machine.diagrams import FORMATS
-from mam_fsm.machine.spec import diagram
-from mam_fsm.machine.verifier import Proof, Violation, proofs_in_words, verify
+from mam_fsm.machine.spec import diagram, verify
+from mam_fsm.machine.verifier import Proof, Violation, proofs_in_words
 from mam_fsm.text import abridged, bare, counted, quoted
 
 _MOST_SHOWN = 50

@@ -16,7 +16,8 @@ from mam_fsm.cli.layout import between, cell, clock, padded, quoted, state_cell
 from mam_fsm.cli.opening import command_prefix, existing_registry
 from mam_fsm.cli.output import record, say_json
 from mam_fsm.machine import Spec
-from mam_fsm.machine.verifier import proofs_in_words, verify
+from mam_fsm.machine.spec import verify
+from mam_fsm.machine.verifier import proofs_in_words
 from mam_fsm.registry import Clock, Entry, Job, Transition, families
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.rows import read_map

@@ -12,7 +12,8 @@ from mam_fsm.delegation.standard import StandardHandlers
 from mam_fsm.delegation.team import Team, lengthened
 from mam_fsm.errors import AgentError, BadInput, SpecError
 from mam_fsm.machine import Spec
-from mam_fsm.machine.verifier import proofs_in_words, verify
+from mam_fsm.machine.spec import verify
+from mam_fsm.machine.verifier import proofs_in_words
 from mam_fsm.registry import changes, creating, log, stored_specs, turns
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.ownership import Ownership

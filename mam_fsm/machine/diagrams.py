@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from mam_fsm.errors import BadInput, MamError
 from mam_fsm.machine.picture import Move, Picture, group_title, lay_out, state_title
-from mam_fsm.machine.spec import Spec
 from mam_fsm.machine.table import Table
 from mam_fsm.text import bare, one_line, quoted, suggestion
 
@@ -25,20 +24,20 @@ _COLOURS = {
 _INK, _FAINT, _MARKED = "#1f2937", "#6b7280", "#d97706"
 
 
-def draw(spec: Spec, format: str, run: Sequence[Move] = ()) -> str:
+def draw(table: Table, format: str, run: Sequence[Move] = ()) -> str:
     """Draw a spec in one of the `FORMATS`, and mark a run from its start."""
     if format not in FORMATS:
         raise BadInput(f"{quoted(format)} is not a diagram format; {suggestion(format, FORMATS)}")
     write = {"mermaid": _mermaid, "dot": _dot, "svg": _svg, "markdown": _markdown}[format]
-    return write(spec.table, lay_out(spec, run))
+    return write(table, lay_out(table, run))
 
 
-def for_notebook(spec: Spec) -> dict[str, str]:
+def for_notebook(table: Table) -> dict[str, str]:
     """Return SVG, which every notebook shows, or Mermaid if Graphviz cannot make it."""
     try:
-        return {"image/svg+xml": draw(spec, "svg")}
+        return {"image/svg+xml": draw(table, "svg")}
     except MamError:
-        return {"text/markdown": f"```mermaid\n{draw(spec, 'mermaid')}```\n"}
+        return {"text/markdown": f"```mermaid\n{draw(table, 'mermaid')}```\n"}
 
 
 def _boxed(table: Table, names: list[str], lines: dict[str, str], depth: int = 0) -> Iterator[str]:

@@ -7,9 +7,8 @@ from itertools import pairwise
 import attrs
 
 from mam_fsm.machine.parts import ANY, Edge, Group, State
-from mam_fsm.machine.spec import Spec
 from mam_fsm.machine.table import Table
-from mam_fsm.machine.verifier import proofs_in_words, verify
+from mam_fsm.machine.verifier import proofs_in_words, prove
 from mam_fsm.text import bare, counted, duration
 
 #: One step of a run: its state, its event, whether its limit was used up, and the next state.
@@ -39,9 +38,9 @@ class Picture:
     caption: list[str]
 
 
-def lay_out(spec: Spec, run: Sequence[Move]) -> Picture:
+def lay_out(table: Table, run: Sequence[Move]) -> Picture:
     """Choose what to show. The caption has the `*` edges, and a group's that stay inside it."""
-    table, happy = spec.table, _happy_path(spec.table)
+    happy = _happy_path(table)
     names = dict.fromkeys([table.initial, *happy.values(), *table.states])
     states = {name: [bare(name), *details(table, table.state(name))] for name in names}
     arrows, loops, said = [], [], []
@@ -57,7 +56,7 @@ def lay_out(spec: Spec, run: Sequence[Move]) -> Picture:
     for name in {a.dst for a in said} - {*table.live, table.initial, *(a.dst for a in arrows)}:
         del states[name]
     visited = [*dict.fromkeys([table.initial, *(dst for *_, dst in run)])] if run else []
-    return Picture(states, arrows, loops, happy, visited, [*_caption(spec, said)])
+    return Picture(states, arrows, loops, happy, visited, [*_caption(table, said)])
 
 
 def details(table: Table, state: State) -> Iterator[str]:
@@ -97,18 +96,19 @@ def _span(seconds: float) -> str:
     return f"{seconds:g}s" if seconds < 60 else duration(seconds)
 
 
-def _caption(spec: Spec, said: Iterable[Arrow]) -> Iterator[str]:
+def _caption(table: Table, said: Iterable[Arrow]) -> Iterator[str]:
     for arrow in said:
         where = "any live state" if arrow.src == ANY else f"any state in {bare(arrow.src)}"
-        yield f"From {where}: {arrow.label} → {state_title(spec.table, arrow.dst)}"
-    if spec.deadline is not None:
-        yield f"The whole job: within {_span(spec.deadline)}, then fail"
-    if spec.takeovers:
-        yield f"Takeovers: the job survives {counted(spec.takeovers, 'death')} of its owner"
-    if broken := dict.fromkeys(violation.rule for violation in verify(spec).violations):
+        yield f"From {where}: {arrow.label} → {state_title(table, arrow.dst)}"
+    if table.deadline is not None:
+        yield f"The whole job: within {_span(table.deadline)}, then fail"
+    if table.takeovers:
+        yield f"Takeovers: the job survives {counted(table.takeovers, 'death')} of its owner"
+    proof = prove(table)
+    if broken := dict.fromkeys(violation.rule for violation in proof.violations):
         yield f"Not safe: verify finds {', '.join(broken)}"
     else:
-        yield from (f"Proved: every run {phrase}" for phrase in proofs_in_words(verify(spec)))
+        yield from (f"Proved: every run {phrase}" for phrase in proofs_in_words(proof))
 
 
 def _arrows(table: Table, run: Sequence[Move]) -> Iterator[Arrow]:

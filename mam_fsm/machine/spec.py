@@ -27,6 +27,8 @@ from mam_fsm.text import abridged, bare, parse_duration, quoted, suggestion
 if TYPE_CHECKING:
     from transitions import Machine
 
+    from mam_fsm.machine.verifier import Proof
+
 _Part = State | Group | Edge | Require
 
 _CACHED_STEPS = 4096
@@ -227,7 +229,18 @@ class Spec:
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         from mam_fsm.machine.diagrams import for_notebook
 
-        return for_notebook(self)
+        return for_notebook(self.table)
+
+
+def verify(spec: Spec) -> "Proof":
+    """Prove how long a run of `spec` can take, its turns and its checks, or say what to change."""
+    from mam_fsm.machine.verifier import prove
+
+    if not isinstance(spec, Spec):
+        raise SpecError(
+            f"verify needs a Spec, not {quoted(spec)}; see Spec.from_dict and Spec.from_transitions"
+        )
+    return prove(spec.table)
 
 
 def diagram(spec: Spec, format: str = "mermaid", *, path: Iterable[str] = ()) -> str:
@@ -244,7 +257,7 @@ def diagram(spec: Spec, format: str = "mermaid", *, path: Iterable[str] = ()) ->
         after = spec.step(at, event)
         run.append((at.state, event, spec.exhausted(at, event), after.state))
         at = after
-    return draw(spec, format, run)
+    return draw(spec.table, format, run)
 
 
 def _part_to_dict(part: _Part) -> dict[str, Any]:

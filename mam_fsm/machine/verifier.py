@@ -9,12 +9,11 @@ from functools import cached_property, lru_cache
 
 import attrs
 
-from mam_fsm.errors import SpecError
 from mam_fsm.machine import bound, findings
 from mam_fsm.machine.findings import Finding
 from mam_fsm.machine.parts import Require
 from mam_fsm.machine.routes import Routes
-from mam_fsm.machine.spec import Spec
+from mam_fsm.machine.table import Table
 from mam_fsm.text import abridged, bare, counted, duration, quoted
 
 
@@ -29,7 +28,7 @@ class Violation:
     state: str
     message: str
     cycle: tuple[str, ...] | None
-    _spec: Spec = attrs.field(repr=False)
+    _table: Table = attrs.field(repr=False, eq=False)
     states: tuple[str, ...] = attrs.field(default=(), repr=False)
     _skipped: Require | None = attrs.field(default=None, repr=False)
 
@@ -40,7 +39,7 @@ class Violation:
 
         For a `skipped_check`, they succeed without the required event.
         """
-        return _routes(self._spec).to(self.state, self._skipped)
+        return _routes(self._table).to(self.state, self._skipped)
 
     def __str__(self) -> str:
         return self.message
@@ -79,48 +78,37 @@ class Proof:
         return "\n".join(proved if self.ok else map(str, self.violations))
 
 
-def verify(spec: Spec) -> Proof:
-    """Prove how long a run of `spec` can take, its turns and its checks, or say what to change."""
-    if not isinstance(spec, Spec):
-        raise SpecError(
-            f"verify needs a Spec, not {quoted(spec)}; see Spec.from_dict and Spec.from_transitions"
-        )
-    return _prove(spec)
-
-
 @lru_cache(maxsize=64)
-def _prove(spec: Spec) -> Proof:
-    table = spec.table
+def prove(table: Table) -> Proof:
     violations, warnings = (
-        _by_cause(spec, findings.broken_rules(table)),
-        _by_cause(spec, findings.warnings(table)),
+        _by_cause(table, findings.broken_rules(table)),
+        _by_cause(table, findings.warnings(table)),
     )
     if violations:
         return Proof(violations, None, False, None, warnings)
     positions = bound.explore(table)
     if table.takeovers:
         seconds = float(table.deadline or 0)
-        run = _run_that_waits_for_an_owner(spec) if positions else None
+        run = _run_that_waits_for_an_owner(table) if positions else None
     elif positions:
         seconds, run = bound.longest_run(table, positions)
     else:
         seconds, run = bound.upper_bound(table), None
     if not table.is_counted:
-        return Proof((), seconds, run is not None, run, warnings, None, spec.requires)
-    children = [(state, _prove(state.each)) for state in spec.states if state.each]
+        return Proof((), seconds, run is not None, run, warnings, None, table.requires)
+    children = [(state, prove(state.each.table)) for state in table.states.values() if state.each]
     of_children = {s.name: (s.most or 0) * (proof.worst_turns or 0) for s, proof in children}
     is_exact = run is not None and all(proof.exact for _, proof in children)
     turns = bound.most_turns(table, positions, of_children)
-    return Proof((), seconds, is_exact, run, warnings, turns, spec.requires)
+    return Proof((), seconds, is_exact, run, warnings, turns, table.requires)
 
 
-def _run_that_waits_for_an_owner(spec: Spec) -> tuple[str, ...] | None:
+def _run_that_waits_for_an_owner(table: Table) -> tuple[str, ...] | None:
     """Return a run whose owner dies, and which no other owner takes before the job's deadline."""
-    table = spec.table
     for name in findings.reachable(table):
         state = table.states[name]
         if not (state.outcome or state.backoff) and table.allows_takeover(name):
-            route = _routes(spec).to(name)
+            route = _routes(table).to(name)
             return None if route is None else (*route, "fail")
     return None
 
@@ -136,17 +124,17 @@ def proofs_in_words(proof: Proof) -> list[str]:
     return phrases
 
 
-def is_safe(spec: Spec) -> bool:
-    """Say what `verify(spec).ok` would, without the search for the longest run."""
-    return next(findings.broken_rules(spec.table), None) is None
+def is_safe(table: Table) -> bool:
+    """Say what `prove(table).ok` would, without the search for the longest run."""
+    return next(findings.broken_rules(table), None) is None
 
 
 @lru_cache(maxsize=1)
-def _routes(spec: Spec) -> Routes:
-    return Routes(spec.table, spec.start(), avoid=())
+def _routes(table: Table) -> Routes:
+    return Routes(table, table.start, avoid=())
 
 
-def _by_cause(spec: Spec, all_found: Iterable[Finding]) -> tuple[Violation, ...]:
+def _by_cause(table: Table, all_found: Iterable[Finding]) -> tuple[Violation, ...]:
     """Make one violation of all the findings that have one cause."""
     alike: dict[Hashable, list[Finding]] = {}
     for found in all_found:
@@ -157,8 +145,8 @@ def _by_cause(spec: Spec, all_found: Iterable[Finding]) -> tuple[Violation, ...]
         words = first.words.replace(findings.STATE, quoted(first.state))
         if others:
             words += f" The same goes for {abridged([quoted(state) for state in states[1:]])}."
-        message = f"spec {quoted(spec.name)} {words}"
+        message = f"spec {quoted(table.name)} {words}"
         reported.append(
-            Violation(first.rule, first.state, message, first.cycle, spec, states, first.skipped)
+            Violation(first.rule, first.state, message, first.cycle, table, states, first.skipped)
         )
     return tuple(reported)

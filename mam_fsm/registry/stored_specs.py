@@ -11,7 +11,7 @@ import orjson
 
 from mam_fsm.errors import SpecError
 from mam_fsm.locks import without_forks
-from mam_fsm.machine import Spec
+from mam_fsm.machine.spec import Spec, verify
 from mam_fsm.registry.rows import DamagedJob, Row, damaged
 from mam_fsm.registry.schema import SHAPE_LENGTH
 from mam_fsm.registry.store import Tx
@@ -37,7 +37,6 @@ def prepare() -> Spec:
 
     It is slow, so call it before taking a lock. It returns the default spec.
     """
-    from mam_fsm.machine.verifier import verify
     from mam_fsm.specs import job_lifecycle
 
     spec = job_lifecycle()
@@ -48,9 +47,9 @@ def prepare() -> Spec:
 
 @lru_cache(maxsize=128)
 def _encode(spec: Spec) -> tuple[str, str]:
-    from mam_fsm.machine.verifier import is_safe, verify
+    from mam_fsm.machine.verifier import is_safe
 
-    if not is_safe(spec):
+    if not is_safe(spec.table):
         violations = verify(spec).violations
         first, more = violations[0], len(violations) - 1
         rest = f" ({more} more: see verify)" if more else ""

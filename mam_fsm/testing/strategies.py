@@ -86,7 +86,7 @@ def _with_clocks(draw: st.DrawFn, spec: Spec) -> Spec:
     states = [s if s.outcome else attrs.evolve(s, heartbeat=draw(maybe)) for s in spec.states]
     timed = Spec(spec.name, spec.initial, states, edges, draw(maybe), groups)
     # A loop that leaves a group clears its counts, and so may have no end but the job's clock.
-    if not is_safe(timed):
+    if not is_safe(timed.table):
         timed = attrs.evolve(timed, deadline=draw(_DEADLINES))
     return attrs.evolve(timed, takeovers=draw(_LIMITS)) if timed.deadline else timed
 

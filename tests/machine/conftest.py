@@ -6,5 +6,5 @@ from mam_fsm.machine import verifier
 @pytest.fixture(autouse=True)
 def fresh_proofs():
     """Make each test run the verifier, whatever an earlier one has proved."""
-    verifier._prove.cache_clear()
+    verifier.prove.cache_clear()
     verifier._routes.cache_clear()

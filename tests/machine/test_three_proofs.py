@@ -39,7 +39,7 @@ def check_turns(spec, explorer):
         assert any(found.rule in CYCLES for found in proof.violations)
     if proof.ok:
         assert explorer.dearest_run()[0] == proof.worst_turns
-        assert proof.worst_turns <= bound.most_turns(spec.table, None)
+        assert proof.worst_turns <= bound.most_turns(spec.table, None, {})
     else:
         assert proof.worst_turns is None
     for found in (found for found in proof.violations if found.rule == "unbounded_turns"):
