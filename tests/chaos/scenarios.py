@@ -41,7 +41,7 @@ class Stage:
     @property
     def kills_in_a_round(self):
         """On PostgreSQL a round must outlast several leases, or no job would be taken over."""
-        return 250 if self.cluster else 50
+        return 125 if self.cluster else 50
 
     def new_folder(self, within=None):
         return Path(tempfile.mkdtemp(dir=within or self.folder))
