@@ -9,10 +9,12 @@ import os
 import signal
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, as_completed
+import traceback
+from multiprocessing.connection import wait
 
 from tests.chaos import linux
-from tests.chaos.campaign import FAULTS, SCENARIOS, play_to_the_end
+from tests.chaos.campaign import FAULTS, SCENARIOS, play
+from tests.chaos.rounds import Findings
 
 COLUMNS = ("jobs", "answers", "acknowledged", "spawns")
 ROW = "{:17} {:>8} {:>8} {:>12} {:>7} {:>10} {:>8}  {}"
@@ -28,6 +30,9 @@ def main():
     names = options.names or list(SCENARIOS)
     if unknown := [name for name in names if name not in SCENARIOS]:
         parser.error(f"no scenario {unknown[0]}; choose from {', '.join(SCENARIOS)}")
+
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
 
     privileged = [name for name in names if SCENARIOS[name].needs_root]
     if privileged and not linux.is_isolated():
@@ -49,17 +54,34 @@ def main():
 
 def play_side_by_side(names, options):
     """Run each scenario in a new process, and yield its name, findings and seconds as it ends."""
-    pool = ProcessPoolExecutor(options.jobs, max_tasks_per_child=1)
+    processes, waiting, running = multiprocessing.get_context("fork"), list(names), {}
     try:
-        started = {pool.submit(play_to_the_end, n, options.seed, options.quick): n for n in names}
-        for ended in as_completed(started):
-            yield started[ended], *ended.result()
-    except BaseException:
-        for process in multiprocessing.active_children():
-            process.terminate()
-        raise
+        while waiting or running:
+            while waiting and len(running) < options.jobs:
+                name, (results, sender) = waiting.pop(0), processes.Pipe(duplex=False)
+                process = processes.Process(target=play_and_send, args=(name, options, sender))
+                with sender:
+                    process.start()
+                running[results] = name, process, time.monotonic()
+            for results in wait(running):
+                name, process, start = running.pop(results)
+                with results:
+                    found = results.recv()
+                process.join()
+                yield name, found, time.monotonic() - start
     finally:
-        pool.shutdown(cancel_futures=True)
+        for _, process, _ in running.values():
+            process.terminate()
+
+
+def play_and_send(name, options, sender):
+    """An error, such as a hang, is a finding, so that the other scenarios go on."""
+    scenario = SCENARIOS[name]
+    try:
+        found = play(name, options.seed, scenario.quick if options.quick else scenario.full)
+    except Exception:
+        found = Findings(violations=[("scenario_stopped", traceback.format_exc())])
+    sender.send(found)
 
 
 def report(name, found, seconds):

@@ -1,16 +1,11 @@
 """The campaign's scenarios, with the size of each in the full run and in the quick one."""
 
-import signal
-import sys
-import time
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
 from tests.chaos import endurance, hosts, nights, planted, scenarios
-from tests.chaos.rounds import Findings
 from tests.chaos.scenarios import Stage
 from tests.postgres import Cluster
 
@@ -88,17 +83,6 @@ SCENARIOS = {
     "pg-many-owners": Scenario("PostgreSQL", many_owners, 2000, 200),
     "pg-many-jobs": Scenario("PostgreSQL", many_jobs, 20_000, 1000),
 }
-
-
-def play_to_the_end(name, seed, is_quick):
-    """Return a scenario's findings and its seconds. An error, such as a hang, is a finding."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that it cleans up
-    scenario, start = SCENARIOS[name], time.monotonic()
-    try:
-        found = play(name, seed, scenario.quick if is_quick else scenario.full)
-    except Exception:
-        found = Findings(violations=[("scenario_stopped", traceback.format_exc())])
-    return found, time.monotonic() - start
 
 
 def play(name, seed, count):
