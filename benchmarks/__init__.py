@@ -1,1 +1,1 @@
-"""mam-fsm against its peers and against the floor. `docs/performance.md` has the results."""
+"""mam-fsm against its peers and against the floor. `docs/evidence.md` has the results."""

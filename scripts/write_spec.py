@@ -3,9 +3,7 @@
 from pathlib import Path
 
 from mam_fsm import Spec, diagram, verify
-from mam_fsm.machine.picture import details
 from mam_fsm.specs import BUILT_IN, LIFECYCLES, narrowed
-from mam_fsm.text import duration
 
 PAGE = Path(__file__).parent.parent / "docs" / "spec.md"
 
@@ -14,43 +12,37 @@ INTRODUCTION = """\
 
 # The built-in machines
 
-These tables drive the code, and this page is generated from them, with the default deadlines and
-limits. `mam-fsm verify NAME` repeats each proof. [Your own machines](machines.md) explains the
-notation and the rules.
+These tables drive the code, and are drawn here with their default deadlines and limits.
+`mam-fsm verify NAME` repeats each proof. [Machines](machines.md#diagrams) explains the notation.
+Each live state is described where it first appears.
 """
 
 
-def bound(spec: Spec) -> str:
-    proof = verify(spec)
-    if proof.worst_case is None or proof.worst_run is None:
-        raise SystemExit(f"{spec.name} has no exact proof; see `mam-fsm verify {spec.name}`")
-    if proof.worst_case == 0:
-        return "**Proved:** every run ends, and no state waits."
-    return (
-        f"**Proved:** every run ends within {duration(proof.worst_case)} "
-        f"({proof.worst_case:,g} s). The longest run, with each event at its deadline: "
-        f"{', '.join(proof.worst_run)}."
-    )
+def meanings(spec: Spec, told: set[tuple[str, str]]) -> str:
+    """List the live states, without those that an earlier section has `told` in the same words."""
+    live = [(state.name, state.doc) for state in spec.states if state.outcome is None]
+    lines = [f"- `{name}`: {doc}\n" for name, doc in live if (name, doc) not in told]
+    told.update(live)
+    return "".join(lines)
 
 
-def meanings(spec: Spec) -> str:
-    rows = [f"| `{s.name}` | {', '.join(details(spec.table, s))} | {s.doc} |" for s in spec.states]
-    return "\n".join(["| State | Clocks or outcome | Meaning |", "|---|---|---|", *rows])
-
-
-def section(name: str, spec: Spec) -> str:
-    text = (
-        f"## {name}\n\n{bound(spec)}\n\n```mermaid\n{diagram(spec)}```\n\n"
-        f"{diagram(spec, 'markdown')}\n{meanings(spec)}\n"
-    )
+def section(name: str, spec: Spec, told: set[tuple[str, str]]) -> str:
+    if not verify(spec).exact:
+        raise SystemExit(f"{name} has no exact proof; see `mam-fsm verify {name}`")
+    text = f"## {name}\n\n```mermaid\n{diagram(spec)}```\n\n{meanings(spec, told)}"
     if name in LIFECYCLES:
-        counted = diagram(narrowed(spec, reviewers=1, checked=True))
-        text += f"\nWith `reviewers=1, checked=True`:\n\n```mermaid\n{counted}```\n"
+        turns = verify(narrowed(spec, reviewers=1, checked=True)).worst_turns
+        text += (
+            "\n[Narrowed](delegating.md#delegate) to one reviewer, "
+            f"it starts at most {turns} turns.\n"
+        )
     return text
 
 
 def page() -> str:
-    return "\n".join([INTRODUCTION, *(section(name, spec) for name, spec in BUILT_IN.items())])
+    told: set[tuple[str, str]] = set()
+    sections = [section(name, spec, told) for name, spec in BUILT_IN.items()]
+    return "\n".join([INTRODUCTION, *sections])
 
 
 if __name__ == "__main__":
