@@ -38,7 +38,7 @@ def test_prune_leaves_no_history_or_notes_behind(timed):
     for sql in (
         "INSERT INTO printed (job, turn, position, text, job_size) "
         "SELECT seq, 't', 0, 'words', 5 FROM jobs",
-        "INSERT INTO send_keys (job, key) SELECT seq, 'k' FROM jobs",
+        "INSERT INTO send_keys (job, key, number) SELECT seq, 'k', 1 FROM jobs",
     ):
         timed.core.write(lambda tx, sql=sql: tx.execute(sql))
     assert timed.prune(0) == 2
