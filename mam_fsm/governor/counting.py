@@ -14,7 +14,7 @@ from mam_fsm.governor.decisions import Decision, DecisionKind, stamp
 from mam_fsm.governor.policy import HOUR, MINUTE, Policy, circuit_window
 from mam_fsm.machine.gates import Budget, Stop, not_before, sliding_window, stop_if_spent, walk
 from mam_fsm.specs import GATES
-from mam_fsm.text import duration
+from mam_fsm.text import counted, duration
 
 CANCELLED_TREE = "the tree of its parent job was cancelled; waiting will not help"
 
@@ -194,7 +194,7 @@ class Tally:
                 "circuit_fail_rate",
                 rate,
                 policy.circuit_fail_rate,
-                f"{failures} of {_spawns(samples)} failed {when}",
+                f"{failures} of {counted(samples, 'spawn')} failed {when}",
                 spent=samples >= policy.circuit_min_samples and rate >= policy.circuit_fail_rate,
             ),
             self._budget("circuit_max_streak", streak, "failed in a row"),
@@ -216,7 +216,7 @@ class Tally:
                 frees_at = self.history.next_deadline(probe.number)
             else:
                 frees_at = self.after_cooldown(probe.at)
-        what = f"{_spawns(used)} on trial after a cool-down"
+        what = f"{counted(used, 'spawn')} on trial after a cool-down"
         return Budget("circuit_probe", used, 1, what, frees_at=not_before(frees_at))
 
     def _rate_budget(self, name: str, span: float, when: str) -> Budget:
@@ -231,7 +231,7 @@ class Tally:
         return self._budget(name, int(use.amount), when, use.frees_at)
 
     def _budget(self, name: str, used: int, which: str, frees_at: float | None = None) -> Budget:
-        limit, what = getattr(self.policy, name), f"{_spawns(used)} {which}"
+        limit, what = getattr(self.policy, name), f"{counted(used, 'spawn')} {which}"
         return Budget(name, used, limit, what, frees_at=not_before(frees_at))
 
 
@@ -239,10 +239,6 @@ def restart_circuit(history: History, tripped_at: float | None) -> None:
     """Trip the circuit or, with None, reset it. Either way it starts again from no samples."""
     history.first_sample = history.total
     history.tripped_at = tripped_at
-
-
-def _spawns(count: int) -> str:
-    return "1 spawn" if count == 1 else f"{count} spawns"
 
 
 def terminal(tally: Tally, question: Question) -> Stop | None:

@@ -91,17 +91,10 @@ def stamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def bad_candidate(raw: object, error: Exception, now: float) -> Decision:
-    """Refuse what is not a candidate."""
-    return _fault("BAD_CANDIDATE", raw, error, now)
-
-
-def governor_error(asked: object, error: Exception, now: float) -> Decision:
-    """Refuse a candidate, checked or not, because the governor cannot do its work."""
-    return _fault("GOVERNOR_ERROR", asked, error, now)
-
-
-def _fault(reason: str, asked: object, error: Exception, now: float) -> Decision:
+def fault(
+    reason: Literal["BAD_CANDIDATE", "GOVERNOR_ERROR"], asked: object, error: Exception, now: float
+) -> Decision:
+    """Refuse what is not a candidate, or any candidate because the governor cannot do its work."""
     checked = asked.fields if isinstance(asked, Candidate) else None
     known = checked or (asked if isinstance(asked, dict) else {})
     task_id, head_sha, state = (

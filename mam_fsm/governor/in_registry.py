@@ -21,7 +21,7 @@ from mam_fsm.governor.candidates import (
     parse,
 )
 from mam_fsm.governor.counting import Question, Tally, restart_circuit
-from mam_fsm.governor.decisions import Decision, bad_candidate, governor_error, to_record
+from mam_fsm.governor.decisions import Decision, fault, to_record
 from mam_fsm.governor.policy import Policy
 from mam_fsm.governor.replay import replay
 from mam_fsm.governor.tables import Scratch, Tables
@@ -53,10 +53,7 @@ class Status:
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data, keyed as the fields."""
-        plain: dict[str, Any] = orjson.loads(
-            orjson.dumps(attrs.asdict(self), option=orjson.OPT_UTC_Z)
-        )
-        return plain
+        return dict(orjson.loads(orjson.dumps(attrs.asdict(self), option=orjson.OPT_UTC_Z)))
 
 
 class Governor:
@@ -129,13 +126,14 @@ class Governor:
     def iter_decisions(self, limit: int | None = None) -> Iterator[Decision]:
         """Yield what `decisions(limit)` would return, in constant memory."""
         after = 0
-        if limit is not None and self._is_installed():
-            count = check_count("limit", limit)
-            after = self.registry.core.read(tables.place_before_last, count)
+        if limit is not None:
+            check_count("limit", limit)
+            if self._is_installed():
+                after = self.registry.core.read(tables.place_before_last, limit)
         made = (
             Decision.from_dict(record) for _, record in self._log(after) if "event" not in record
         )
-        return islice(made, None if limit is None else check_count("limit", limit))
+        return islice(made, limit)
 
     def prune(self, older_than: float) -> int:
         """Drop all but what the gates read from old decisions' candidates, and return how many.
@@ -150,7 +148,7 @@ class Governor:
             and (record.get("candidate") or {}).keys() - {*DECIDING_FIELDS}
         )
         while batch := list(islice(large, 32)):
-            self._write(partial(tables.trim_candidates, batch))
+            self._write(partial(tables.trim_candidates, entries=batch))
             count += len(batch)
         self.registry.core.store.shrink()
         return count
@@ -197,7 +195,7 @@ class Governor:
 
     def _log(self, after: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
         read = self.registry.core.read
-        while self._is_installed() and (page := read(partial(tables.records, after=after))):
+        while self._is_installed() and (page := read(tables.records, after)):
             yield from page
             after = page[-1][0]
 
@@ -207,12 +205,12 @@ class Governor:
         try:
             candidate = parse(raw, ambient_parent())
         except Exception as error:
-            return self._refuse(partial(bad_candidate, raw, error), record=record)
+            return self._refuse(partial(fault, "BAD_CANDIDATE", raw, error), record=record)
         try:
             return self._transact(lambda tx, history: work(tx, history, candidate))
         except Exception as error:
             record = record and not isinstance(error, RegistryBusy)
-            return self._refuse(partial(governor_error, candidate, error), record=record)
+            return self._refuse(partial(fault, "GOVERNOR_ERROR", candidate, error), record=record)
 
     def _take_next(self) -> Decision | None:
         taken: list[Candidate] = []
@@ -223,7 +221,7 @@ class Governor:
             try:
                 taken.append(entry.candidate())
             except BadInput as error:
-                decision = _recorded(partial(bad_candidate, None, error), tx)
+                decision = _recorded(partial(fault, "BAD_CANDIDATE", None, error), tx)
             else:
                 decision = self._admit(tx, history, taken[-1])
             if not keeps_its_place(decision):
@@ -233,7 +231,7 @@ class Governor:
         try:
             return self._transact(take)
         except Exception as error:
-            refusal = partial(governor_error, taken[-1] if taken else None, error)
+            refusal = partial(fault, "GOVERNOR_ERROR", taken[-1] if taken else None, error)
             return self._refuse(refusal, record=not isinstance(error, RegistryBusy))
 
     def _admit(self, tx: Tx, history: Tables, candidate: Candidate) -> Decision:
@@ -283,16 +281,13 @@ class Governor:
 
     def _write(self, work: Callable[[Tx], T]) -> T:
         if not self._is_installed():
-            self.registry.core.write(
-                lambda tx: install(tx, "governor", tables.VERSION, tables.SCHEMA)
-            )
+            self.registry.core.write(install, "governor", tables.VERSION, tables.SCHEMA)
         return self.registry.core.write(work)
 
     def _is_installed(self) -> bool:
         """Say whether the governor's tables are there. Only a write creates them."""
-        self._installed = self._installed or self.registry.core.read(
-            lambda tx: is_installed(tx, "governor", tables.VERSION)
-        )
+        if not self._installed:
+            self._installed = self.registry.core.read(is_installed, "governor", tables.VERSION)
         return self._installed
 
 
@@ -340,7 +335,7 @@ def _foresee_next(tx: Tx, history: Tables, policy: Policy) -> Decision | None:
     try:
         return Tally(history, policy, tx.now).decide(_question(tx, history, entry.candidate()))
     except BadInput as error:
-        return bad_candidate(None, error, tx.now)
+        return fault("BAD_CANDIDATE", None, error, tx.now)
 
 
 def _status(

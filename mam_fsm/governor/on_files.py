@@ -21,13 +21,7 @@ from mam_fsm.errors import BadInput
 from mam_fsm.files import StrPath, open_private, read_document, replace_file, restrict, sync_folder
 from mam_fsm.governor.candidates import FIELDS, Candidate, comparable, parse
 from mam_fsm.governor.counting import Question, Spawn, Tally, restart_circuit
-from mam_fsm.governor.decisions import (
-    Decision,
-    append_to_log,
-    bad_candidate,
-    governor_error,
-    to_record,
-)
+from mam_fsm.governor.decisions import Decision, append_to_log, fault, to_record
 from mam_fsm.governor.policy import Policy
 from mam_fsm.locks import lock
 from mam_fsm.numbers import check_number
@@ -74,7 +68,7 @@ def evaluate_spawn(
             try:
                 asked = parse(candidate)
             except BadInput as error:
-                return _log_fault(decisions, bad_candidate(candidate, error, at), at)
+                return _log_fault(decisions, fault("BAD_CANDIDATE", candidate, error, at), at)
             # Every name for one counters file must lead to one lock.
             real = Path(os.path.realpath(counters_path))
             files = Files(
@@ -89,7 +83,7 @@ def evaluate_spawn(
             at = _epoch(now)
             return _evaluate(files, policy or Policy(), asked, at, live_lock_present)
         except Exception as error:
-            return _log_fault(decisions, governor_error(asked or candidate, error, at), at)
+            return _log_fault(decisions, fault("GOVERNOR_ERROR", asked or candidate, error, at), at)
 
 
 def _log_fault(decisions: Path | None, refusal: Decision, now: float) -> dict[str, Any]:
@@ -346,12 +340,11 @@ def _epoch(now: object) -> float:
 
 def in_ledger(ledger: Path, candidate: Candidate) -> bool:
     """Say whether the ledger has this result. Raise if a damaged line might be it."""
-    try:
-        lines = ledger.read_bytes().splitlines()
-    except FileNotFoundError:
-        return False
-    except OSError as error:
-        raise BadInput(f"cannot read the ledger {ledger}: {error.strerror}") from error
+    with _blame("read the ledger", ledger):
+        try:
+            lines = ledger.read_bytes().splitlines()
+        except FileNotFoundError:
+            return False
     wanted = {name: comparable(name, candidate.fields[name]) for name in FIELDS}
 
     suspects = []

@@ -75,10 +75,7 @@ def pickup_once(
         if not job_id or not isinstance(governor, Governor):
             return
         try:
-            if event == "cancel":
-                governor.registry.cancel(job_id, reason=reason, detail=detail)
-            else:
-                governor.registry.send(job_id, event, reason=reason, detail=detail)
+            governor.registry.send(job_id, event, reason, detail)
         except JobFinished:
             pass
         except MamError as error:

@@ -15,17 +15,12 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 TEN_YEARS = 3650 * DAY
 #: The limits that are times, each with the unit of its number.
 _UNITS = {"circuit_window_min": "m", "circuit_cooldown": "s"}
-
-
-def _count(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    check_count(field.name, value, least=1)
-
-
-def _positive(unit: str, most: int) -> Any:
-    def check(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-        check_number(field.name, value, unit, above_zero=True, most=most)
-
-    return check
+#: The limits that are not counts, each with what it is and its highest value.
+_NUMBERS = {
+    "circuit_window_min": ("a number of minutes", TEN_YEARS // MINUTE),
+    "circuit_fail_rate": ("a fraction", 1),
+    "circuit_cooldown": ("a number of seconds", TEN_YEARS),
+}
 
 
 def _as_number(name: str, value: Any) -> Any:
@@ -50,23 +45,26 @@ class Policy:
     `circuit_cooldown` seconds. The queue holds `max_queued` candidates.
     """
 
-    max_live: int = attrs.field(default=1, validator=_count)
-    rate_per_min: int = attrs.field(default=1, validator=_count)
-    rate_per_hour: int = attrs.field(default=5, validator=_count)
-    loop_per_task: int = attrs.field(default=3, validator=_count)
-    loop_per_family: int = attrs.field(default=5, validator=_count)
-    circuit_window_min: float = attrs.field(
-        default=10, validator=_positive("a number of minutes", TEN_YEARS // MINUTE)
-    )
-    circuit_max_spawn: int = attrs.field(default=10, validator=_count)
-    circuit_min_samples: int = attrs.field(default=2, validator=_count)
-    circuit_fail_rate: float = attrs.field(default=0.5, validator=_positive("a fraction", 1))
-    circuit_max_streak: int = attrs.field(default=5, validator=_count)
-    circuit_cooldown: float | None = attrs.field(
-        default=None,
-        validator=attrs.validators.optional(_positive("a number of seconds", TEN_YEARS)),
-    )
-    max_queued: int = attrs.field(default=1000, validator=_count)
+    max_live: int = 1
+    rate_per_min: int = 1
+    rate_per_hour: int = 5
+    loop_per_task: int = 3
+    loop_per_family: int = 5
+    circuit_window_min: float = 10
+    circuit_max_spawn: int = 10
+    circuit_min_samples: int = 2
+    circuit_fail_rate: float = 0.5
+    circuit_max_streak: int = 5
+    circuit_cooldown: float | None = None
+    max_queued: int = 1000
+
+    def __attrs_post_init__(self) -> None:
+        for name, value in self.to_dict().items():
+            if name not in _NUMBERS:
+                check_count(name, value, least=1)
+            elif value is not None or name != "circuit_cooldown":
+                kind, most = _NUMBERS[name]
+                check_number(name, value, kind, above_zero=True, most=most)
 
     @classmethod
     def load(cls, path: StrPath) -> Self:

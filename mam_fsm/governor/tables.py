@@ -152,8 +152,8 @@ class Tables:
         return int(self._value(sql, number))
 
     def last_good(self) -> int:
-        number = self._value("SELECT MAX(number) FROM governor_spawns WHERE failed = 0")
-        return -1 if number is None else int(number)
+        sql = "SELECT COALESCE(MAX(number), -1) FROM governor_spawns WHERE failed = 0"
+        return int(self._value(sql))
 
     def late_after(self, moment: float) -> list[Spawn]:
         return self.find("late_at > ?", moment)
@@ -233,7 +233,7 @@ def records(tx: Tx, after: int) -> list[tuple[int, dict[str, Any]]]:
     return found
 
 
-def trim_candidates(entries: list[tuple[int, dict[str, Any]]], tx: Tx) -> None:
+def trim_candidates(tx: Tx, entries: list[tuple[int, dict[str, Any]]]) -> None:
     """Rewrite entries of the log with only the fields of their candidates that the gates read."""
     for place, entry in entries:
         kept = {key: value for key, value in entry["candidate"].items() if key in DECIDING_FIELDS}
