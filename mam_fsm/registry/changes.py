@@ -8,7 +8,6 @@ that PostgreSQL's transactions queue and do not deadlock.
 """
 
 import heapq
-import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,14 +16,11 @@ import orjson
 
 from mam_fsm.errors import BadInput, InvalidTransition, JobOwned
 from mam_fsm.machine import Spec, clocks
-from mam_fsm.registry import early_events, inputs, receipts, rows, rules, stored_specs
-from mam_fsm.registry import log as job_log
+from mam_fsm.registry import early_events, inputs, log, receipts, rows, rules, stored_specs
 from mam_fsm.registry.job import Entry, reason_in_words
-from mam_fsm.registry.rows import DamagedJob, Row, clock_columns, read_clocks, read_data, read_memo
+from mam_fsm.registry.rows import Row, clock_columns, read_clocks, read_data, read_memo
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
-
-log = logging.getLogger("mam_fsm")
 
 #: The reason of a child that was cancelled because its parent left the state that made it.
 PARENT_MOVED = "parent_moved"
@@ -35,26 +31,24 @@ def take_step(tx: Tx, row: Row, message: Message, at: float) -> Row:
     spec = stored_specs.load(tx, row)
     event, new = rules.receive(row, spec, message, at)
     rows.update(tx, row, new)
-    job_log.add_step(tx, event, row.state, new)
+    log.add_step(tx, event, row.state, new)
     if new.outcome is not None:
         receipts.fill_in(tx, new)
     elif row.visit_children and not message.is_takeover:
         _cancel_the_visits_children(tx, row, at)
     if new.deferred:
         new, kept = early_events.on_entering(tx, new, spec)
-        try:
-            return take_step(tx, new, kept, at) if kept else new
-        except (InvalidTransition, BadInput) as refusal:
-            early_events.note_dropped(tx, new, kept.event if kept else "", str(refusal))
+        if kept:
+            try:
+                return take_step(tx, new, kept, at)
+            except (InvalidTransition, BadInput) as refusal:
+                early_events.note_dropped(tx, new, kept.event, str(refusal))
     return new
 
 
 def _cancel_the_visits_children(tx: Tx, row: Row, at: float) -> None:
     detail = f"its parent {row.id} left {row.state}"
-    where, *params = rows.linked_to(row.seq, "each")
-    for child in rows.select(
-        tx, f"{where} AND outcome IS NULL ORDER BY seq{tx.for_update}", *params
-    ):
+    for child in rows.linked_to(tx, row.seq, "each", tx.for_update, rows.LIVE):
         if (child := catch_up(tx, child, until=at)).outcome is None:
             message = Message("cancel", PARENT_MOVED, detail, own_reason=True)
             child = take_step(tx, child, message, max(at, child.entered_at))
@@ -102,7 +96,7 @@ def settle(tx: Tx, row: Row) -> Row:
     # With `no_wait`, the store starts the transaction again instead.
     if is_dependent(row) and settle_sources(tx, tx.no_wait):
         row = rows.load(tx, row.id)
-    return _passed_on(tx, catch_up(tx, row))
+    return _pass_on_end(tx, catch_up(tx, row))
 
 
 def settled(tx: Tx, id: str) -> Row:
@@ -115,10 +109,8 @@ def settle_all(tx: Tx) -> None:
     for job in rows.watch_all(tx):
         if job.due_in <= 0:
             for row in rows.select(tx, f"id = ?{tx.skip_locked}", job.id):
-                try:
+                with rows.skipping_damage():
                     settle(tx, row)
-                except DamagedJob as error:
-                    log.warning("%s", error)
 
 
 def send(tx: Tx, row: Row, message: Message) -> Row:
@@ -132,7 +124,7 @@ def send(tx: Tx, row: Row, message: Message) -> Row:
         new = take_step(tx, row, message, tx.now)
     if message.key:
         early_events.add_key(tx, row, message.key)
-    return _passed_on(tx, new)
+    return _pass_on_end(tx, new)
 
 
 def send_if_unowned(tx: Tx, row: Row, message: Message) -> Row:
@@ -146,7 +138,8 @@ def lose_owner(tx: Tx, row: Row, owner: str) -> Row:
     return send(tx, row, rules.owner_lost(row, stored_specs.load(tx, row)))
 
 
-def _passed_on(tx: Tx, row: Row) -> Row:
+def _pass_on_end(tx: Tx, row: Row) -> Row:
+    """If the job has ended, tell the jobs that depend on it."""
     if row.outcome is None or not row.has_dependents:
         return row
     # A dependent may be past another job's deadline already, and that came first.
@@ -167,14 +160,10 @@ def tell_dependents(tx: Tx, row: Row) -> list[Row]:
             continue
         rows.update(tx, source, source._replace(has_dependents=0))
         for kind in ("parent", "needs"):
-            where, *params = rows.linked_to(source.seq, kind)
-            where += f" AND outcome IS NULL ORDER BY seq{tx.for_update}"
-            for dependent in rows.select(tx, where, *params):
-                try:
+            for dependent in rows.linked_to(tx, source.seq, kind, tx.for_update, rows.LIVE):
+                with rows.skipping_damage():
                     if (told := _tell(tx, dependent, kind, source)).outcome is not None:
                         ended.append(told)
-                except DamagedJob as error:
-                    log.warning("%s", error)
     return ended[1:]
 
 
@@ -217,7 +206,7 @@ def settle_sources(tx: Tx, lock: str) -> list[Row]:
     due = [(-math.inf, id) for id in sorted(overdue_sources(tx))]
     while due:
         at, id = heapq.heappop(due)
-        try:
+        with rows.skipping_damage():
             for row in rows.select(tx, f"id = ?{lock}", id):
                 # The first time round, each job only finds its place in the order.
                 if at > -math.inf and (step := next_overdue(tx, row)):
@@ -228,8 +217,6 @@ def settle_sources(tx: Tx, lock: str) -> list[Row]:
                     heapq.heappush(due, (row.entered_at, id))
                 else:
                     moved |= {job.id: job for job in tell_dependents(tx, row)}
-        except DamagedJob as error:
-            log.warning("%s", error)
     return list(moved.values())
 
 
@@ -237,8 +224,7 @@ def beat(tx: Tx, row: Row, owner: str | None = None, version: int | None = None)
     """Restart the heartbeat, if the job still has this owner and version, where those are given."""
     rules.check_held(row, "beat", owner, version)
     running = clocks.after_beat(read_clocks(row), stored_specs.load(tx, row), tx.now)
-    deadline_at, all_clocks = clock_columns(running)
-    return rows.update(tx, row, row._replace(deadline_at=deadline_at, clocks=all_clocks))
+    return rows.update(tx, row, row._replace(**clock_columns(running)))
 
 
 def set_owner(tx: Tx, row: Row, owner: str | None) -> Row:
@@ -270,7 +256,7 @@ def add_result(
 ) -> Entry:
     """Log what a handler's `once` gave, if the job still has this owner and version."""
     rules.check_held(row, "store a result", owner, version)
-    job_log.add(tx, row, "once", name, facts, key)
+    log.add(tx, row, "once", name, facts, key)
     return Entry("once", rows.moment(tx.now), row.version, name, facts)
 
 
@@ -284,9 +270,8 @@ def replace_spec(tx: Tx, row: Row, owner: str, spec: Spec, memo: Mapping[str, ob
     if row.owner == owner and is_unbegun(row):
         row = amend(tx, row, owner, row.version, {}, memo)
         running = clocks.on_entering(spec, row.state, row.entered_at, read_clocks(row))
-        deadline_at, all_clocks = clock_columns(running)
         digest = stored_specs.save(tx, spec)
-        rows.update(tx, row, row._replace(spec=digest, deadline_at=deadline_at, clocks=all_clocks))
+        rows.update(tx, row, row._replace(spec=digest, **clock_columns(running)))
 
 
 def amend(

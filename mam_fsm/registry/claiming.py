@@ -6,19 +6,15 @@ for dependencies.
 """
 
 import heapq
-import logging
 from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from mam_fsm.machine import Spec
-from mam_fsm.registry import changes, rows, stored_specs
-from mam_fsm.registry import log as job_log
-from mam_fsm.registry.rows import DamagedJob, Row, read_data
+from mam_fsm.registry import changes, log, rows, stored_specs
+from mam_fsm.registry.rows import Row, read_data
 from mam_fsm.registry.schema import QUEUE, WAITING
 from mam_fsm.registry.store import Tx
-
-log = logging.getLogger("mam_fsm")
 
 #: Rows are read whole, and most callers want only the first.
 _PAGE = 4
@@ -78,11 +74,8 @@ def _read(tx: Tx, places: Iterable[Place]) -> Iterator[Row]:
     """Yield the jobs in these places that have not moved, and whose specs can be read."""
     for place in places:
         for row in rows.select(tx, "seq = ? AND version = ?", place.seq, place.version):
-            try:
+            with rows.skipping_damage():
                 stored_specs.load(tx, row)
-            except DamagedJob as error:
-                log.warning("%s", error)
-            else:
                 yield row
 
 
@@ -118,15 +111,13 @@ def held_by_needs(tx: Tx) -> list[Row]:
 def take(tx: Tx, owner: str, seen: Row, note: str | None = None) -> Row | None:
     """Own a job that was seen waiting, unless it has since been moved or taken."""
     for row in rows.select(tx, f"seq = ? AND {WAITING}{tx.skip_locked}", seen.seq):
-        try:
+        with rows.skipping_damage():
             row = changes.settle(tx, row)
-            read_data(row)
+            read_data(row)  # raises for a damaged job
             if row.version == seen.version:
                 if note:
-                    job_log.add(tx, row, "note", note)
+                    log.add(tx, row, "note", note)
                 return changes.set_owner(tx, row, owner)
-        except DamagedJob as error:
-            log.warning("%s", error)
     return None
 
 

@@ -6,6 +6,7 @@ package's modules, to `read`, `write` or `change`: `core.change(id, log.add, "no
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -20,16 +21,9 @@ from mam_fsm.errors import (
     MamError,
 )
 from mam_fsm.machine import Spec
-from mam_fsm.registry import (
-    changes,
-    inputs,
-    limits,
-    passwords,
-    rows,
-    stored_specs,
-)
+from mam_fsm.registry import changes, inputs, limits, passwords, rows, stored_specs
 from mam_fsm.registry.location import open_store
-from mam_fsm.registry.rows import DamagedJob, Row
+from mam_fsm.registry.rows import Row
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.sqlite.mirror import Mirror
 from mam_fsm.registry.store import Tx
@@ -37,7 +31,6 @@ from mam_fsm.registry.watcher import Watcher
 from mam_fsm.text import one_line
 from mam_fsm.usage import Usage
 
-log = logging.getLogger("mam_fsm")
 jobs_log = logging.getLogger("mam_fsm.jobs")
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -92,9 +85,10 @@ class Core:
             return operation(tx, *args, **kwargs), tx.steps
 
         result, steps = self.store.write(work)
-        for id, src, event, dst, reason in steps if jobs_log.isEnabledFor(logging.INFO) else ():
-            why = f" ({reason})" if reason else ""
-            jobs_log.info("job %s: %s", id, one_line(f"{src} -{event}-> {dst}{why}", 1000))
+        if jobs_log.isEnabledFor(logging.INFO):
+            for id, src, event, dst, reason in steps:
+                why = f" ({reason})" if reason else ""
+                jobs_log.info("job %s: %s", id, one_line(f"{src} -{event}-> {dst}{why}", 1000))
         if self.mirror:
             self.mirror.catch_up()
         return result
@@ -171,10 +165,6 @@ class Core:
             moved = {row.id: row for row in related}
         # One commit for each job, so that others get their turn and a crash loses nothing.
         for id in due:
-            try:
+            with rows.skipping_damage(), suppress(JobNotFound):  # someone else may have pruned it
                 moved[id] = self.current(id)
-            except JobNotFound:
-                continue  # settled and pruned by someone else
-            except DamagedJob as error:
-                log.warning("%s", error)
         return list(moved.values())

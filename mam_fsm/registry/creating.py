@@ -83,7 +83,6 @@ class NewJob:
 def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
     parent, needed, origin = _relatives(tx, new)
     start, now = new.spec.start(), tx.now
-    deadline_at, all_clocks = clock_columns(clocks.on_entering(new.spec, start.state, now))
     owner = None if start.outcome else owner
     is_spawned = origin is not None and (new.in_agents_turn or origin.depth > 0)
     row = Row(
@@ -96,13 +95,11 @@ def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
         version=0,
         created_at=now,
         entered_at=now,
-        deadline_at=deadline_at,
         owner=owner,
         lease_until=tx.lease_until() if owner else None,
         reason=None,
         detail=None,
         data=new.data,
-        clocks=all_clocks,
         parent=new.parent,
         needs=orjson.dumps(new.needs).decode() if needed else None,
         origin=origin and origin.id,
@@ -112,6 +109,7 @@ def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
         reserved=int(new.reserved),
         memo=inputs.encode_data(new.memo) if new.memo else None,
         priority=new.priority,
+        **clock_columns(clocks.on_entering(new.spec, start.state, now)),
     )
     if old := new.replaces:
         row = row._replace(root=old.root or old.seq, depth=old.depth, retry_of=old.id)
@@ -125,9 +123,10 @@ def create(tx: Tx, new: NewJob, owner: str | None = None) -> Row:
         if value != Row._field_defaults.get(name)
     }
     sql = f"INSERT INTO jobs ({', '.join(values)}) VALUES {placeholders(list(values))}"
-    if not (seq := tx.insert(f"{sql} ON CONFLICT (id) DO NOTHING", list(values.values()))):
+    sql += " ON CONFLICT (id) DO NOTHING RETURNING seq"
+    if not (stored := tx.query(sql, list(values.values()))):
         raise JobExists(f"job {new.id} exists already; choose another id, or own that job")
-    return _link(tx, Row(seq, *row[1:]), parent, needed, origin, new.replaces)
+    return _link(tx, row._replace(seq=stored[0][0]), parent, needed, origin, new.replaces)
 
 
 def _relatives(tx: Tx, new: NewJob) -> tuple[Row | None, list[Row], Row | None]:
@@ -240,7 +239,7 @@ def earlier_tries(tx: Tx, row: Row) -> list[Row]:
     """Return the job that this one retries, the job that that one retries, and so on."""
     found = [row]
     for later in found:
-        found += sources(tx, later, "retry")
+        found += rows.sources(tx, later, "retry")
     return found[1:]
 
 
@@ -252,15 +251,9 @@ def all_needed(tx: Tx, row: Row) -> dict[str, Row | None]:
     found: dict[str, Row | None] = {}
     queue = [row]
     for later in queue:
-        linked = {job.id: job for job in sources(tx, later, "needs")}
+        linked = {job.id: job for job in rows.sources(tx, later, "needs")}
         for id in orjson.loads(later.needs or "[]"):
             if id not in found:
                 found[id] = job = linked.get(id)
                 queue += [job] if job and not job.condition else []
     return found
-
-
-def sources(tx: Tx, row: Row, kind: str) -> list[Row]:
-    """Return the jobs that a job has this kind of link to, oldest first."""
-    where = "seq IN (SELECT source FROM links WHERE job = ? AND kind = ?) ORDER BY seq"
-    return rows.select(tx, where, row.seq, kind)

@@ -1,6 +1,5 @@
 """The ties among jobs: walking a family, and cancelling a whole tree."""
 
-import logging
 from collections.abc import Collection, Sequence
 
 from mam_fsm.registry import changes, rows
@@ -9,16 +8,13 @@ from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
 from mam_fsm.usage import Usage
 
-log = logging.getLogger("mam_fsm")
-
 
 def descendants(tx: Tx, row: Row, lock: str = "") -> list[Row]:
     """Return every job that was made from this one, at any depth, nearest first."""
     found = [row]
     for source in found:
         # A job's row is locked by whoever makes one from it, so with `lock` none can be missed.
-        where, *params = rows.linked_to(source.seq, "origin")
-        found += rows.select(tx, f"{where} ORDER BY seq{lock}", *params)
+        found += rows.linked_to(tx, source.seq, "origin", lock)
     return found[1:]
 
 
@@ -27,7 +23,7 @@ def tree_usage(tx: Tx, tops: Sequence[Row]) -> dict[int, Usage]:
     totals = {row.seq: _usage(row) for row in tops}
     origins, to_visit = {}, list(totals)
     for seq in to_visit:
-        for row in rows.select(tx, *rows.linked_to(seq, "origin")):
+        for row in rows.linked_to(tx, seq, "origin"):
             origins[row.seq] = seq
             if row.seq not in totals:
                 totals[row.seq] = _usage(row)
@@ -67,8 +63,7 @@ def _reached(tx: Tx, start: Collection[int], next_from: str) -> set[int]:
 
 def unmet_needs(tx: Tx, row: Row) -> list[Row]:
     """Return the live jobs that this one waits for."""
-    where = "seq IN (SELECT source FROM links WHERE job = ? AND kind = 'needs') AND outcome IS NULL"
-    return rows.select(tx, f"{where} ORDER BY seq", row.seq)
+    return rows.sources(tx, row, "needs", rows.LIVE)
 
 
 def close_tree(tx: Tx, row: Row, message: Message) -> None:
@@ -76,11 +71,9 @@ def close_tree(tx: Tx, row: Row, message: Message) -> None:
     below = Message("cancel", message.reason, f"the tree of job {row.id} was cancelled")
     for member in (row, *descendants(tx, row, tx.for_update)):
         # An earlier member's end may have ended this one, so it is read again.
-        [now] = rows.select(tx, "seq = ?", member.seq)
-        now = rows.update(tx, now, now._replace(closed=1))
-        try:
-            if (now := changes.catch_up(tx, now)).outcome is None:
-                now = changes.take_step(tx, now, message if member is row else below, tx.now)
-            changes.tell_dependents(tx, now)
-        except DamagedJob as error:
-            log.warning("%s", error)
+        [job] = rows.select(tx, "seq = ?", member.seq)
+        job = rows.update(tx, job, job._replace(closed=1))
+        with rows.skipping_damage():
+            if (job := changes.catch_up(tx, job)).outcome is None:
+                job = changes.take_step(tx, job, message if member is row else below, tx.now)
+            changes.tell_dependents(tx, job)

@@ -12,9 +12,10 @@ from mam_fsm.machine.gates import Budget, Use, not_before, sliding_window, stop_
 from mam_fsm.numbers import check_count, check_number
 from mam_fsm.registry import log, rows, stored_specs
 from mam_fsm.registry.rows import Row, as_job
+from mam_fsm.registry.schema import ADD_TO_TREE
 from mam_fsm.registry.store import Tx
 from mam_fsm.specs import ADMISSION
-from mam_fsm.text import quoted
+from mam_fsm.text import counted, quoted
 from mam_fsm.usage import MOST_USD, Usage
 
 DAY = 86400
@@ -171,13 +172,7 @@ def _correct_clock(tx: Tx) -> None:
 
 
 def _add_to_tree(tx: Tx, row: Row, turns: int = 0, usd: float = 0) -> None:
-    tx.execute(
-        "INSERT INTO trees (root, turns, spawned_turns, usd) VALUES (?, ?, ?, ?) "
-        "ON CONFLICT (root) DO UPDATE SET turns = trees.turns + excluded.turns, "
-        "spawned_turns = trees.spawned_turns + excluded.spawned_turns, "
-        "usd = trees.usd + excluded.usd",
-        (row.root or row.seq, turns, turns if row.depth else 0, usd),
-    )
+    tx.execute(ADD_TO_TREE, (row.root or row.seq, turns, turns if row.depth else 0, usd))
 
 
 def _of_the_visit(tx: Tx, row: Row) -> dict[str, Budget]:
@@ -212,7 +207,7 @@ def _of_the_tree(tx: Tx, limits: Limits, row: Row) -> list[Budget]:
 
 
 _WORDING: dict[str, Callable[[Any], str]] = {
-    "turns": lambda amount: f"{amount:,.0f} turn{'s' * (amount != 1)}",
+    "turns": lambda amount: counted(round(amount), "turn"),
     "tokens": "{:,.0f} tokens".format,
     "usd": "${:,.2f}".format,
 }

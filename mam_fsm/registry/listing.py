@@ -1,9 +1,8 @@
 """Listing jobs, a page at a time, each as it is once it has been settled."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator
-from functools import partial
+from contextlib import suppress
 from typing import NamedTuple
 
 from mam_fsm.errors import JobNotFound
@@ -11,11 +10,9 @@ from mam_fsm.numbers import check_count, check_seconds
 from mam_fsm.registry import inputs, rows
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import Job
-from mam_fsm.registry.rows import DamagedJob, Row, as_job
+from mam_fsm.registry.rows import Row, as_job
 from mam_fsm.registry.store import Tx
 from mam_fsm.text import MIB
-
-log = logging.getLogger("mam_fsm")
 
 #: A page holds about this much text at the most.
 _PAGE_SIZE = 2 * MIB
@@ -119,25 +116,22 @@ def jobs(core: Core, chosen: Selection, limit: int | None = None) -> Iterator[Jo
 def stored(core: Core, chosen: Selection, limit: int | None = None) -> Iterator[Row]:
     left = math.inf if limit is None else check_count("limit", limit)
     while left:
-        page, now = core.read(partial(_page, chosen, int(min(left, rows.BATCH))))
+        page, now = core.read(_page, chosen, int(min(left, rows.BATCH)))
         if not page:
             return
         left, chosen = left - len(page), chosen.past(page[-1].seq)
         for row in page:
-            try:
-                # A slow commit, or a slow reader, can bring in a job that is overdue already.
-                if isinstance(row.deadline_at, float) and row.deadline_at <= now:
-                    row = core.current(row.id)
-                    if (chosen.live and row.outcome) or chosen.state not in (None, row.state):
-                        continue
+            # A slow commit, or a slow reader, can bring in a job that is overdue already.
+            if not isinstance(row.deadline_at, float) or row.deadline_at > now:
                 yield row
-            except JobNotFound:
-                continue  # settled and pruned by someone else
-            except DamagedJob as error:
-                log.warning("%s", error)
+                continue
+            with rows.skipping_damage(), suppress(JobNotFound):  # someone else may have pruned it
+                row = core.current(row.id)
+                if not (chosen.live and row.outcome) and chosen.state in (None, row.state):
+                    yield row
 
 
-def _page(chosen: Selection, most: int, tx: Tx) -> tuple[list[Row], float]:
+def _page(tx: Tx, chosen: Selection, most: int) -> tuple[list[Row], float]:
     where, params = chosen.sql(most)
     sizes = f"SELECT length(data) + coalesce(length(detail), 0) FROM jobs WHERE {where}"
     count = total = 0
@@ -150,7 +144,5 @@ def _page(chosen: Selection, most: int, tx: Tx) -> tuple[list[Row], float]:
 
 def readable(found: Iterable[Row]) -> Iterator[Job]:
     for row in found:
-        try:
+        with rows.skipping_damage():
             yield as_job(row)
-        except DamagedJob as error:
-            log.warning("%s", error)

@@ -5,20 +5,21 @@ from typing import Any
 
 import orjson
 
-from mam_fsm.registry import inputs
+from mam_fsm.registry import inputs, rows
 from mam_fsm.registry.job import Entry, EntryKind, Transition
-from mam_fsm.registry.rows import BATCH, Row, damaged, moment
+from mam_fsm.registry.rows import Row, damaged, moment
 from mam_fsm.registry.store import Tx
+
+_ADD_STEP = """INSERT INTO history (job, version, event, src, dst, outcome, at, reason, detail)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+_ADD_ENTRY = """INSERT INTO entries (job, at, kind, version, text, facts, key)
+    VALUES (?, ?, ?, ?, ?, ?, ?)"""
 
 
 def add_step(tx: Tx, event: str, src: str, row: Row) -> None:
     """Log the step that has led to this row."""
-    tx.execute(
-        "INSERT INTO history (job, version, event, src, dst, outcome, at, reason, detail) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (row.seq, row.version, event, src, row.state, row.outcome, row.entered_at)  # noqa: RUF005
-        + (row.reason, row.detail),
-    )
+    step = (row.seq, row.version, event, src, row.state, row.outcome, row.entered_at)
+    tx.execute(_ADD_STEP, (*step, row.reason, row.detail))
     tx.steps.append((row.id, src, event, row.state, row.reason or ""))
 
 
@@ -31,30 +32,20 @@ def add(
     key: str | None = None,
 ) -> None:
     """Log an entry. With a `key`, a resumed handler of the job's state can find it again."""
-    stored = inputs.as_text(text, inputs.DETAIL_LIMIT) or "", facts and inputs.encode_data(facts)
-    tx.execute(
-        "INSERT INTO entries (job, at, kind, version, text, facts, key) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?)",
-        (
-            row.seq,
-            tx.now,
-            kind,
-            row.version,
-            stored[0],
-            stored[1] or None,
-            key and _keyed(row) + key,
-        ),
-    )
+    text = inputs.as_text(text, inputs.DETAIL_LIMIT) or ""
+    encoded = inputs.encode_data(facts) if facts else None
+    key = key and _key_prefix(row) + key
+    tx.execute(_ADD_ENTRY, (row.seq, tx.now, kind, row.version, text, encoded, key))
 
 
 def stored_since(tx: Tx, row: Row, version: int) -> dict[str, Entry]:
     """Return, by key, the keyed entries that were logged in the job's state since a version."""
     found = _entries(tx, row, "key IS NOT NULL AND version >= ?", version)
-    start = _keyed(row)
+    start = _key_prefix(row)
     return {key.removeprefix(start): entry for key, entry in found if key.startswith(start)}
 
 
-def _keyed(row: Row) -> str:
+def _key_prefix(row: Row) -> str:
     return f"{row.state}\n"
 
 
@@ -96,19 +87,18 @@ def reason_for_state(tx: Tx, row: Row) -> str | None:
 def steps_between(tx: Tx, after: int, upto: int, id: str | None = None) -> list[Transition]:
     """The next batch of any job's steps, or of one's, with cursors after one and up to another."""
     where, params = ("1 = 1", ()) if id is None else ("jobs.id = ?", (id,))
-    where += f" AND history.seq > ? AND history.seq <= ? ORDER BY history.seq LIMIT {BATCH}"
+    where += f" AND history.seq > ? AND history.seq <= ? ORDER BY history.seq LIMIT {rows.BATCH}"
     return _steps(tx, where, (*params, after, upto))
 
 
 def _steps(tx: Tx, where: str, params: tuple[object, ...]) -> list[Transition]:
     sql = (
         "SELECT jobs.id, history.version, event, src, dst, history.outcome, history.reason, "
-        "history.detail, at, history.seq FROM history JOIN jobs ON jobs.seq = history.job WHERE "
+        "history.detail, at, history.seq FROM history JOIN jobs ON jobs.seq = history.job "
+        f"WHERE {where}"
     )
     found = []
-    for id, version, event, src, dst, outcome, reason, detail, at, seq in tx.query(
-        sql + where, params
-    ):
+    for id, version, event, src, dst, outcome, reason, detail, at, seq in tx.query(sql, params):
         try:
             when = moment(at)
         except (TypeError, ValueError, OverflowError, OSError) as error:
@@ -119,10 +109,7 @@ def _steps(tx: Tx, where: str, params: tuple[object, ...]) -> list[Transition]:
 
 def entries(tx: Tx, row: Row) -> list[Entry]:
     """Return a job's whole log, in the order in which it happened."""
-    history = steps(tx, row)
-    found = [
-        Entry("step", step.at, step.version, step.detail or "", _facts_of(step)) for step in history
-    ]
+    found = [_as_entry(step) for step in steps(tx, row)]
     found += [entry for _, entry in _entries(tx, row, "1 = 1")]
     return sorted(found, key=lambda entry: entry.version)
 
@@ -138,5 +125,6 @@ def _entries(tx: Tx, row: Row, where: str, *params: object) -> list[tuple[str, E
     return found
 
 
-def _facts_of(step: Transition) -> dict[str, Any]:
-    return {name: getattr(step, name) for name in ("event", "src", "dst", "outcome", "reason")}
+def _as_entry(step: Transition) -> Entry:
+    facts = {name: getattr(step, name) for name in ("event", "src", "dst", "outcome", "reason")}
+    return Entry("step", step.at, step.version, step.detail or "", facts)

@@ -22,7 +22,7 @@ from typing import Any
 import orjson
 
 from mam_fsm.errors import RegistryError
-from mam_fsm.registry.schema import Tables, placeholders
+from mam_fsm.registry.schema import ADD_TO_TREE, Tables, placeholders
 from mam_fsm.registry.sqlite import database
 from mam_fsm.registry.store import Tx
 
@@ -350,13 +350,7 @@ def _share_trees(tx: Tx, retried: dict[int, int]) -> None:
     for root, *used in tx.query("SELECT root, turns, spawned_turns, usd FROM trees"):
         if root in new_roots:
             tx.execute("DELETE FROM trees WHERE root = ?", (root,))
-            tx.execute(
-                "INSERT INTO trees (root, turns, spawned_turns, usd) VALUES (?, ?, ?, ?) "
-                "ON CONFLICT (root) DO UPDATE SET turns = trees.turns + excluded.turns, "
-                "spawned_turns = trees.spawned_turns + excluded.spawned_turns, "
-                "usd = trees.usd + excluded.usd",
-                (new_roots[root], *used),
-            )
+            tx.execute(ADD_TO_TREE, (new_roots[root], *used))
 
 
 def _update(tx: Tx, table: str, column: str, kind: str, by_seq: dict[int, Any]) -> None:

@@ -17,6 +17,7 @@ logger = logging.getLogger("mam_fsm")
 #: Rows are read whole, and each can hold 1 MiB of data.
 _AT_ONCE = 100
 _TABLES_BY_JOB = ("history", "entries", "printed", "send_keys", "open_turns", "seats", "links")
+_COLUMNS_OF_A_JOB = [*((t, "job") for t in _TABLES_BY_JOB), ("links", "source"), ("jobs", "seq")]
 
 # A job may still run if it is live, or is too recent to prune and can be retried.
 _MAY_RUN = """(later.outcome IS NULL
@@ -74,7 +75,7 @@ def prune(
     check_seconds("older_than", older_than)
     core.settle_all()
     core.store.tidy()
-    before, after, count = core.read(lambda tx: tx.now) - older_than, 0, 0
+    before, after, count = core.now() - older_than, 0, 0
     needed = {seq for [seq] in core.read(lambda tx: tx.query(_ALL_NEEDED, (before,)))}
 
     def delete(some: Sequence[Row]) -> int:
@@ -108,11 +109,7 @@ def _delete_if_unused(tx: Tx, some: Sequence[Row], before: float) -> list[Row]:
     where = f"seq IN {placeholders(seqs)} AND {_IS_UNUSED} ORDER BY seq{tx.skip_locked}"
     found = rows.select(tx, where, *seqs, *[before] * 3)
     if seqs := [row.seq for row in found]:
-        for table, column in (
-            *((table, "job") for table in _TABLES_BY_JOB),
-            ("links", "source"),
-            ("jobs", "seq"),
-        ):
+        for table, column in _COLUMNS_OF_A_JOB:
             tx.execute(f"DELETE FROM {table} WHERE {column} IN {placeholders(seqs)}", seqs)
     for root in {row.root or row.seq for row in found}:
         tx.execute(_FORGET_TREE, (root,))

@@ -251,8 +251,7 @@ class Registry:
 
     def log(self, id: str) -> list[Entry]:
         """All that happened to a job, in order: steps, notes, turns, reports and usage."""
-        row = self.core.current(id)
-        return self.core.read(log.entries, row)
+        return self.core.read(log.entries, self.core.current(id))
 
     def printed(self, id: str) -> dict[str, str]:
         """What a job's agents printed, keyed by the fact `turn` of each turn's entry in the log."""
@@ -261,8 +260,7 @@ class Registry:
 
     def history(self, id: str) -> list[Transition]:
         """The steps in a job's log."""
-        row = self.core.current(id)
-        return self.core.read(log.steps, row)
+        return self.core.read(log.steps, self.core.current(id))
 
     def notes(self, id: str) -> list[Note]:
         """The remarks in a job's log, and the places where reports were expected."""

@@ -15,8 +15,8 @@ import orjson
 from mam_fsm import specs
 from mam_fsm.errors import BadInput, InvalidTransition, JobExists
 from mam_fsm.registry import changes, log, rows, stored_specs
-from mam_fsm.registry.creating import NewJob, create, parents_visit, sources
-from mam_fsm.registry.rows import Row, read_data, read_memo
+from mam_fsm.registry.creating import NewJob, create, parents_visit
+from mam_fsm.registry.rows import Row, read_data, read_memo, sources
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
 
@@ -97,17 +97,16 @@ def _unbegun_dependents(tx: Tx, row: Row) -> list[Row]:
     """Lock the jobs that need this one, directly or not, and that nobody has begun."""
     found, queue = {}, [row]
     for source in queue:
-        where, *params = rows.linked_to(source.seq, "needs")
-        where += f" AND outcome IS NULL AND owner IS NULL ORDER BY seq{tx.for_update}"
-        for job in filter(changes.is_unbegun, rows.select(tx, where, *params)):
-            if job.seq not in found:
+        unowned = f"{rows.LIVE} AND owner IS NULL"
+        for job in rows.linked_to(tx, source.seq, "needs", tx.for_update, unowned):
+            if changes.is_unbegun(job) and job.seq not in found:
                 found[job.seq] = job
                 queue.append(job)
     return [found[seq] for seq in sorted(found)]
 
 
 def _latest_try(tx: Tx, row: Row) -> Row:
-    while later := rows.select(tx, *rows.linked_to(row.seq, "retry")):
+    while later := rows.linked_to(tx, row.seq, "retry"):
         row = later[0]
     return row
 

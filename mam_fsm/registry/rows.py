@@ -1,6 +1,8 @@
 """A job as it is stored: its `Row`, reading and updating rows, and turning one into a `Job`."""
 
-from collections.abc import Collection, Sequence
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -91,6 +93,15 @@ def damaged(id: object, cause: object) -> DamagedJob:
     return DamagedJob(f"job {id} is damaged in the registry: {cause}")
 
 
+@contextmanager
+def skipping_damage() -> Iterator[None]:
+    """Log a damaged job and leave the block, so that one job cannot stop work on the others."""
+    try:
+        yield
+    except DamagedJob as error:
+        logging.getLogger("mam_fsm").warning("%s", error)
+
+
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
@@ -116,11 +127,12 @@ def read_clocks(row: Row) -> list[Running]:
         raise damaged(row.id, f"its clocks cannot be read ({error})") from error
 
 
-def clock_columns(clocks: Sequence[Running]) -> tuple[float | None, str | None]:
-    """Return a row's `deadline_at` and `clocks`."""
+def clock_columns(clocks: Sequence[Running]) -> dict[str, Any]:
+    """Return the two columns of a row that has these clocks."""
     if not clocks:
-        return None, None
-    return first_due(clocks).due, orjson.dumps([tuple(clock) for clock in clocks]).decode()
+        return {"deadline_at": None, "clocks": None}
+    stored = orjson.dumps([tuple(clock) for clock in clocks]).decode()
+    return {"deadline_at": first_due(clocks).due, "clocks": stored}
 
 
 def visits_to(row: Row, state: str) -> int:
@@ -189,6 +201,7 @@ def as_job(row: Row) -> Job:
 
 #: How many rows one statement takes on, so that no lock is held for long.
 BATCH = 500
+LIVE = "outcome IS NULL"
 
 SELECT = f"SELECT {', '.join(Row._fields)} FROM jobs"
 
@@ -213,9 +226,16 @@ def update(tx: Tx, old: Row, new: Row) -> Row:
     return new
 
 
-def linked_to(source: int, kind: str) -> tuple[str, int, str]:
-    """The condition, and its parameters, for the jobs that have one kind of link to a job."""
-    return "seq IN (SELECT job FROM links WHERE source = ? AND kind = ?)", source, kind
+def linked_to(tx: Tx, source: int, kind: str, lock: str = "", where: str = "1 = 1") -> list[Row]:
+    """Return the jobs that have this kind of link to the job with this `seq`, oldest first."""
+    linked = "seq IN (SELECT job FROM links WHERE source = ? AND kind = ?)"
+    return select(tx, f"{linked} AND {where} ORDER BY seq{lock}", source, kind)
+
+
+def sources(tx: Tx, row: Row, kind: str, where: str = "1 = 1") -> list[Row]:
+    """Return the jobs that a job has this kind of link to, oldest first."""
+    linked = "seq IN (SELECT source FROM links WHERE job = ? AND kind = ?)"
+    return select(tx, f"{linked} AND {where} ORDER BY seq", row.seq, kind)
 
 
 class Progress(NamedTuple):
@@ -268,11 +288,10 @@ _ENDED_UNTOLD = f"{_DEPENDED_ON} IS NULL AND deadline_at IS NULL"
 
 
 def _watch(tx: Tx, where: str, *params: object) -> list[Watched]:
-    sql = "SELECT id, version, owner, unmet, lease_until, deadline_at, parent FROM jobs WHERE "
+    sql = "SELECT id, version, owner, unmet, lease_until, deadline_at, parent FROM jobs"
+    sql += f" WHERE {where}"
     found = []
-    for id, version, owner, unmet, lease_until, deadline_at, parent in tx.query(
-        sql + where, params
-    ):
+    for id, version, owner, unmet, lease_until, deadline_at, parent in tx.query(sql, params):
         lost = owner is not None and tx.lost_at(owner, lease_until) is not None
         due_in = deadline_at - tx.now if isinstance(deadline_at, float) and not lost else 0
         found.append(Watched(id, Progress(version, owner, unmet), due_in, bool(parent or unmet)))

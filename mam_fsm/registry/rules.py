@@ -141,15 +141,12 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
     # A job that is back from a pause may find every runner busy, as one whose owner has died may.
     if spec.takeovers and not row.owner and move.state in read_map(row, resumable):
         running = _while_unowned(running, spec, move.state)
-    deadline_at, all_clocks = clock_columns(running)
     return move.event, row._replace(
         state=move.state,
         edges_used=move.used,
         outcome=move.outcome,
         version=row.version + 1,
         entered_at=now,
-        deadline_at=deadline_at,
-        clocks=all_clocks,
         owner=row.owner if stays_owned else None,
         lease_until=row.lease_until if stays_owned else None,
         reason=reason,
@@ -160,6 +157,7 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
         visit_turns=0,
         visit_children=0,
         resumable=resumable,
+        **clock_columns(running),
     )
 
 
@@ -181,12 +179,9 @@ def _check_condition(row: Row, event: str) -> None:
 
 def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:
     """Leave a job in its state, with no owner. Only its own clock runs until it has the next."""
-    deadline_at, all_clocks = clock_columns(_while_unowned(read_clocks(row), spec, row.state))
     return row._replace(
         version=row.version + 1,
         entered_at=now,
-        deadline_at=deadline_at,
-        clocks=all_clocks,
         owner=None,
         lease_until=None,
         reason=message.reason,
@@ -194,6 +189,7 @@ def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:
         visit_turns=0,
         takeovers=row.takeovers + 1,
         resumable=_resumable(row, message),
+        **clock_columns(_while_unowned(read_clocks(row), spec, row.state)),
     )
 
 
@@ -201,8 +197,7 @@ def restart_clocks(row: Row, spec: Spec, now: float) -> Row:
     """Start the clocks that were stopped, for a job that has just got an owner."""
     running = {clock[:2]: clock for clock in read_clocks(row)}
     fresh = clocks.on_entering(spec, row.state, now)
-    deadline_at, all_clocks = clock_columns([running.get(clock[:2], clock) for clock in fresh])
-    return row._replace(deadline_at=deadline_at, clocks=all_clocks)
+    return row._replace(**clock_columns([running.get(clock[:2], clock) for clock in fresh]))
 
 
 def _resumable(row: Row, message: Message) -> str | None:
@@ -315,9 +310,9 @@ def overdue_step(row: Row, spec: Spec, lost_at: float | None) -> tuple[Message, 
         # table can survive a death, the death comes first. Elsewhere a passed deadline does.
         if lost.event == "owner_lost" or lost_at < clock.due:
             return lost, max(row.entered_at, min(lost_at, clock.due))
-    detail = _what_ran_out(row, spec, clock) + (
-        "" if lost_at is None else ", and its owner is gone"
-    )
+    detail = _what_ran_out(row, spec, clock)
+    if lost_at is not None:
+        detail += ", and its owner is gone"
     return Message(clocks.event_of(clock, spec), "timeout", detail, own_reason=True), clock.due
 
 

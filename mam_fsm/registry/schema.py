@@ -17,6 +17,10 @@ WAITING = "owner IS NULL AND outcome IS NULL AND unmet = 0 AND reserved = 0"
 SHAPE_LENGTH = 16
 #: The name of a waiting job's queue: its spec's shape, and its state.
 QUEUE = f"(substr(spec, 1, {SHAPE_LENGTH}) || state)"
+#: Adds amounts to a tree's row, which need not exist yet.
+ADD_TO_TREE = """INSERT INTO trees (root, turns, spawned_turns, usd) VALUES (?, ?, ?, ?)
+    ON CONFLICT (root) DO UPDATE SET turns = trees.turns + excluded.turns,
+    spawned_turns = trees.spawned_turns + excluded.spawned_turns, usd = trees.usd + excluded.usd"""
 
 _TABLES: Tables = {
     # The version of each part that has tables here, such as the governor.

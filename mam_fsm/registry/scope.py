@@ -55,6 +55,7 @@ class JobFields:
     usage = _Field[Usage]()
     retried_as = _Field[str | None]()
     retry_of = _Field[str | None]()
+    priority = _Field[int]()
 
     def _job(self) -> Job:
         raise NotImplementedError

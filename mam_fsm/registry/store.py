@@ -1,7 +1,9 @@
 """The small interface that SQLite and PostgreSQL sit behind. Stores only store."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 from mam_fsm.errors import RegistryBusy, RegistryReplaced
 from mam_fsm.registry.schema import check_format
@@ -33,9 +35,6 @@ class Tx(Protocol):
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
         """Run a statement, at the latest before the next query or the commit."""
-
-    def insert(self, sql: str, params: Sequence[object]) -> int | None:
-        """Run an INSERT of one row at most, and return its `seq`."""
 
     def lock(self, name: str) -> None:
         """Run one at a time with other transactions that lock this name. Call it first.
@@ -99,6 +98,18 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Let go of connections. The next use opens them again."""
+
+
+def reset_after_fork(reset: Callable[[T], None]) -> WeakSet[T]:
+    """Return an empty set. A forked child calls `reset` on each object that has been added."""
+    members: WeakSet[T] = WeakSet()
+
+    def reset_all() -> None:
+        for member in list(members):
+            reset(member)
+
+    os.register_at_fork(after_in_child=reset_all)
+    return members
 
 
 def replaced(name: str) -> RegistryReplaced:

@@ -5,7 +5,6 @@ import math
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Generic, TypeVar
@@ -17,7 +16,7 @@ from mam_fsm.locks import holding
 from mam_fsm.numbers import check_seconds
 from mam_fsm.registry import rows
 from mam_fsm.registry.rows import Progress, Row
-from mam_fsm.registry.store import Store
+from mam_fsm.registry.store import Store, reset_after_fork
 from mam_fsm.text import duration
 
 log = logging.getLogger("mam_fsm")
@@ -193,12 +192,4 @@ def _wake(subscriber: _Subscriber) -> None:
         log.warning("a listener failed", exc_info=True)
 
 
-_watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
-
-
-def _forget_threads() -> None:
-    for watcher in _watchers:
-        watcher.forget_thread()
-
-
-os.register_at_fork(after_in_child=_forget_threads)
+_watchers = reset_after_fork(Watcher.forget_thread)

@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import attrs
 import pytest
 
 from mam_fsm import (
@@ -201,6 +202,13 @@ def test_released_job_is_handed_on_and_its_deadline_holds(timed, clock):
         again.release()
     clock.advance(300)
     assert (job.state, job.reason) == ("error", "timeout")
+
+
+def test_scope_has_every_field_of_its_job(reg):
+    with reg.job(priority=3) as job:
+        fields = attrs.asdict(job.get(), recurse=False)
+        assert {name: getattr(job, name) for name in fields} == fields
+        job.send("cancel")
 
 
 def test_job_has_one_owner_at_a_time(reg):

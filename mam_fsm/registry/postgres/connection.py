@@ -9,7 +9,6 @@ import math
 import os
 import re
 import select
-import weakref
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
@@ -25,7 +24,7 @@ from psycopg.pq.abc import PGresult
 from psycopg.types.numeric import FloatLoader
 
 from mam_fsm.errors import BadInput, RegistryError
-from mam_fsm.registry.store import Statement
+from mam_fsm.registry.store import Statement, reset_after_fork
 from mam_fsm.text import duration, one_line, printable
 
 # As in libpq, the user and the password end at the first @, unless a / comes before it.
@@ -290,6 +289,7 @@ class Connection:
 
     def drop_inherited_socket(self) -> None:
         """Drop a forked child's copy of the socket, which would keep a dead parent's locks."""
+        _connections.discard(self)
         # libpq will close this descriptor one day, so its number must not be given out again.
         if self._pg.transaction_status != _UNKNOWN:
             with suppress(OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
@@ -330,13 +330,4 @@ def _dump(value: object) -> bytes:
     return b"%d" % value if isinstance(value, int) else str(value).encode()
 
 
-_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
-
-
-def _in_child() -> None:
-    for connection in _connections:
-        connection.drop_inherited_socket()
-    _connections.clear()
-
-
-os.register_at_fork(after_in_child=_in_child)
+_connections = reset_after_fork(Connection.drop_inherited_socket)

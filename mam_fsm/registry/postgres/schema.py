@@ -35,7 +35,8 @@ HORIZON = """
     ), 0) FROM (SELECT seq AS top FROM history ORDER BY seq DESC LIMIT 1) AS committed"""
 
 #: The server ends a transaction that is idle for too long, but not one whose client has stopped
-#: halfway through sending a batch or reading its rows. Whoever it holds up ends it.
+#: halfway through sending a batch or reading its rows. A client that is blocked by such a
+#: connection terminates it.
 EVICT = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE application_name = current_setting('application_name') AND usename = current_user

@@ -6,11 +6,9 @@ another connection, and repeats the transaction only if it was not stored.
 """
 
 import logging
-import os
 import select
 import threading
 import time
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,7 +22,7 @@ from mam_fsm.registry.postgres import schema
 from mam_fsm.registry.postgres.connection import Connection, Fault, Refused, parse_url
 from mam_fsm.registry.postgres.leases import Lease, Leases
 from mam_fsm.registry.postgres.pool import Pool, Retries
-from mam_fsm.registry.store import Statement, Tx, replaced, used_inside_itself
+from mam_fsm.registry.store import Statement, Tx, replaced, reset_after_fork, used_inside_itself
 
 log = logging.getLogger("mam_fsm")
 T = TypeVar("T")
@@ -62,20 +60,10 @@ class PostgresTx:
     skip_locked = " FOR UPDATE SKIP LOCKED"
     no_wait = " FOR UPDATE NOWAIT"
 
-    def __init__(
-        self,
-        connection: Connection,
-        schema_name: str,
-        clock: Callable[[], float] | None,
-        lease: float,
-        check_id: Callable[[int | None], None],
-    ) -> None:
+    def __init__(self, store: "PostgresStore", connection: Connection) -> None:
         self.steps: list[tuple[str, ...]] = []
-        self._check_id = check_id
+        self._store = store
         self._connection = connection
-        self._schema = schema_name
-        self._clock = clock
-        self._lease = lease
         self._deferred: list[Statement] = []
         self._changed = False
         self._database_time: float | None = None
@@ -85,13 +73,12 @@ class PostgresTx:
 
     @property
     def now(self) -> float:
+        if self._store.clock is None:
+            return self._database_now()
         if self._now is None:
-            if self._clock is None:
-                self._now = self._database_now()
-            else:
-                if self._database_time is None and self._deferred:
-                    self._flush()  # a statement may wait for a lock, and the time is read after it
-                self._now = self._clock()
+            if self._database_time is None and self._deferred:
+                self._flush()  # a statement may wait for a lock, and the time is read after it
+            self._now = self._store.clock()
         return self._now
 
     def _database_now(self) -> float:
@@ -108,33 +95,29 @@ class PostgresTx:
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
         self._deferred.append((sql, params))
 
-    def insert(self, sql: str, params: Sequence[object]) -> int | None:
-        found = self.query(f"{sql} RETURNING seq", params)
-        return int(found[0][0]) if found else None
-
     def lock(self, name: str) -> None:
         self._forget_time()
         sql = "SELECT pg_advisory_xact_lock(hashtextextended(?, 0))"
-        self.execute(sql, (f"mam-fsm {self._schema} {name}",))
+        self.execute(sql, (f"mam-fsm {self._store.schema_name} {name}",))
 
     def _forget_time(self) -> None:
         """Waiting for a lock takes time, in which a deadline can pass or a lease run out."""
         self._now = self._database_time = None
 
     def lease_until(self) -> float | None:
-        return self._database_now() + self._lease
+        return self._database_now() + self._store.lease
 
     def lost_at(self, owner: str, lease_until: float | None) -> float | None:
         if lease_until is not None and lease_until > self._database_now():
             return None
-        return self.now if self._clock or lease_until is None else lease_until
+        return self.now if self._store.clock or lease_until is None else lease_until
 
     def _flush(self) -> list[PGresult]:
         statements, self._deferred = self._deferred, []
         if self._database_time is None:
             *results, last = self._connection.run([*statements, (_TIME_AND_ID, ())])
             [(self._database_time, id)] = self._connection.rows(last)
-            self._check_id(id)
+            self._store.check_id(id)
         else:
             results = self._connection.run(statements)
         self._changed = self._changed or any(map(_changed_rows, results))
@@ -152,7 +135,7 @@ class PostgresTx:
             self.in_doubt = True
             # A transaction that notifies holds a server-wide lock through its fsync, so NOTIFY
             # comes after COMMIT.
-            connection.run([*statements, (f'NOTIFY "{self._schema}"', ())])
+            connection.run([*statements, (f'NOTIFY "{self._store.schema_name}"', ())])
         except Refused as fault:
             if fault.done < len(statements):
                 self.in_doubt = False
@@ -224,9 +207,9 @@ class PostgresStore:
         self, url: str, clock: Callable[[], float] | None, lease: float, create: bool = True
     ) -> None:
         where = parse_url(url)
-        self.name, self._schema = where.name, where.schema
-        self._clock = clock
-        self._lease = lease
+        self.name, self.schema_name = where.name, where.schema
+        self.clock = clock
+        self.lease = lease
         #: How long either end may be silent. A lease leaves time to notice it and to try again.
         self._limit = min(max(lease / 3, 1), 10)
         self._connect = partial(Connection, where, self._limit)
@@ -247,11 +230,11 @@ class PostgresStore:
     def start_afresh(self) -> None:
         """Hold no connection and no lease, as a new store or a forked child must."""
         self._pool = Pool(self._connect)
-        self._leases = Leases(self.name, self._connect, self._lease)
+        self._leases = Leases(self.name, self._connect, self.lease)
         self._thread = threading.local()
 
     def _open(self, create: bool, connection: Connection) -> None:
-        self._format = schema.format_of(self._tx(connection), self._schema, self.name)
+        self._format = schema.format_of(PostgresTx(self, connection), self.schema_name, self.name)
         if create and not self._format:
             self._migrate(connection)
 
@@ -262,16 +245,13 @@ class PostgresStore:
     def _migrate(self, connection: Connection) -> None:
         if self._format:
             connection.limit = schema.MIGRATION_LIMIT
-        tx = self._tx(connection)
+        tx = PostgresTx(self, connection)
         tx.execute("BEGIN")
-        schema.bring_up_to_date(tx, self._schema, self.name)
+        schema.bring_up_to_date(tx, self.schema_name, self.name)
         tx.commit(counted=False)
         self._format = schema.FORMAT
 
-    def _tx(self, connection: Connection) -> PostgresTx:
-        return PostgresTx(connection, self._schema, self._clock, self._lease, self._check_id)
-
-    def _check_id(self, id: int | None) -> None:
+    def check_id(self, id: int | None) -> None:
         if self._format == schema.FORMAT:  # a migration makes the table again
             self._id = self._id or id
             if id != self._id:
@@ -279,9 +259,9 @@ class PostgresStore:
 
     def read(self, work: Callable[[Tx], T]) -> T:
         def attempt(connection: Connection) -> T:
-            tx = self._tx(connection)
+            tx = PostgresTx(self, connection)
             if self._format < schema.FORMAT:
-                self._format = schema.format_of(tx, self._schema, self.name)
+                self._format = schema.format_of(tx, self.schema_name, self.name)
             return work(self._copy.as_of(tx) if self._format < schema.FORMAT else tx)
 
         return self._retrying(attempt)
@@ -300,7 +280,7 @@ class PostgresStore:
                 if time.time() - sent_at > _SESSION_LIFETIME:
                     raise RegistryError(f"registry {self.name} no longer remembers this process")
             last = None
-            tx = self._tx(connection)
+            tx = PostgresTx(self, connection)
             tx.execute("BEGIN")
             try:
                 last, sent_at = (tx, work(tx)), time.time()
@@ -340,7 +320,7 @@ class PostgresStore:
                 return self._pool.use(with_limit)
             except Fault as fault:
                 log.debug("a statement failed in %s: %s", self.name, fault)
-                retries = retries or Retries(self.name, self._lease, opening)
+                retries = retries or Retries(self.name, self.lease, opening)
                 retries.wait_or_raise(fault)
                 if isinstance(fault, Refused):
                     with suppress(Fault):
@@ -349,7 +329,7 @@ class PostgresStore:
                 self._thread.inside = False
 
     def new_owner(self, on_lost: Callable[[], None]) -> Lease:
-        retries = Retries(self.name, self._lease)
+        retries = Retries(self.name, self.lease)
         while True:
             try:
                 self._leases.connect()
@@ -358,7 +338,7 @@ class PostgresStore:
                 retries.wait_or_raise(fault)
 
     def listen(self) -> ListeningBell:
-        return ListeningBell(self._connect, self._schema)
+        return ListeningBell(self._connect, self.schema_name)
 
     def horizon(self) -> int:
         found = self._retrying(lambda connection: connection.query(schema.HORIZON))
@@ -376,12 +356,4 @@ class PostgresStore:
             self._pool.close()
 
 
-_stores: "weakref.WeakSet[PostgresStore]" = weakref.WeakSet()
-
-
-def _in_child() -> None:
-    for store in _stores:
-        store.start_afresh()
-
-
-os.register_at_fork(after_in_child=_in_child)
+_stores = reset_after_fork(PostgresStore.start_afresh)

@@ -45,10 +45,6 @@ class SqliteTx:
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
         self.run(sql, params)
 
-    def insert(self, sql: str, params: Sequence[object]) -> int | None:
-        cursor = self.run(sql, params)
-        return cursor.lastrowid if cursor.rowcount else None
-
     def lock(self, name: str) -> None:
         """Every write runs alone already."""
 
@@ -99,8 +95,7 @@ class SqliteStore:
         return self._transact("BEGIN", work)[0]
 
     def write(self, work: Callable[[Tx], T]) -> T:
-        if self._inside is not None:
-            self._refuse_reentry()
+        self._refuse_reentry()
         start, lock = time.monotonic(), None
         # Ctrl-C can land after any call, and inside a `with`'s own methods. Wherever it does
         # here, both locks are let go.
@@ -136,8 +131,7 @@ class SqliteStore:
 
     def _transact(self, begin: str, work: Callable[[Tx], T]) -> tuple[T, bool]:
         def transact() -> tuple[T, bool]:
-            if self._inside is not None:
-                self._refuse_reentry()
+            self._refuse_reentry()
             try:
                 try:
                     return self._run(begin, work)
@@ -224,10 +218,10 @@ class SqliteStore:
             return self._busy()
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
             return RegistryError(f"{self._path} is damaged: {error}")
+        cause = str(error)
         if not os.access(self.name, os.W_OK):
             cause = f"the folder is not writable{self._how_to_get_access()}"
-            return RegistryError(f"cannot use registry {self.name}: {cause}")
-        return RegistryError(f"cannot use registry {self.name}: {error}")
+        return RegistryError(f"cannot use registry {self.name}: {cause}")
 
     def _how_to_get_access(self) -> str:
         folder = shlex.quote(self.name)
