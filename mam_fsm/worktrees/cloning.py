@@ -21,7 +21,7 @@ _NOT_COPIED = re.compile(
 
 
 def clone(user: Git, folder: Path, commit: str, branch: str | None = None) -> Git:
-    """Replace `folder` with a clone of the user's checkout at a commit, submodules included.
+    """Replace `folder` with a clone of the user's checkout at a commit, without its submodules.
 
     `branch` is a branch of the user's repository, which the clone is then on.
     """
@@ -66,7 +66,7 @@ def _settings(user: Git) -> Iterator[str]:
         elif not _NOT_COPIED.match(key):
             yield f"{key}={value if has_value else 'true'}"
     # Git does not fetch LFS's files with a commit, so they go straight to the user's store.
-    yield f"lfs.storage={user.folder / user('rev-parse', '--git-common-dir') / storage}"
+    yield f"lfs.storage={user.common_dir / storage}"
     yield f"{CHECKOUT_KEY}={user.folder}"
 
 
@@ -93,7 +93,7 @@ def add_submodules(user: Git, git: Git) -> None:
 
 def copy_hooks(user: Git, git: Git) -> None:
     """Give a clone the hooks that it lacks. They may be in an ignored folder, as husky's are."""
-    [theirs], [ours] = user.places("hooks"), git.places("hooks")
+    theirs, ours = user.hooks_dir(), git.hooks_dir()
 
     def copy_if_missing(src: str, dst: str) -> None:
         if not Path(src).exists() or os.path.lexists(dst):
@@ -109,11 +109,10 @@ def copy_hooks(user: Git, git: Git) -> None:
 
 def copy_ignore_rules(user: Git, git: Git) -> None:
     """Give a clone the rules that the user has not committed."""
-    names = ("info/exclude", "info/attributes")
-    for theirs, ours in zip(user.places(*names), git.places(*names), strict=True):
-        ours.parent.mkdir(exist_ok=True)
-        if theirs.is_file():
-            shutil.copyfile(theirs, ours)
+    (git.common_dir / "info").mkdir(exist_ok=True)
+    for name in ("info/exclude", "info/attributes"):
+        if (user.common_dir / name).is_file():
+            shutil.copyfile(user.common_dir / name, git.common_dir / name)
     rules = []
     uncommitted = ("--porcelain", "--no-renames", "--untracked-files=all", "--ignored=matching")
     reader = user.with_env(GIT_OPTIONAL_LOCKS="0")
@@ -134,7 +133,7 @@ def ignore(git: Git, paths: list[str]) -> None:
 
 def _add_rules(git: Git, rules: list[str]) -> None:
     if rules:
-        with git.places("info/exclude")[0].open("a", errors="surrogateescape") as file:
+        with (git.common_dir / "info/exclude").open("a", errors="surrogateescape") as file:
             file.write("\n".join(["", *rules, ""]))
 
 

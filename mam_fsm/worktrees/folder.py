@@ -3,7 +3,7 @@
 import shlex
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -40,11 +40,37 @@ class Folder:
 
     def remove_stale_locks(self) -> None:
         """Call this only while no process of the job runs. Any lock is then a killed one's."""
-        own = self.git.folder / self.git("rev-parse", "--git-dir")
+        own = self.git.git_dir
         for lock in (*own.glob("*.lock"), *own.glob("ref*/**/*.lock")):
             lock.unlink()
 
-    def merge(self, name: str, commit: str) -> None:
+    def merge_those_that_fit(self, commits: Mapping[str, str]) -> dict[str, str]:
+        """Merge commits, given by name, and return those that conflict."""
+        unmerged = {}
+        for name, commit in commits.items():
+            try:
+                self._merge(name, commit)
+            except Conflict:
+                unmerged[name] = commit
+        return unmerged
+
+    def merge_all(self, commits: Iterable[tuple[str, str]], uncommitted: str | None) -> None:
+        """Merge named commits, and stage a snapshot's changes on top, or raise `Conflict`.
+
+        After a conflict, the snapshot's changes are back on the commit that they were made on.
+        """
+        try:
+            for name, commit in commits:
+                self._merge(name, commit)
+            if uncommitted:
+                self._reapply(uncommitted)
+        except Conflict:
+            if uncommitted:
+                self.git("reset", "-q", "--hard", f"{uncommitted}^")
+                self.git("read-tree", "-u", "--reset", uncommitted)
+            raise
+
+    def _merge(self, name: str, commit: str) -> None:
         """Merge a commit, or raise `Conflict`. A person can then merge it here by its name."""
         try:
             self.git("merge", "-q", "--ff", "--no-verify", "-m", f"Merge {name}", commit)
@@ -76,8 +102,7 @@ class Folder:
         made = git("commit-tree", *parents, "-m", "Keep an earlier try's uncommitted work", tree)
         return (made, None) if merging else (head, made)
 
-    def reapply(self, changes: str) -> None:
-        """Stage a snapshot's changes on top of what has been merged, or raise `Conflict`."""
+    def _reapply(self, changes: str) -> None:
         try:
             self.git("cherry-pick", "--no-commit", changes)
         except GitFailed as error:
@@ -123,13 +148,9 @@ class Folder:
 
     def _status(self, *options: str) -> dict[str, str]:
         """Return git's two letters for each path that differs from the commit."""
-        always = (
-            "--porcelain",
-            "--no-renames",
-            "--untracked-files=all",
-            "--ignore-submodules=none",
-        )
-        return {entry[3:]: entry[:2] for entry in self.git.listed("status", *always, *options)}
+        everything = ("--untracked-files=all", "--ignore-submodules=none")
+        entries = self.git.listed("status", "--porcelain", "--no-renames", *everything, *options)
+        return {entry[3:]: entry[:2] for entry in entries}
 
     def _reveal_hidden_edits(self) -> None:
         """`status` and `add` pass over a file that is marked assume-unchanged or skip-worktree."""
@@ -147,20 +168,14 @@ class Folder:
                 f"A merge is unfinished, in {named(files)}. Resolve the conflicts, and `git add` "
                 "those files."
             )
-        if any(place.exists() for place in self.git.places("rebase-merge", "rebase-apply")):
+        if any((self.git.git_dir / name).exists() for name in ("rebase-merge", "rebase-apply")):
             raise Objection("A rebase is unfinished. Continue it to its end, or abort it.")
 
     def _refuse_conflict_markers(self, start: str) -> None:
         # Git's attribute `conflict-marker-size` marks the files that may hold such lines.
-        added = (
-            "--cached",
-            "--name-only",
-            "--no-textconv",
-            "--diff-filter=d",
-            "-G^<<<<<<< ",
-            start,
-        )
-        suspects = self.git.listed("diff", *added, "--", ":(top,attr:!conflict-marker-size)")
+        unmarked = ":(top,attr:!conflict-marker-size)"
+        added = ("--cached", "--name-only", "--no-textconv", "--diff-filter=d", "-G^<<<<<<< ")
+        suspects = self.git.listed("diff", *added, start, "--", unmarked)
         both = ("grep", "--cached", "-l", "--all-match", "-e", "^<<<<<<< ", "-e", "^>>>>>>> ", "--")
         if files := [path for path in suspects if self.git.answer(*both, *literal([path]))]:
             raise Objection(
@@ -210,12 +225,10 @@ class Folder:
 
     def _work_in_submodules(self, start: str) -> Iterator[str]:
         """A commit holds only the name of a submodule's commit, which a fresh clone must fetch."""
-        addresses = self.git.answer("config", "-z", "-f", ".gitmodules", "--get-regexp", r"\.path$")
-        known = {entry.partition("\n")[2] for entry in (addresses or "").split("\0")}
         for path, commit in cloning.submodules(self.git).items():
             ours = self.git.at(self.git.folder / path)
             is_changed = self.git.answer("rev-parse", f"{start}:{path}") != commit
-            if is_changed and path not in known:
+            if is_changed and path not in self._declared_submodules():
                 yield f"{_NESTED.format(path + '/')} Then run `git rm --cached {path}`."
             elif not (ours.folder / ".git").exists():
                 if any(ours.folder.glob("*")):
@@ -225,6 +238,10 @@ class Folder:
                 and not ours("for-each-ref", "--count=1", "--contains", commit, "refs/remotes")
             ):
                 yield _IN_SUBMODULE.format(path)
+
+    def _declared_submodules(self) -> set[str]:
+        entries = self.git.answer("config", "-z", "-f", ".gitmodules", "--get-regexp", r"\.path$")
+        return {entry.partition("\n")[2] for entry in (entries or "").split("\0")}
 
     def ignored_files(self) -> list[str]:
         """Return the ignored paths that neither set-up nor a cache accounts for."""

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 
 import attrs
@@ -96,10 +97,19 @@ class Git:
         alone = ("--no-write-fetch-head", "--no-tags", "--no-recurse-submodules")
         self.with_env(GIT_ALLOW_PROTOCOL="file")("fetch", *alone, "--", str(source), *commits)
 
-    def places(self, *names: str) -> list[Path]:
-        """Ask git where it keeps some of its own files, such as `hooks`."""
-        args = (word for name in names for word in ("--git-path", name))
-        return [self.folder / line for line in self("rev-parse", *args, hooks=True).split("\n")]
+    @cached_property
+    def git_dir(self) -> Path:
+        """Where git keeps this folder's index and `HEAD`."""
+        return self.folder / self("rev-parse", "--git-dir")
+
+    @cached_property
+    def common_dir(self) -> Path:
+        """Where git keeps the refs and rules, which a repository's linked worktrees share."""
+        return self.folder / self("rev-parse", "--git-common-dir")
+
+    def hooks_dir(self) -> Path:
+        """This is asked each time, since set-up may change `core.hooksPath`."""
+        return self.folder / self("rev-parse", "--git-path", "hooks", hooks=True)
 
 
 def _printed(command: str, ran: process.Finished) -> str:

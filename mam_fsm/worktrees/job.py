@@ -98,6 +98,8 @@ def why_not_here(core: Core, row: Row, checkout: Checkout) -> str | None:
 
 
 class JobWorktree:
+    """What `Worktrees` does, for one visit of one job."""
+
     def __init__(self, recipe: Recipe, visit: VisitState) -> None:
         self._recipe, self._visit, self._checkout = recipe, visit, recipe.checkout
         self._core, self._id = visit.ownership.core, visit.row.id
@@ -152,9 +154,12 @@ class JobWorktree:
             self._recipe.set_up(self._git)
             self._folder.record_setup(has_run=bool(self._recipe.setup))
         self._store({"worktree": str(self._path)}, stage="ready", is_committed=False)
-        self._visit.folder, self._visit.env = self._checkout.place_in(self._path), self._env
+        return self._run_agents_in(self._checkout.place_in(self._path))
+
+    def _run_agents_in(self, place: Path) -> Path:
+        self._visit.folder, self._visit.env = place, self._env
         self._visit.checkout = self._checkout.top / self._checkout.prefix
-        return self._visit.folder
+        return place
 
     def _take_over(self) -> None:
         """End what a dead owner has left running, and tidy up likewise once the job has ended."""
@@ -190,46 +195,35 @@ class JobWorktree:
         self._visit.change(changes.amend, names, memo, _UNCHECKED)
 
     def _make(self) -> None:
-        """No agent has run and no person has been asked to merge, so the folder holds no work."""
-        row, git = self._visit.row, self._git
+        """Make the folder from scratch. Nobody has worked in it yet, so nothing can be lost."""
+        row, git, base_name = self._visit.row, self._git, self._checkout.base_name
         start = self._checkout.base_commit(self._user)
-        wanted = {
-            self._checkout.base_name: start,
-            **needed_commits(self._core, row, self._checkout),
-        }
+        wanted = needed_commits(self._core, row, self._checkout)
         cloning.clone(self._user, self._path, start, self._branch)
         work, uncommitted = self._earlier_work()
-        # The base is what the job starts from, without its earlier tries' work. So the checks of
-        # the job's change cover that work too.
-        at = next(iter(work.values()), start)
-        if work:
-            git("reset", "-q", "--hard", git.commit_of(self.memo["earlier"].get("base", at)) or at)
-        unmerged = {}
-        for name, commit in wanted.items() if work else [*wanted.items()][1:]:
-            try:
-                self._folder.merge(name, commit)
-            except Conflict:
-                unmerged[name] = commit  # a person may have merged it into the earlier work
+        earlier_tip = next(iter(work.values()), None)
+        if earlier_tip:
+            # A retry's base is its earlier try's base, brought up to date. That holds none of the
+            # earlier work, so the checks of the job's change cover that work too.
+            earlier_base = git.commit_of(self.memo["earlier"].get("base", earlier_tip))
+            git("reset", "-q", "--hard", earlier_base or earlier_tip)
+            wanted = {base_name: start, **wanted}
+        unmerged = self._folder.merge_those_that_fit(wanted)
         base = git("rev-parse", "HEAD")
+        # Merges that conflict are tried again: a person may have resolved them in the earlier work.
+        merges = [*unmerged.items()]
+        if earlier_tip:
+            git("reset", "-q", "--hard", earlier_tip)
+            merges = [*work.items(), (base_name, base), *merges]
         try:
-            if work:
-                git("reset", "-q", "--hard", at)
-            merges = [*work.items(), (self._checkout.base_name, base)] if work else []
-            for name, commit in (*merges, *unmerged.items()):
-                self._folder.merge(name, commit)
-            if uncommitted:
-                self._folder.reapply(uncommitted)
+            self._folder.merge_all(merges, uncommitted)
         except Conflict as conflict:
-            if uncommitted:
-                git("reset", "-q", "--hard", at)
-                git("read-tree", "-u", "--reset", uncommitted)
             self._publish(git("rev-parse", "HEAD"), {}, stage="made")
             raise AgentError("merge_conflict", str(conflict)) from None
         # Work that succeeded and was sent back must change again.
-        was_done = any(
-            old.outcome == "success" for old in self._core.read(creating.earlier_tries, row)
-        )
-        head, tree = git("rev-parse", "HEAD", f"{'HEAD' if was_done else base}^{{tree}}").split()
+        tries = self._core.read(creating.earlier_tries, row)
+        unchanged = "HEAD" if any(old.outcome == "success" for old in tries) else base
+        head, tree = git("rev-parse", "HEAD", f"{unchanged}^{{tree}}").split()
         ancestors = [base, *unmerged.values()]
         self._publish(
             head, {"base": base}, stage="made", start=start, ancestors=ancestors, unchanged=tree
@@ -253,7 +247,7 @@ class JobWorktree:
         return work, uncommitted
 
     def _make_again(self) -> None:
-        """The folder has been removed, or is on another host."""
+        """Clone the job's branch, since its folder has been removed or is on another host."""
         tip = self._user.commit_of(self.memo.get("tip") or f"refs/heads/{self._branch}")
         if tip is None or os.path.lexists(self._path):
             lack = f"{self._path} has lost its .git" if tip else f"{self._branch} is not here"
@@ -271,7 +265,7 @@ class JobWorktree:
         is_ours = tip in (None, commit, self.memo.get("tip")) or self.memo["stage"] == "named"
         if not (is_ours or user.descends(commit, str(tip))):
             raise GitFailed(f"someone else has moved {branch}; retry the job to merge that")
-        [lock] = user.places(f"refs/heads/{branch}.lock")
+        lock = user.common_dir / f"refs/heads/{branch}.lock"
 
         def move() -> None:
             # Only the job's owner moves this branch, so a lock on it is one that a kill has left.
@@ -321,8 +315,7 @@ class JobWorktree:
         if objection := self._judge_the_change(base, commit):
             return objection
         second = self._checkout.second_folder(self._id)
-        visit.folder, visit.env = self._recipe.fresh_folder(self._user, second, commit), self._env
-        visit.checkout = self._checkout.top / self._checkout.prefix
+        self._run_agents_in(self._recipe.fresh_folder(self._user, second, commit))
         if validator := self._recipe.validator:
             asked = visit.ask(
                 Threads(), {"validate": validator}, "check", "reviewer", False, None, round=round

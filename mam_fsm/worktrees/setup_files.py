@@ -30,7 +30,7 @@ def record(git: Git, untracked: Iterable[str]) -> None:
         {cache if cache and cache not in tracked else path for path, cache in caches.items()}
     )
     cloning.ignore(git, made)
-    git.places(_LIST)[0].write_bytes(os.fsencode("\0".join(made)))
+    (git.git_dir / _LIST).write_bytes(os.fsencode("\0".join(made)))
 
 
 def paths(git: Git) -> list[str]:
@@ -50,7 +50,7 @@ def others_among(git: Git, ignored: Iterable[str]) -> Iterator[str]:
 
 
 def _read(git: Git) -> tuple[list[str], int]:
-    [file] = git.places(_LIST)
+    file = git.git_dir / _LIST
     if not file.exists():
         return [], 0
     return [*filter(None, os.fsdecode(file.read_bytes()).split("\0"))], file.stat().st_mtime_ns
