@@ -30,6 +30,7 @@ from mam_fsm.running.serve import Queue, Stoppable, serve_from
 from mam_fsm.running.visit import Waiting
 from mam_fsm.worktrees import WorktreeOptions
 
+T = TypeVar("T")
 Handlers = Mapping[Any, AsyncHandler | Handler | Waiting]
 
 
@@ -75,9 +76,6 @@ async def serve(
     await serve_from(queue, Tasks(reg.pool), concurrency, until_idle, stop)
 
 
-T = TypeVar("T")
-
-
 async def ask(
     job: Scope, agent: AnyAgent, prompt: str, role: Role = "worker", *, round: int | None = None
 ) -> Report:
@@ -113,15 +111,15 @@ async def delegate(
     """`mam_fsm.delegate`, awaited. Cancelling it cancels the job and stops its agents."""
     if not isinstance(reg, Registry | Scope):
         raise BadInput(f"aio.delegate needs an aio.Registry, not {reg!r:.80}")
-    checks = (reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt, worktree)
-    job = (spec, id, data, max_rounds, parent, needs, priority)
+    checks = (reviewers, validate, worker_prompt, reviewer_prompt, worktree, validate_cwd)
+    job = (spec, id, data, parent, needs, priority, on_start, max_rounds, handlers)
 
     def prepare() -> Procedure[Job]:
-        team = Team.of(worker, *checks, allow_async=True, **options)
+        [team] = Team.for_each([worker], *checks, allow_async=True, **options)
         aio_reg = reg.registry if isinstance(reg, Scope) else reg
-        return prepare_delegation(reg.sync, task, team, *job, handlers, on_start, aio_reg=aio_reg)
+        return prepare_delegation(reg.sync, task, team, *job, aio_reg)
 
-    running = (await _in_own_thread(prepare))(Tasks(reg.pool))
+    running = (await _prepared(prepare))(Tasks(reg.pool))
     return await (_cancelling(reg, running) if isinstance(reg, Scope) else running)
 
 
@@ -151,10 +149,10 @@ async def work(
         teams = Team.for_each(workers, *checks, allow_async=True, **options)
         return Crew(reg.sync, teams, specs, concurrency, shared_folder, on_end)
 
-    await (await _in_own_thread(prepare)).serve(Tasks(reg.pool), until_idle, stop)
+    await (await _prepared(prepare)).serve(Tasks(reg.pool), until_idle, stop)
 
 
-async def _in_own_thread(prepare: Callable[[], T]) -> T:
+async def _prepared(prepare: Callable[[], T]) -> T:
     """Checking an agent can take seconds, which is too long for the registry's few threads."""
     return await finish(asyncio.wrap_future(in_own_thread(prepare)))
 

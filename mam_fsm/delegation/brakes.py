@@ -86,7 +86,7 @@ class Brakes:
             logger.warning(message, self._faults, row.reason, duration(pause))
 
     def _count_host_fault(self, row: Row) -> None:
-        if why := self._why_the_hosts(row):
+        if why := self._why_host_is_at_fault(row):
             self._spent.append(row.id)
         elif row.outcome == "success" or row.reason == "limit":
             self._spent.clear()
@@ -96,7 +96,7 @@ class Brakes:
                 f"row. Mend the cause, and retry them. The last {why}"
             )
 
-    def _why_the_hosts(self, row: Row) -> str | None:
+    def _why_host_is_at_fault(self, row: Row) -> str | None:
         if row.reason in _HOST_FAULTS:
             return f"was {row.reason}: {printable(fit(row.detail or '', _QUOTED))}"
         if reason_in_words(row) != OUT_OF_ROUNDS:

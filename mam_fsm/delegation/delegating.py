@@ -74,10 +74,10 @@ def delegate(
     """
     if not isinstance(reg, Registry | Scope):
         raise BadInput(f"delegate needs a Registry, not {reg!r:.80}")
-    checks = (reviewers, validate, validate_cwd, worker_prompt, reviewer_prompt, worktree)
-    team = Team.of(worker, *checks, **options)
-    job = (spec, id, data, max_rounds, parent, needs, priority)
-    return drive(prepare_delegation(reg, task, team, *job, handlers, on_start)(Threads()))
+    checks = (reviewers, validate, worker_prompt, reviewer_prompt, worktree, validate_cwd)
+    [team] = Team.for_each([worker], *checks, **options)
+    job = (spec, id, data, parent, needs, priority, on_start, max_rounds, handlers)
+    return drive(prepare_delegation(reg, task, team, *job)(Threads()))
 
 
 def prepare_delegation(
@@ -87,13 +87,12 @@ def prepare_delegation(
     spec: Spec | None,
     id: str | None,
     data: Mapping[str, object] | None,
-    max_rounds: int | None,
     parent: str | None,
     needs: Iterable[str],
     priority: int,
-    handlers: object,
     on_start: Callable[[Job], object] | None,
-    *,
+    max_rounds: int | None = None,
+    handlers: object = None,
     aio_reg: object = None,
 ) -> Procedure[Job]:
     """Check all that can be checked before a job is touched, and return the run for a runtime."""

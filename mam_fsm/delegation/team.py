@@ -30,37 +30,6 @@ class Team:
     reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer
 
     @classmethod
-    def of(
-        cls,
-        worker: object,
-        reviewers: Iterable[object] = (),
-        validate: Commands | None = None,
-        validate_cwd: StrPath | None = None,
-        worker_prompt: Callable[[Brief], str] = briefs.for_worker,
-        reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer,
-        worktree: bool = False,
-        *,
-        allow_async: bool = False,
-        **options: Unpack[WorktreeOptions],
-    ) -> "Team":
-        """Raises `BadInput` if an agent cannot be reached, or no job could have a worktree."""
-        if not isinstance(reviewers, Iterable) or isinstance(reviewers, str):
-            raise BadInput(f"reviewers must be a list of agents, not {reviewers!r}")
-        for role, wording in (("worker", worker_prompt), ("reviewer", reviewer_prompt)):
-            if not callable(wording):
-                raise BadInput(f"{role}_prompt must be a function of a Brief, not {wording!r:.80}")
-        first, *others = (_reachable(a, worktree, allow_async) for a in (worker, *reviewers))
-        validator = None if validate is None else Validator(validate, validate_cwd)
-        if worktree and validate_cwd is not None:
-            raise BadInput("with a worktree, validators run at the job's commit; drop validate_cwd")
-        if not worktree and options:
-            raise BadInput(f"{min(options)} is no argument, unless it is one for worktree=True")
-        if not worktree and validator:
-            validator.check()
-        worktrees = Worktrees(validate, **options) if worktree else None
-        return cls(first, tuple(others), validator, worktrees, worker_prompt, reviewer_prompt)
-
-    @classmethod
     def for_each(
         cls,
         workers: Iterable[object],
@@ -69,18 +38,34 @@ class Team:
         worker_prompt: Callable[[Brief], str] = briefs.for_worker,
         reviewer_prompt: Callable[[Brief], str] = briefs.for_reviewer,
         worktree: bool = False,
+        validate_cwd: StrPath | None = None,
         *,
         allow_async: bool = False,
         **options: Unpack[WorktreeOptions],
     ) -> list["Team"]:
-        """Return a team for each worker, all with the same checks."""
+        """Return a team for each worker, all with the same checks.
+
+        Raises `BadInput` if an agent cannot be reached, or no job could have a worktree.
+        """
         listed = [] if isinstance(workers, str) or not isinstance(workers, Iterable) else [*workers]
         if not listed:
             raise BadInput(f"workers must be a list of one agent or more, not {workers!r:.80}")
-        checks = (reviewers, validate, None, worker_prompt, reviewer_prompt, worktree)
-        first = cls.of(listed[0], *checks, allow_async=allow_async, **options)
-        others = (_reachable(worker, worktree, allow_async) for worker in listed[1:])
-        return [first, *(attrs.evolve(first, worker=worker) for worker in others)]
+        if not isinstance(reviewers, Iterable) or isinstance(reviewers, str):
+            raise BadInput(f"reviewers must be a list of agents, not {reviewers!r}")
+        for role, wording in (("worker", worker_prompt), ("reviewer", reviewer_prompt)):
+            if not callable(wording):
+                raise BadInput(f"{role}_prompt must be a function of a Brief, not {wording!r:.80}")
+        agents = [_reachable(worker, worktree, allow_async) for worker in listed]
+        panel = tuple(_reachable(reviewer, worktree, allow_async) for reviewer in reviewers)
+        validator = None if validate is None else Validator(validate, validate_cwd)
+        if worktree and validate_cwd is not None:
+            raise BadInput("with a worktree, validators run at the job's commit; drop validate_cwd")
+        if not worktree and options:
+            raise BadInput(f"{min(options)} is no argument, unless it is one for worktree=True")
+        if not worktree and validator:
+            validator.check()
+        worktrees = Worktrees(validate, **options) if worktree else None
+        return [cls(a, panel, validator, worktrees, worker_prompt, reviewer_prompt) for a in agents]
 
     @property
     def worker_base(self) -> BaseAgent:

@@ -3,15 +3,12 @@
 import fcntl
 import logging
 import os
-import resource
 import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Unpack, cast
-
-import attrs
 
 from mam_fsm import inside
 from mam_fsm.agents.turn import AgentLike
@@ -23,11 +20,11 @@ from mam_fsm.delegation.holds import Hold, Holds
 from mam_fsm.delegation.left_alone import LeftAlone
 from mam_fsm.delegation.program import Delegation
 from mam_fsm.delegation.team import Team
+from mam_fsm.delegation.workers import Worker, jobs_at_once
 from mam_fsm.errors import BadInput, InvalidTransition, JobNotFound, SpecError
 from mam_fsm.locks import UninheritedFile
 from mam_fsm.machine import Spec, clocks
 from mam_fsm.machine.gates import Budget
-from mam_fsm.numbers import check_count
 from mam_fsm.registry import Job, Registry, changes, claiming, limits, log, rules, turns
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_clocks, read_data
@@ -42,9 +39,6 @@ from mam_fsm.worktrees import WorktreeOptions, repository
 from mam_fsm.worktrees.job import why_not_here
 
 logger = logging.getLogger("mam_fsm")
-
-#: The seconds before a worker that could not take a job is looked at again.
-_RECHECK = 1.0
 
 
 def work(
@@ -93,21 +87,6 @@ def work(
     drive(crew.serve(Threads(), until_idle, stop))
 
 
-@attrs.define(eq=False)
-class _Worker:
-    team: Team
-    #: A pane runs one job at a time, and has an address. Other agents run any number.
-    address: str | None
-    jobs: int = 0
-    obstacle: str | None = None
-    obstructed_since: float = 0
-    checked_at: float = 0
-
-    @property
-    def is_free(self) -> bool:
-        return self.address is None or not self.jobs
-
-
 class Crew:
     """A `Source` of jobs for `work`'s agents. The `teams` differ only in their worker."""
 
@@ -127,15 +106,15 @@ class Crew:
         self.core, self._any_team, self._on_end = reg.core, teams[0], on_end
         worktree = teams[0].worktrees is not None
         self._specs = {*LIFECYCLES, *(s.name if isinstance(s, Spec) else str(s) for s in listed)}
-        self._workers = [_Worker(team, as_base_agent(team.worker).address()) for team in teams]
-        self._concurrency = self._room_for(self._checked(concurrency, worktree or shared_folder))
+        self._workers = [Worker(team) for team in teams]
+        self._concurrency = jobs_at_once(self._workers, concurrency, worktree or shared_folder)
         for team in teams:
             team.check_limits(reg.limits())
         # A turn that runs `work` is waiting for it, and has the folder already.
         self._needs_folder_alone = not (worktree or shared_folder or inside.jobs_in_turn())
         self._queue = Queue(reg.core, self._program_to_match, self._would_take)
         self._left_alone = LeftAlone(self._queue, self._queue.has_handler)
-        self._busy: dict[Ownership, _Worker] = {}
+        self._busy: dict[Ownership, Worker] = {}
         #: The jobs that were let go here before they had ended.
         self._let_go: set[str] = set()
         self._brakes, self._holds = Brakes(), Holds(reg.core, len(teams))
@@ -145,7 +124,7 @@ class Crew:
         self._misfits: dict[Spec, SpecError] = {}
         self._told_misfits = LeftAlone(self._queue, lambda spec, _: spec in self._misfits)
         self._told: str | None = None
-        self._told_once: set[str] = set()
+        self._tell_once = cache(partial(logger.warning, "%s"))
 
     async def serve(self, runtime: Runtime, until_idle: bool, stop: Stoppable | None) -> None:
         check_stop(stop)
@@ -156,31 +135,6 @@ class Crew:
         for id in sorted(self._let_go):
             with suppress(JobNotFound):
                 self._pass_on_end(await runtime.call(partial(self.core.current, id)))
-
-    def _checked(self, concurrency: int | None, may_share: bool) -> int:
-        panes = sum(worker.address is not None for worker in self._workers)
-        usual = min(panes + 1, len(self._workers))
-        most = usual if concurrency is None else check_count("concurrency", concurrency, least=1)
-        if panes == len(self._workers) < most:
-            raise BadInput(f"a pane runs one job at a time, so {most} at once needs {most} panes")
-        if most > usual and not may_share:
-            raise BadInput(
-                f"{most} jobs at once would overwrite each other's edits; add --worktree, or "
-                "--shared-folder if they cannot clash (in Python, worktree= or shared_folder=)"
-            )
-        return most
-
-    def _room_for(self, concurrency: int) -> int:
-        """Return how many jobs this process has descriptors for, so that none fails for want."""
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        # Starting a program takes about a dozen for a moment, and the registry takes as many.
-        each = 4 + 12 * max(1, len(self._any_team.reviewers))
-        room = concurrency if most == resource.RLIM_INFINITY else (most - 24) // each
-        if room < 1:
-            raise BadInput(f"{most} open files are too few to run a job; raise it with `ulimit -n`")
-        if room < concurrency:
-            logger.warning("%d open files allow only %d jobs at once; see `ulimit -n`", most, room)
-        return min(room, concurrency)
 
     def _program_to_match(self, spec: Spec) -> Program | None:
         """Return a program with no task, which only tells the states that have a handler."""
@@ -199,6 +153,7 @@ class Crew:
         return [budget for budget in self.core.read(limits.daily_budgets) if budget.spent]
 
     def _would_take(self, row: Row) -> bool:
+        """Say whether a worker and the daily limits will be free before the job's deadline."""
         times = [budget.frees_at.timestamp() for budget in self._spent_budgets() if budget.frees_at]
         held = [self._holds.until(worker.team.worker) for worker in self._workers_for(row)]
         return bool(held) and max([min(held), *times]) < (row.deadline_at or 0)
@@ -207,11 +162,11 @@ class Crew:
         must_wait = self._brakes.are_on()
         self._holds.update()
         for hold in self._holds.current:
-            self._fall_back(hold)
+            self._hand_over_if_paused(hold)
         # A pane that is in the middle of a job's turn looks busy, and costs no new turn.
         for row in self.core.read(turns.waiting_with_open_turn):
             is_at_work = "worker" in self.core.read(turns.open_addresses, row).values()
-            if program := self._try(ownership, row, check=not is_at_work):
+            if program := self._try_to_take(ownership, row, check=not is_at_work):
                 return program
         if must_wait:
             return None
@@ -219,7 +174,7 @@ class Crew:
             if spent := self._spent_budgets():
                 self._tell(f"claiming nothing: {spent[0].what} ({spent[0].name}={spent[0].limit})")
                 return None
-            if program := self._try(ownership, row, check=True):
+            if program := self._try_to_take(ownership, row, check=True):
                 self._told = None
                 return program
             if not any(self._is_available(w) and not w.obstacle for w in self._workers):
@@ -227,10 +182,10 @@ class Crew:
         self._tell_of_misfits()
         return None
 
-    def _is_available(self, worker: _Worker) -> bool:
+    def _is_available(self, worker: Worker) -> bool:
         return worker.is_free and not self._holds.until(worker.team.worker)
 
-    def _fall_back(self, hold: Hold) -> None:
+    def _hand_over_if_paused(self, hold: Hold) -> None:
         """End a job's pause early if another worker could take it. Its agent stays held."""
         if (row := hold.paused) is None:
             return
@@ -251,7 +206,7 @@ class Crew:
                 self._tell_once(f"leaving job {row.id} alone: {error}")
             self._told_misfits.add(row)
 
-    def _workers_for(self, row: Row) -> list[_Worker]:
+    def _workers_for(self, row: Row) -> list[Worker]:
         """Return the workers that could take this job, in the order given."""
         try:
             if not self._queue.has_handler(self.core.spec(row), row.state):
@@ -290,7 +245,7 @@ class Crew:
             known[key] = why_not_here(self.core, row, trees.recipe.checkout)
         return known[key]
 
-    def _try(self, ownership: Ownership, row: Row, check: bool) -> Program | None:
+    def _try_to_take(self, ownership: Ownership, row: Row, check: bool) -> Program | None:
         """Take a job for the first worker that is free and, with `check`, could start a turn."""
         for worker in self._workers_for(row):
             is_free = self._is_available(worker) if check else worker.is_free
@@ -302,9 +257,9 @@ class Crew:
                         return program
         return None
 
-    def _lock_folder(self, worker: _Worker, until: ExitStack) -> bool:
+    def _lock_folder(self, worker: Worker, until: ExitStack) -> bool:
         """Keep other jobs of any `work` out of a worker's folder, and say whether it was free."""
-        folder = as_base_agent(worker.team.worker).folder()
+        folder = worker.team.worker_base.folder()
         if self._needs_folder_alone and folder:
             # Every subfolder of a checkout shares one queue, and can edit all of the checkout.
             folder = next(
@@ -322,33 +277,21 @@ class Crew:
                 return False
         return True
 
-    def _obstacle(self, worker: _Worker, row: Row) -> str | None:
+    def _obstacle(self, worker: Worker, row: Row) -> str | None:
         """Say why a worker cannot start a turn. One that has gone for good leaves the pool."""
-        if worker.obstacle and time.monotonic() < worker.checked_at + _RECHECK:
-            return worker.obstacle
-        for judge in worker.team.judges:
-            as_base_agent(judge).check()  # without it, every job would fail
-        address = worker.address
-        others = self.core.read(turns.jobs_at, address) if address else []
-        try:
-            if others := [id for id in others if id != row.id]:
-                found: str | None = f"{address} is in the middle of a turn of job {others[0]}"
-            else:
-                uncounted = worker.team.why_uncounted(self.core.read(limits.load))
-                found = uncounted or as_base_agent(worker.team.worker).obstacle()
-        except BadInput as error:
-            self._workers.remove(worker)
-            if not self._workers:
-                raise
-            found = str(error)
-        if found and (not worker.obstacle or others):
-            worker.obstructed_since = time.monotonic()
-        if found and one_line(found, 60) != one_line(worker.obstacle or "", 60):
-            logger.warning("%s, so it claims nothing", one_line(found, 500))
-        worker.obstacle, worker.checked_at = found, time.monotonic()
-        return found
+        if worker.is_due_a_look:
+            for judge in worker.team.judges:
+                as_base_agent(judge).check()  # without it, every job would fail
+            try:
+                worker.look(self.core, row.id)
+            except BadInput as error:
+                self._workers.remove(worker)
+                if not self._workers:
+                    raise
+                worker.note(str(error))
+        return worker.obstacle
 
-    def _take(self, ownership: Ownership, seen: Row, worker: _Worker) -> Program | None:
+    def _take(self, ownership: Ownership, seen: Row, worker: Worker) -> Program | None:
         note = f"Claimed by process {os.getpid()} on {socket.gethostname()}"
         if not ownership.take(partial(claiming.take, seen=seen, note=note)):
             return None
@@ -383,26 +326,13 @@ class Crew:
     def is_idle(self) -> bool:
         if self._queue.is_idle():
             return True
-        # A worker is given as long to become ready as a delivery would have given it.
-        now = time.monotonic()
-        if all(
-            w.obstacle and w.checked_at > max(now - 2 * _RECHECK, w.obstructed_since + _patience(w))
-            for w in self._workers
-        ):
+        if all(worker.is_stuck for worker in self._workers):
             reasons = "; ".join(str(worker.obstacle) for worker in self._workers)
             raise BadInput(f"no worker can take a job, so the queue is untouched: {reasons}")
         return False
 
-    def _tell_once(self, message: str) -> None:
-        if message not in self._told_once:
-            self._told_once.add(message)
-            logger.warning("%s", message)
-
     def _tell(self, message: str) -> None:
+        """Warn, unless this was the last warning and no job has been claimed since."""
         if message != self._told:
             logger.warning("%s", message)
         self._told = message
-
-
-def _patience(worker: _Worker) -> float:
-    return as_base_agent(worker.team.worker).delivery_limit / 2
