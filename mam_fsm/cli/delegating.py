@@ -1,186 +1,33 @@
-"""`delegate` and `work`, and the options that name their agents."""
+"""`delegate` and `work`: the commands that run agents."""
 
 import os
-import re
-import shlex
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import attrs
 import click
-from click.core import ParameterSource
 
-from mam_fsm.agents.subprocess_agents import CommandAgent, HeadlessAgent
-from mam_fsm.agents.turn import Agent
 from mam_fsm.cli import layout, options
-from mam_fsm.cli.job_lines import headline, progress, show_library_progress
+from mam_fsm.cli.agent_options import agent_options, command_words, teams_for, workers_in
+from mam_fsm.cli.job_lines import headline
 from mam_fsm.cli.opening import command_prefix, open_registry
-from mam_fsm.cli.options import json_option, name_of_spec, seconds
+from mam_fsm.cli.options import json_option, name_of_spec
 from mam_fsm.cli.output import as_json as to_json
 from mam_fsm.cli.output import discard, record, say, say_json
-from mam_fsm.delegation import delegate, work
+from mam_fsm.cli.progress import progress, show_library_progress
+from mam_fsm.delegation.delegating import prepare_delegation
 from mam_fsm.delegation.notifying import notifying
-from mam_fsm.delegation.team import Team
+from mam_fsm.delegation.working import Crew
 from mam_fsm.errors import MamError
 from mam_fsm.machine import Spec
 from mam_fsm.registry import Job, JobFailed, Registry
+from mam_fsm.running.runtime import Threads, drive
 from mam_fsm.running.turns import check_request
 from mam_fsm.signals import STOPS, Interrupted, fatal, handling, interruptible
 from mam_fsm.specs import ROUNDS, job_lifecycle, unattended_lifecycle
-from mam_fsm.worktrees import WorktreeOptions
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
-_OPERATOR = re.compile(r"[|&;<>]+|\$\(|[`\r\n]")
-
-
-def command_words(text: str) -> list[str]:
-    """Split a command into words as a shell would. No shell runs it."""
-    # A backslash at the end of a line joins it to the next.
-    text = _QUOTED.sub(lambda quoted: "" if quoted[0] == "\\\n" else quoted[0], text.strip())
-    words = shlex.split(text)
-    if not words:
-        raise ValueError("the command is empty")
-    # Passed on as an argument, "&& make lint" would let work pass that was never linted.
-    if operator := _OPERATOR.search(_QUOTED.sub("", text)):
-        what = "a second line" if operator[0].isspace() else f'"{operator[0]}"'
-        raise ValueError(f"{what} needs a shell; write sh -ec '…'")
-    return words
-
-
-def agent_options(function: F) -> F:
-    """Add the options whose values make an `Agents`."""
-    pane: dict[str, Any] = {"metavar": "PANE", "multiple": True}
-    cmd: dict[str, Any] = {"metavar": "CMD", "multiple": True, "type": command_words}
-    cli: dict[str, Any] = cmd | {"metavar": '"NAME ARGS…"'}
-    time: dict[str, Any] = {"metavar": "TIME", "type": seconds}
-    added = [
-        click.option("--worker", **pane, help="A worker in a tmux pane, such as work:0.1."),
-        click.option(
-            "--worker-agent", **cli, help="A headless worker: codex, claude, opencode or gemini."
-        ),
-        click.option(
-            "--worker-cmd",
-            **cmd,
-            help="A worker that reads its prompt on stdin, and prints done or failed.",
-        ),
-        click.option(
-            "--trust-exit-status",
-            is_flag=True,
-            help="A --worker-cmd that exits 0 with no verdict is done.",
-        ),
-        click.option("--reviewer", **pane, help="A reviewer in a pane. Repeatable."),
-        click.option("--reviewer-agent", **cli, help="A headless reviewer. Repeatable."),
-        click.option("--reviewer-cmd", **cmd, help="A reviewer that is a command. Repeatable."),
-        click.option("--validate", **cmd, help="Must pass before reviewers are asked. Repeatable."),
-        click.option("--worktree", is_flag=True, help="Give each job a git folder and a branch."),
-        click.option("--setup", **cmd, help="Prepares each job's folder. Repeatable."),
-        click.option("--setup-timeout", **time, help="For all of set-up. Default: 30m."),
-        click.option("--base", metavar="REF", help="What jobs start from. Default: this branch."),
-        click.option(
-            "--protect",
-            metavar="GLOB",
-            multiple=True,
-            help="Paths that no job may change. Default: the validators' programs. Repeatable.",
-        ),
-        click.option("--commit-message", metavar="TEXT", help="A template with {task} and {id}."),
-        click.option("--allow-no-change", is_flag=True, help="A job may succeed with no change."),
-        click.option("--socket", metavar="PATH|NAME", help="The panes' tmux server."),
-        click.option(
-            "--profile", metavar="NAME|FILE", help="How to read the panes. Default: detect each."
-        ),
-        click.option("--settle", **time, help="For each of two tries at a pane. Default: 20s."),
-        click.option(
-            "--idle-timeout",
-            **time,
-            default="2m",
-            help="How long a pane may sit idle with no report. Default: 2m.",
-        ),
-    ]
-    for option in reversed(added):
-        function = option(function)
-    return function
-
-
-@attrs.frozen
-class Agents:
-    worker: tuple[str, ...]
-    worker_agent: tuple[list[str], ...]
-    worker_cmd: tuple[list[str], ...]
-    trust_exit_status: bool
-    reviewer: tuple[str, ...]
-    reviewer_agent: tuple[list[str], ...]
-    reviewer_cmd: tuple[list[str], ...]
-    validate: tuple[list[str], ...]
-    worktree: bool
-    setup: tuple[list[str], ...]
-    setup_timeout: float | None
-    base: str | None
-    protect: tuple[str, ...]
-    commit_message: str | None
-    allow_no_change: bool
-    socket: str | None
-    profile: str | None
-    settle: float | None
-    idle_timeout: float
-
-    def workers(self) -> list[Agent]:
-        """Return the workers in the order of their flags, or else of their keys in the file."""
-        ctx = click.get_current_context()
-        by_option = {
-            "worker": self._agents(self.worker, (), ()),
-            "worker_agent": self._agents((), self.worker_agent, ()),
-            "worker_cmd": self._agents((), (), self.worker_cmd),
-        }
-        if not any(by_option.values()):
-            raise click.UsageError("Give --worker PANE, --worker-agent NAME or --worker-cmd CMD.")
-        # Click keeps the order within one option only. Any worker's flag replaces all the file's.
-        if flags := [name for name in ctx.meta["given"] if name in by_option]:
-            return [by_option[name].pop(0) for name in flags]
-        return [agent for name in ctx.default_map or () for agent in by_option.get(name, ())]
-
-    def reviewers(self) -> list[Agent]:
-        return self._agents(self.reviewer, self.reviewer_agent, self.reviewer_cmd)
-
-    def _agents(
-        self, panes: Sequence[str], headless: Sequence[list[str]], commands: Sequence[list[str]]
-    ) -> list[Agent]:
-        return [
-            *map(self._in_pane, panes),
-            *(HeadlessAgent(name, args) for name, *args in headless),
-            *(CommandAgent(argv, require_report=not self.trust_exit_status) for argv in commands),
-        ]
-
-    def teams(self) -> list[Team]:
-        """One for each worker. Raises `BadInput` if an agent cannot be reached."""
-        # A worktree's validators may be in the job's folder alone, so `Worktrees` checks those.
-        validate = None if self.worktree else self.validate or None
-        return Team.for_each(self.workers(), self.reviewers(), validate)
-
-    def worktree_options(self) -> WorktreeOptions:
-        """Return the options of `Worktrees` that the user has given."""
-        source = click.get_current_context().get_parameter_source
-        given = [n for n in WorktreeOptions.__annotations__ if source(n) != ParameterSource.DEFAULT]
-        if given and not self.worktree:
-            raise click.UsageError(f"--{given[0].replace('_', '-')} goes with --worktree.")
-        return cast(WorktreeOptions, {name: getattr(self, name) for name in given})
-
-    def _in_pane(self, target: str) -> Agent:
-        from mam_fsm.agents.tmux import TmuxAgent
-
-        return TmuxAgent(
-            target,
-            self.profile,
-            socket=self.socket,
-            settle=self.settle,
-            idle_timeout=self.idle_timeout,
-        )
-
 
 _SHOWN_LINES = 12
 _LIFECYCLES: dict[str | None, Callable[[int], Spec]] = {
@@ -197,12 +44,7 @@ _LIFECYCLES: dict[str | None, Callable[[int], Spec]] = {
     "--max-rounds", metavar="N", type=click.IntRange(1), help="The most tries. Default: 3."
 )
 @options.id_option
-@options.data_option
-@options.spec_option
-@options.deadline_option
-@options.parent_option
-@options.needs_option
-@options.priority_option
+@options.new_job_options
 @json_option
 def delegate_command(
     task: str,
@@ -215,7 +57,7 @@ def delegate_command(
     needs: list[str],
     priority: int,
     as_json: bool,
-    **named: Any,
+    **given: Any,
 ) -> None:
     """Have an agent do a task until it passes review.
 
@@ -229,15 +71,13 @@ def delegate_command(
       mam-fsm delegate "Add paging" --worker work:0.1 --reviewer work:0.2 --validate "pytest -q"
       mam-fsm delegate - --worker-cmd "codex exec -" --deadline running=20m < task.md
     """
-    agents = Agents(**named)
-    worktree_options = agents.worktree_options()
-    if len(agents.workers()) > 1:
+    if len(workers := workers_in(given)) > 1:
         raise click.UsageError(
             "Give one worker: --worker PANE, --worker-agent NAME or --worker-cmd CMD."
         )
     if spec not in (None, "unattended") and max_rounds is not None:
         raise click.UsageError("Give --spec or --max-rounds, not both: a spec has its own limit.")
-    text, [team] = options.read_task(task), agents.teams()
+    [team], text = teams_for(workers, given), options.read_task(task)
     check_request(text, what="the task")  # before a registry is made for it
     if lifecycle := _LIFECYCLES.get(spec):
         # Stretched here, and not by `delegate`, so that --deadline has the last word.
@@ -258,22 +98,8 @@ def delegate_command(
                 if stored.takeovers or any(edge.event == "owner_lost" for edge in stored.edges):
                     signal_handlers.enter_context(fatal([signal.SIGTERM, signal.SIGHUP]))
 
-            job = delegate(
-                reg,
-                text,
-                worker=team.worker,
-                reviewers=team.reviewers,
-                validate=agents.validate or None,
-                spec=chosen,
-                id=id,
-                data=data,
-                parent=parent,
-                needs=needs,
-                priority=priority,
-                worktree=agents.worktree,
-                on_start=on_start,
-                **worktree_options,
-            )
+            new = (chosen, id, data, parent, needs, priority)
+            job = drive(prepare_delegation(reg, text, team, *new, on_start)(Threads()))
     except Interrupted as interrupt:
         for job in started:
             with suppress(OSError):  # after SIGHUP there may be no terminal
@@ -335,7 +161,7 @@ def work_command(
     until_idle: bool,
     notify: list[str] | None,
     as_json: bool,
-    **named: Any,
+    **given: Any,
 ) -> None:
     """Claim waiting jobs, and delegate them to this host's agents.
 
@@ -349,9 +175,7 @@ def work_command(
       mam-fsm work --worker work:0.0 --worker work:0.1 --validate "pytest -q"
       mam-fsm --registry-dir "$DATABASE_URL" work --worker-agent codex --worktree -c 4
     """
-    agents = Agents(**named)
-    worktree_options = agents.worktree_options()
-    teams = agents.teams()
+    teams = teams_for(workers_in(given), given)
     names = [name_of_spec(source) for source in specs]
     reg = open_registry()
     stop, signals, outcomes = threading.Event(), [], set()
@@ -377,20 +201,8 @@ def work_command(
             else nullcontext(),
             handling(STOPS, on_signal),
         ):
-            work(
-                reg,
-                workers=[team.worker for team in teams],
-                reviewers=teams[0].reviewers,
-                validate=agents.validate or None,
-                specs=names,
-                concurrency=concurrency,
-                worktree=agents.worktree,
-                shared_folder=shared_folder,
-                until_idle=until_idle,
-                stop=stop,
-                on_end=on_end,
-                **worktree_options,
-            )
+            crew = Crew(reg, teams, names, concurrency, shared_folder, on_end)
+            drive(crew.serve(Threads(), until_idle, stop))
     except Interrupted as interrupt:
         interrupt.leave()
     if until_idle and "failure" in outcomes:

@@ -35,12 +35,7 @@ from mam_fsm.text import MIB, counted, duration
 @click.command("create")
 @click.option("--id", metavar="ID", type=options.job_id, help="A name for the job.")
 @click.option("--task", metavar="TEXT", help='What work should do; "-" reads standard input.')
-@options.data_option
-@options.spec_option
-@options.deadline_option
-@options.parent_option
-@options.needs_option
-@options.priority_option
+@options.new_job_options
 @options.json_option
 def create_command(
     id: str | None,

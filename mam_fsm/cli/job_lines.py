@@ -1,28 +1,19 @@
-"""Jobs and their steps as lines and tables, and a running job's progress on standard error."""
+"""Jobs and their steps as lines and tables."""
 
-import logging
-import sys
-import threading
-import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
 from datetime import datetime
-from typing import cast
 
-from rich.spinner import Spinner
 from rich.text import Text
 
-from mam_fsm.cli import layout, summary
+from mam_fsm.cli import layout
 from mam_fsm.cli.layout import between, cell, roughly, state_cell
-from mam_fsm.cli.output import discard, print_error_line, status_line
-from mam_fsm.errors import MamError
+from mam_fsm.cli.waiting import waiting_of
 from mam_fsm.registry import Job, Registry, Transition
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.usage import Usage
 
 #: Seconds before a deadline from which the time left is red.
 _SOON = 30
-_REFRESH = 0.1
 _SIZES = (("G", 1e9), ("M", 1e6), ("k", 1e3))
 
 
@@ -30,23 +21,21 @@ def headline(job: Job, now: datetime, start: datetime | None = None) -> Text:
     """One line on how a job stands, such as `job 7f3a completed in 5m`, counted from `start`."""
     line = Text.assemble("job ", (job.id, "bold"), " ", state_cell(job.state, job.outcome))
     if job.deadline_at is not None:
-        return line.append(f" {_how_long(job, now)}")
+        return line.append(f" {how_long(job, now)}")
     if job.reason:
         line.append(f" ({cell(reason_in_words(job)).plain})")
     word = "in" if job.outcome == "success" else "after"
     return line.append(f" {word} {between(start or job.created_at, job.entered_at)}")
 
 
-def _how_long(job: Job, now: datetime) -> str:
+def how_long(job: Job, now: datetime) -> str:
     since = roughly(job.entered_at, now)
     if job.owned:
         return f"for {since}"
     # A takeover is a step, so `entered_at` is then when the owner was lost.
-    return (
-        f"with no owner for {since}"
-        if job.reason == "owner_lost"
-        else f"for {since}, with no owner"
-    )
+    if job.reason == "owner_lost":
+        return f"with no owner for {since}"
+    return f"for {since}, with no owner"
 
 
 def step_detail(row: Transition) -> str | None:
@@ -116,7 +105,7 @@ def waiting_notes(reg: Registry, jobs: Iterable[Job]) -> dict[str, str]:
     return {
         job.id: f"waits for {waiting.words}, until {job.deadline_at.astimezone():%H:%M:%S}"
         for job in jobs
-        if job.deadline_at and (waiting := summary.waiting_of(reg.core, job.id))
+        if job.deadline_at and (waiting := waiting_of(reg.core, job.id))
     }
 
 
@@ -124,60 +113,3 @@ def task_of(job: Job) -> str | None:
     """What people know a job by: its task, or the task id that a governor gave it."""
     task = job.data.get("task") or job.data.get("task_id")
     return task if isinstance(task, str) else None
-
-
-def show_library_progress() -> None:
-    """Print what the library logs at INFO too, such as retries and waits for a pane."""
-    logging.getLogger("mam_fsm").setLevel(logging.INFO)
-
-
-@contextmanager
-def progress(reg: Registry, id: str) -> Iterator[None]:
-    """Report on a job from another thread, so that a stalled reader cannot hold the job up."""
-    done = threading.Event()
-    reporter = threading.Thread(target=_report, args=(reg, id, done), daemon=True)
-    reporter.start()
-    try:
-        yield
-    finally:
-        done.set()
-        reporter.join(2)
-
-
-def _report(reg: Registry, id: str, done: threading.Event) -> None:
-    console = layout.console_on(sys.stderr)
-    is_live = console.is_terminal and not console.is_dumb_terminal
-    spinner = Spinner("dots", style="cyan")
-
-    def fitted(line: Text) -> str:
-        return layout.rendered(layout.cut(line, console.width - 1 if is_live else None), console)
-
-    try:
-        # The thread that runs the job meets the same fault in the registry, and reports it.
-        with suppress(MamError):
-            job = reg.get(id)
-            print_error_line(
-                fitted(Text.assemble(layout.clock(job.created_at), "  job ", (id, "bold")))
-            )
-            printed, is_last = 0, False
-            while not is_last:
-                is_last = done.is_set()
-                job = reg.get(id)
-                for row in reg.history(id)[printed:] if job.version > printed else []:
-                    print_error_line(fitted(step_line(row)))
-                    printed += 1
-                if is_live and job.deadline_at:
-                    now = layout.now(reg)
-                    line = Text.assemble(
-                        cast(Text, spinner.render(time.monotonic())),
-                        " ",
-                        state_cell(job.state, job.outcome),
-                        f" {_how_long(job, now)}",
-                        (f", times out in {roughly(now, job.deadline_at)}", "dim"),
-                    )
-                    status_line(fitted(line))
-                done.wait(_REFRESH if is_live else 2 * _REFRESH)
-    except OSError:  # the terminal has hung up
-        discard(sys.stderr)
-    finally:
-        status_line("")

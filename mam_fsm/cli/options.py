@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout, suppress
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,22 +25,23 @@ from mam_fsm.text import MIB, describe, duration, one_line, parse_duration, quot
 if TYPE_CHECKING:
     from mam_fsm.registry import Registry
 
+Command = Callable[..., None]
 Deadlines = Sequence[tuple[str, float]]
 SPEC_HELP = f"SPEC is {', '.join(BUILT_IN)}, a JSON or TOML file, or module:name."
 #: Completion offers every live job, and this many of the newest ended ones.
 _ENDED_JOBS_OFFERED = 200
 
 
-def seconds(text: str) -> float:
-    """Read a TIME."""
-    return parse_duration(text)
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Make one decorator of several options. `--help` lists them in this order."""
+    return lambda command: reduce(lambda inner, add: add(inner), reversed(options), command)
 
 
 def _deadline(text: str) -> tuple[str, float]:
     state, _, span = text.rpartition("=")
     if not state:
         raise ValueError(f'"{one_line(text, 40)}" is not STATE=TIME, such as running=10m')
-    return state, seconds(span)
+    return state, parse_duration(span)
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -178,7 +179,7 @@ def complete_state(reg: "Registry", id: str) -> Iterable[str]:
     return (state.name for state in reg.spec(id).states)
 
 
-def takes_job(command: Callable[..., None]) -> Callable[..., None]:
+def takes_job(command: Command) -> Command:
     """Give a command its job's `id`: an argument, `--job`, or the job that it runs inside of."""
 
     @click.argument(
@@ -208,7 +209,7 @@ def _required(ctx: click.Context, param: click.Parameter, id: str | None) -> str
 
 
 #: Each makes an option as `click.option` does: one that takes a TIME, and one that names a job.
-time_option = partial(click.option, metavar="TIME", type=seconds)
+time_option = partial(click.option, metavar="TIME", type=parse_duration)
 option_naming_job = partial(click.option, metavar="ID", type=job_id, shell_complete=complete_job)
 
 _job_option = partial(
@@ -240,20 +241,25 @@ deadline_option = click.option(
     multiple=True,
     help="Change the clock of a state, a group or the job: running=10m, job=8h. Repeatable.",
 )
-parent_option = option_naming_job("--parent", help="A job whose end cancels this one.")
-needs_option = click.option(
-    "--needs",
-    metavar="ID[,ID]",
-    type=lambda text: [job_id(id.strip()) for id in text.split(",")],
-    multiple=True,
-    callback=lambda _context, _option, lists: [id for ids in lists for id in ids],
-    shell_complete=complete_job,
-    help="A job that must succeed first. Repeatable.",
-)
-priority_option = click.option(
-    "--priority",
-    metavar="N",
-    type=int,
-    default=0,
-    help="Among waiting jobs, the higher is taken first. Default: 0.",
+new_job_options = together(
+    data_option,
+    spec_option,
+    deadline_option,
+    option_naming_job("--parent", help="A job whose end cancels this one."),
+    click.option(
+        "--needs",
+        metavar="ID[,ID]",
+        type=lambda text: [job_id(id.strip()) for id in text.split(",")],
+        multiple=True,
+        callback=lambda _context, _option, lists: [id for ids in lists for id in ids],
+        shell_complete=complete_job,
+        help="A job that must succeed first. Repeatable.",
+    ),
+    click.option(
+        "--priority",
+        metavar="N",
+        type=int,
+        default=0,
+        help="Among waiting jobs, the higher is taken first. Default: 0.",
+    ),
 )

@@ -11,15 +11,17 @@ import attrs
 import click
 from rich.text import Text
 
-from mam_fsm.cli import held_agents, layout, options, orphans, report_lines
+from mam_fsm.cli import layout, options, orphans, report_lines
 from mam_fsm.cli.job_lines import task_of, usage_words
 from mam_fsm.cli.layout import cell
 from mam_fsm.cli.opening import command_prefix, registry_or_empty
 from mam_fsm.cli.output import record, say_json
 from mam_fsm.cli.report_lines import Line
+from mam_fsm.cli.waiting import day_and_time
 from mam_fsm.registry import Limits
 from mam_fsm.registry.held import HeldTurn, stopped_agents
 from mam_fsm.registry.job import reason_in_words
+from mam_fsm.registry.rows import moment
 from mam_fsm.specs import HOLDS
 from mam_fsm.text import abridged, counted, duration, one_line
 from mam_fsm.usage import Usage
@@ -63,7 +65,7 @@ def report_command(since: float, full: bool, as_json: bool) -> None:
     lines = [attrs.evolve(line, panes_at_work=panes.get(line.job.id, [])) for line in lines]
     stopped = reg.core.read(stopped_agents, since)
     if as_json:
-        agents = held_agents.records(stopped)
+        agents = [*map(_held_record, stopped)]
         say_json({"jobs": [*map(_record, lines)], "totals": _totals(lines), "held_agents": agents})
         return
     width = layout.terminal_width()
@@ -107,6 +109,11 @@ def _record(line: Line) -> dict[str, Any]:
     }
 
 
+def _held_record(turn: HeldTurn) -> dict[str, Any]:
+    resets = moment(turn.resets_at) if turn.resets_at else None
+    return {"agent": turn.agent, "reason": turn.reason, "detail": turn.detail, "resets_at": resets}
+
+
 def _totals(lines: list[Line]) -> dict[str, Any]:
     outcomes = Counter(line.job.outcome or "live" for line in lines)
     return {
@@ -139,18 +146,22 @@ def _needing_a_person(
 ) -> Iterator[Text]:
     if not (lines or stopped):
         return
-    yield from (Text(), Text("Needs you", "bold"), *held_agents.texts(stopped, width))
+    yield from (Text(), Text("Needs you", "bold"))
+    for turn in stopped:
+        until = f" until {day_and_time(turn.resets_at)}" if turn.resets_at else ""
+        yield _marked(f"{turn.agent} {HOLDS[turn.reason]}{until}")
+        yield from layout.quoted(one_line(turn.detail, 400), "  │ ", width)
     for line in lines:
         if line.panes_at_work:
             what = f"has no owner, and {'; '.join(line.panes_at_work)}"
             yield from (_problem(line, what), _steps(f"cancel {line.job.id}"))
     if ids := [line.job.id for line in lines if line.is_unattended and line.is_for_work]:
         what = f"{counted(len(ids), 'job')} with no owner: {abridged(ids)}"
-        yield from (Text(" ").join([layout.mark(None), cell(what)]), _steps("work"))
+        yield from (_marked(what), _steps("work"))
     held = {n.job.id: n.waiting for n in lines if n.is_stuck and n.waiting and n.waiting.limit}
     if first := next(iter(held.values()), None):
         what = f"{abridged([*held])}: waiting for {first.words}"
-        yield from (Text(" ").join([layout.mark(None), cell(what)]), _raising(str(first.limit)))
+        yield from (_marked(what), _raising(str(first.limit)))
     for line in lines:
         id, waiting = line.job.id, line.waiting
         is_stranded = line.is_unattended and not line.is_for_work
@@ -167,7 +178,11 @@ def _needing_a_person(
         what = f"{abridged(ids)} never started."
         what += f" Retry {abridged(causes)} first, and then:" if causes else " To try again:"
         step = f"retry {' '.join(ids) if len(ids) <= _NAMES else '--failed'}"
-        yield from (Text(" ").join([layout.mark("failure"), cell(what)]), _steps(step))
+        yield from (_marked(what, "failure"), _steps(step))
+
+
+def _marked(what: str, outcome: str | None = None) -> Text:
+    return Text(" ").join([layout.mark(outcome), cell(what)])
 
 
 def _problem(line: Line, what: str) -> Text:

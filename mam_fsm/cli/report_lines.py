@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from mam_fsm.cli.summary import Waiting, waiting
+from mam_fsm.cli.waiting import Waiting, waiting
 from mam_fsm.delegation.briefs import last_objections
 from mam_fsm.registry import creating, families, listing, log
 from mam_fsm.registry.core import Core

@@ -34,12 +34,7 @@ _PICKUP_STATUS = {
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @options.id_option
-@options.data_option
-@options.spec_option
-@options.deadline_option
-@options.parent_option
-@options.needs_option
-@options.priority_option
+@options.new_job_options
 @options.time_option(
     "--grace",
     default=f"{GRACE:g}s",
@@ -48,15 +43,7 @@ _PICKUP_STATUS = {
 )
 @click.argument("argv", metavar="-- CMD...", nargs=-1, required=True)
 def exec_command(
-    id: str | None,
-    data: dict[str, Any] | None,
-    spec: str | None,
-    deadlines: options.Deadlines,
-    parent: str | None,
-    needs: list[str],
-    priority: int,
-    grace: float,
-    argv: tuple[str, ...],
+    spec: str | None, deadlines: options.Deadlines, grace: float, argv: tuple[str, ...], **new: Any
 ) -> None:
     """Run a script that drives a job, and end the job however it exits.
 
@@ -72,10 +59,7 @@ def exec_command(
     """
     find_program(argv)
     chosen = options.choose_spec(spec, deadlines, COMMAND_SPEC)
-    scope = open_registry().job(
-        chosen, id, data, adopt=True, parent=parent, needs=needs, priority=priority
-    )
-    ran = run_script(scope, argv, grace=grace)
+    ran = run_script(open_registry().job(chosen, adopt=True, **new), argv, grace=grace)
     if ran.interrupt == signal.SIGINT and (ran.status or ran.job.outcome != "success"):
         if ran.job.outcome != "success":
             complain_of(ran.job)

@@ -10,11 +10,12 @@ import orjson
 from rich.cells import cell_len
 from rich.text import Text
 
-from mam_fsm.cli import layout, options, orphans, summary
+from mam_fsm.cli import layout, options, orphans
 from mam_fsm.cli.job_lines import headline, step_detail, task_of, usage_words
 from mam_fsm.cli.layout import between, cell, clock, padded, quoted, state_cell
 from mam_fsm.cli.opening import command_prefix, existing_registry
 from mam_fsm.cli.output import record, say_json
+from mam_fsm.cli.waiting import waiting_of
 from mam_fsm.machine import Spec
 from mam_fsm.machine.spec import verify
 from mam_fsm.machine.verifier import proofs_in_words
@@ -41,7 +42,7 @@ def show_command(id: str, full: bool, as_json: bool) -> None:
     reg = existing_registry()
     job = reg.get(id)
     history, log, clocks = reg.history(id)[: job.version], reg.log(id), reg.clocks(id)
-    waiting = summary.waiting_of(reg.core, id)
+    waiting = waiting_of(reg.core, id)
     waits_for = waiting.words if waiting else None
     panes = orphans.at_work(reg, [id]).get(id, [])
     row = reg.core.current(id)

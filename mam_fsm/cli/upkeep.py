@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -31,13 +30,9 @@ _HELP = {
     "max_depth": "Generations of the jobs that agents make.",
     "tree_turns": "Turns of a job, its retries and all that was made from it. Default: 1000.",
 }
-
-
-def _limit_options(function: Callable[..., None]) -> Callable[..., None]:
-    for name, words in reversed(_HELP.items()):
-        option = click.option(f"--{name.replace('_', '-')}", metavar="N|none", help=words)
-        function = option(function)
-    return function
+_limit_options = options.together(
+    *(click.option(f"--{n.replace('_', '-')}", metavar="N|none", help=_HELP[n]) for n in _HELP)
+)
 
 
 def _number(name: str, text: str) -> float | None:

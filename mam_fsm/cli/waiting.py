@@ -80,13 +80,11 @@ def day_and_time(at: float) -> str:
 
 def _held_by_a_limit(core: Core, row: Row) -> Waiting | None:
     """A daily limit that frees only after the job's own clock has run out needs a person."""
-    spent = [
-        budget for budget in core.read(limits.daily_budgets) if budget.spent and budget.frees_at
-    ]
+    budgets = core.read(limits.daily_budgets)
+    spent = [(b.frees_at.timestamp(), b.name, b.limit) for b in budgets if b.spent and b.frees_at]
     if not spent:
         return None
-    frees_at, budget = max((b.frees_at.timestamp(), n) for n, b in enumerate(spent) if b.frees_at)
-    name, limit = spent[budget].name, spent[budget].limit
+    frees_at, name, limit = max(reversed(spent), key=lambda budget: budget[0])
     # A pause ends by its own clock, which does not end the job.
     ends_at = [c.due for c in read_clocks(row) if c.kind == "job" or row.reason not in PAUSES]
     is_too_late = frees_at >= min(ends_at, default=math.inf)
