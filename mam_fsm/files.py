@@ -65,13 +65,11 @@ def parse_document(text: str, name: str) -> dict[str, Any]:
     return document
 
 
-def check_keys(
-    keys: Iterable[object], known: Collection[str], where: str, error: type[BadInput] = BadInput
-) -> None:
+def check_keys(keys: Iterable[object], known: Collection[str], where: str) -> None:
     """Refuse a key that is not known, suggesting the right one."""
     for key in keys:
         if key not in known:
-            raise error(f'{where}: unknown key "{key}"; {suggest(key, known)}')
+            raise BadInput(f'{where}: unknown key "{key}"; {suggest(key, known)}')
 
 
 def replace_file(path: Path, *content: bytes, durable: bool = True) -> None:

@@ -1,6 +1,7 @@
 """The one place where numbers that users give are checked. NaN, text and booleans are refused."""
 
 import math
+from functools import partial
 
 from mam_fsm.errors import BadInput
 
@@ -32,18 +33,7 @@ def check_number(
     raise error(f"{name} must be {kind}{least}{limit}, not {value!r:.80}")
 
 
-def check_seconds(
-    name: str,
-    value: object,
-    *,
-    above_zero: bool = False,
-    most: float = math.inf,
-    error: type[BadInput] = BadInput,
-) -> float:
-    """Return a number of seconds, checked as `check_number` does."""
-    return check_number(
-        name, value, "a number of seconds", above_zero=above_zero, most=most, error=error
-    )
+check_seconds = partial(check_number, kind="a number of seconds")
 
 
 def check_count(

@@ -5,6 +5,9 @@ from collections.abc import Collection, Sequence
 
 MIB = 1 << 20
 
+_MOST_LISTED = 20
+_NAME_WIDTH = 200
+_TRACE_BYTES = 32 * 1024
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -69,12 +72,12 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
-def traced(error: BaseException, limit: int = 32 * 1024) -> str:
+def traced(error: BaseException) -> str:
     """Describe an exception, and below that where it was raised."""
     import traceback
 
     frames = "".join(traceback.format_tb(error.__traceback__))
-    return f"{fit(describe(error), limit)}\n{fit(frames, limit)}".rstrip()
+    return f"{fit(describe(error), _TRACE_BYTES)}\n{fit(frames, _TRACE_BYTES)}".rstrip()
 
 
 def counted(count: int, noun: str) -> str:
@@ -107,10 +110,6 @@ def parse_duration(text: str, unit: str = "s") -> float:
     return sum(float(number) * _UNITS[letter] for number, letter in _SPAN.findall(span))
 
 
-_SHOWN = 20
-_WIDTH = 200
-
-
 def quoted(value: object) -> str:
     """Show a name in quotes, and any other value as Python would."""
     if isinstance(value, str):
@@ -120,8 +119,8 @@ def quoted(value: object) -> str:
 
 def bare(name: str) -> str:
     """Show a name on one line, with each character that cannot be seen spelled out."""
-    text = "".join(map(_visible, name[: _WIDTH + 1]))
-    return text if len(text) <= _WIDTH else text[: _WIDTH - 1] + "…"
+    text = "".join(map(_visible, name[: _NAME_WIDTH + 1]))
+    return text if len(text) <= _NAME_WIDTH else text[: _NAME_WIDTH - 1] + "…"
 
 
 def _visible(character: str) -> str:
@@ -133,9 +132,9 @@ def _visible(character: str) -> str:
 
 def abridged(words: Sequence[str], separator: str = ", ") -> str:
     """Join words, leaving out the middle of a long list."""
-    if len(words) > _SHOWN:
-        half = _SHOWN // 2
-        words = [*words[:half], f"… {len(words) - _SHOWN:,} more …", *words[-half:]]
+    if len(words) > _MOST_LISTED:
+        half = _MOST_LISTED // 2
+        words = [*words[:half], f"… {len(words) - _MOST_LISTED:,} more …", *words[-half:]]
     return separator.join(words)
 
 

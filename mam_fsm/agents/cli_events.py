@@ -51,29 +51,21 @@ class EventStream:
     def __init__(self, account: "Account", after_event: Callable[[], object]) -> None:
         self._account, self._after_event = account, after_event
         self._line = bytearray()
-        self._is_too_long = False
 
     def feed(self, chunk: bytes) -> None:
         *ends, rest = chunk.split(b"\n")
         for end in ends:
-            self._add(end)
+            self._line += end
             self.end_line()
-        self._add(rest)
-
-    def _add(self, piece: bytes) -> None:
-        self._is_too_long |= len(self._line) + len(piece) > LINE_LIMIT
-        if self._is_too_long:
-            self._line.clear()
-        else:
-            self._line += piece
+        self._line += rest
+        del self._line[LINE_LIMIT + 1 :]  # one more byte shows that the line is too long
 
     def end_line(self) -> None:
-        if self._is_too_long:
+        line, self._line = self._line, bytearray()
+        if len(line) > LINE_LIMIT:
             # The line may have been the last message, and an earlier message must not stand in.
             self._account.text = ""
-        event = event_of(self._line)
-        self._line, self._is_too_long = bytearray(), False
-        if event is not None:
+        elif (event := event_of(line)) is not None:
             self._account.add(event)
             self._after_event()
 

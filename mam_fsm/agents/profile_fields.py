@@ -199,8 +199,11 @@ def _as_rules(value: object) -> tuple[EventRule, ...]:
     return rules
 
 
-def _as_records(value: UsageRecords | dict[str, Any]) -> UsageRecords:
-    return _from_table(UsageRecords, value, '"headless.records"')
+def _subtable(kind: type[T], name: str, default: T | None = None) -> Any:
+    def convert(value: object) -> T | None:
+        return default if value is default else _from_table(kind, value, f'"headless.{name}"')
+
+    return attrs.field(default=default, converter=convert)
 
 
 @attrs.frozen(kw_only=True)
@@ -234,14 +237,6 @@ class ModeSettings:
     args: tuple[str, ...] = _words()
 
 
-def _as_trust(value: Trust | dict[str, Any] | None) -> Trust | None:
-    return None if value is None else _from_table(Trust, value, '"headless.trust"')
-
-
-def _as_mode_settings(value: ModeSettings | dict[str, Any] | None) -> ModeSettings | None:
-    return None if value is None else _from_table(ModeSettings, value, '"headless.mode_settings"')
-
-
 @attrs.frozen(kw_only=True)
 class HeadlessProfile:
     """The `[headless]` table: how to run a CLI in its JSON mode, and how to read its events."""
@@ -261,13 +256,13 @@ class HeadlessProfile:
     own_tools: str | None = _regex()
     #: The variables of a role whose JSON is laid over the user's own value, and not in its place.
     merged_env: tuple[str, ...] = _words()
-    mode_settings: ModeSettings | None = attrs.field(default=None, converter=_as_mode_settings)
-    trust: Trust | None = attrs.field(default=None, converter=_as_trust)
+    mode_settings: ModeSettings | None = _subtable(ModeSettings, "mode_settings")
+    trust: Trust | None = _subtable(Trust, "trust")
     #: What "{resume}" is when there is a conversation to go on with, with its id for "{session}".
     resume: tuple[str, ...] = _words()
     #: The fields of `Usage` that the program gives for the whole conversation, not for this turn.
     running_totals: tuple[str, ...] = _words()
-    records: UsageRecords = attrs.field(factory=UsageRecords, converter=_as_records)
+    records: UsageRecords = _subtable(UsageRecords, "records", UsageRecords())
     #: A run whose `release` is before this one is refused, since its events would be misread.
     oldest_release: str = attrs.field(
         default="0",

@@ -127,10 +127,10 @@ class SubprocessAgent(BaseAgent, ABC):
         folder = turn.folder if turn.folder and not self.cwd else self.folder()
         try:
             # The program is named from its own folder or the caller's, wherever it is to run.
-            program = process.find_program(self.argv, self.cwd, self.env)
-            args, env = self._prepare(exchange, request, folder)
+            program = [process.find_program(self.argv, self.cwd, self.env), *self.argv[1:]]
+            argv, env = self._prepare(exchange, request, program, folder)
             exchange.process = Process(
-                [program, *self.argv[1:], *args],
+                argv,
                 stdin=exchange.prompt,
                 cwd=folder,
                 # Some programs go by $PWD, and not by the folder that they are started in.
@@ -149,9 +149,9 @@ class SubprocessAgent(BaseAgent, ABC):
 
     @abstractmethod
     def _prepare(
-        self, exchange: _Exchange, request: str, folder: Path
+        self, exchange: _Exchange, request: str, program: list[str], folder: Path
     ) -> tuple[list[str], dict[str, str | None]]:
-        """Set the exchange's prompt. Return the run's further arguments, and its variables."""
+        """Set the exchange's prompt. Return the run's whole command, and its variables."""
 
     @abstractmethod
     def _answer(self, exchange: _Exchange) -> Report:
@@ -197,13 +197,13 @@ class CommandAgent(SubprocessAgent):
         return None
 
     def _prepare(
-        self, exchange: _Exchange, request: str, folder: Path
+        self, exchange: _Exchange, request: str, program: list[str], folder: Path
     ) -> tuple[list[str], dict[str, str | None]]:
         turn = exchange.turn
         path = exchange.report_file = reports.new_path(folder, turn)
         exchange.marker_file = reports.new_marker_file(path)
         exchange.prompt = f"{request}\n\n{reports.instructions(turn, path)}\n{_OR_PRINT}\n"
-        return [], {**self.env, **turn.variables(), inside.REPORT: str(path)}
+        return program, {**self.env, **turn.variables(), inside.REPORT: str(path)}
 
     def _answer(self, exchange: _Exchange) -> Report:
         assert exchange.report_file and exchange.marker_file
@@ -360,7 +360,7 @@ class HeadlessAgent(SubprocessAgent):
         return _Exchange(turn, session=session, meter=meter)
 
     def _prepare(
-        self, exchange: _Exchange, request: str, folder: Path
+        self, exchange: _Exchange, request: str, program: list[str], folder: Path
     ) -> tuple[list[str], dict[str, str | None]]:
         turn, profile, session = exchange.turn, self._profile, exchange.session
         if not session:
@@ -370,14 +370,13 @@ class HeadlessAgent(SubprocessAgent):
         env = modes.role_env(profile, turn, self.env)
         # An agent with a folder of its own is not in the job's.
         trust = None if self.cwd else profile.trust
-        program = [process.find_program(self.argv, self.cwd, self.env), *self.argv[1:]]
         lists = {
             "{role}": modes.role_args(profile, turn, self.args, folder, env),
             "{trust}": modes.trust_args(trust, turn, program, env),
             "{args}": self.args,
             "{resume}": [w.replace("{session}", session) for w in profile.resume if session],
         }
-        return modes.all_args(profile, lists), env
+        return program + modes.all_args(profile, lists), env
 
     def _answer(self, exchange: _Exchange) -> Report:
         turn, was_resumed = exchange.turn, bool(exchange.session)

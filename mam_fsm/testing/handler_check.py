@@ -23,7 +23,6 @@ from mam_fsm.testing.fakes import FAULTS, ScriptedAgent, pass_deadline
 from mam_fsm.testing.harness import Faults, Harness, LoopFailed, Point, Trial
 from mam_fsm.text import abridged, describe, one_line, quoted, suggest
 
-Handlers = Mapping[Any, Any]
 Answers = Mapping[Any, object] | Callable[[Turn], object]
 
 _FAULTS: Faults = {
@@ -48,7 +47,7 @@ _ID = "job"
 
 def check_handlers(
     spec: Spec,
-    handlers: Handlers | Callable[[], Handlers],
+    handlers: Mapping[Any, Any] | Callable[[], Mapping[Any, Any]],
     *,
     data: Mapping[str, object] | None = None,
     answers: Answers | None = None,
@@ -158,7 +157,7 @@ class _HandlersRun:
 
     #: The job's spec, and then those of its children.
     specs: list[Spec]
-    make: Callable[[], Handlers]
+    make: Callable[[], Mapping[Any, Any]]
     data: Mapping[str, object] | None
     answers: Answers
     #: For each handler, whether any trial has called it.

@@ -19,7 +19,7 @@ def scripts(max_turns: int = 6, *, without: Collection[str] = ()) -> st.SearchSt
 
     Each has up to `max_turns` steps, and none of the faults named in `without`.
     """
-    _check_size("max_turns", max_turns)
+    check_count("max_turns", max_turns, least=1, most=1000)
     faults = faults_except(FAULTS, without)
     # Most faults end the job, so later turns are reached only if most steps are answers.
     answers = st.sampled_from(["yes", "no"] if "no" in faults else ["yes"])
@@ -33,7 +33,7 @@ def safe_specs(max_states: int = 5, *, clocks: bool = False) -> st.SearchStrateg
     They have limited loops, timeouts that lead on to live states, and states with no `cancel`.
     With `clocks` they also have groups, a job's clock, heartbeats, shared budgets and takeovers.
     """
-    _check_size("max_states", max_states)
+    check_count("max_states", max_states, least=1, most=1000)
     plain = _safe_spec(max_states)
     return plain.flatmap(_with_clocks) if clocks else plain
 
@@ -97,7 +97,3 @@ def _edge(
     names, onward = (st.just(src), st.just(event)), st.sampled_from(ahead)
     limited = st.builds(Edge, *names, st.sampled_from(anywhere), _LIMITS, onward)
     return st.builds(Edge, *names, onward) | limited
-
-
-def _check_size(name: str, value: object) -> None:
-    check_count(name, value, least=1, most=1000)

@@ -111,9 +111,8 @@ def _idle_for(watch: Watch) -> float:
     sight, shows_busy = watch.sight, watch.profile is not None and watch.profile.shows_busy
     if sight is None or sight.verdict == "busy":
         return 0
-    if sight.verdict == "dialog" or (
-        sight.verdict == "ready" and not sight.reading.needs_stillness
-    ):
+    is_surely_ready = sight.verdict == "ready" and not sight.reading.needs_stillness
+    if is_surely_ready or sight.verdict == "dialog":
         return watch.steady_for
     if sight.verdict == "unknown" and not shows_busy:
         return 0  # Away from its prompt is how such a program looks while it works.
@@ -253,7 +252,7 @@ def _press_until_it_stops(sent: Injection, profile: Profile) -> None:
             del keys[0]
             awaits_prompt = only_we_can_clear
             watch.restart_counts()
-        elif watch.holds("draft", STEADY) and profile.clear and _is_ours(sent):
+        elif watch.holds("draft", STEADY) and profile.clear and _holds_our_prompt(sent):
             were_sent = [watch.pane.press(sight.frame, key) for key in profile.clear]
             if any(were_sent):
                 return  # Only once: on an empty box, the same key ends most agents.
@@ -262,11 +261,11 @@ def _press_until_it_stops(sent: Injection, profile: Profile) -> None:
         time.sleep(POLL)
 
 
-def _is_ours(sent: Injection) -> bool:
+def _holds_our_prompt(sent: Injection) -> bool:
     sight = sent.watch.sight
     assert sight and sight.profile
-    if can_clear(sight) or sent.message is None:
-        return can_clear(sight)
+    if can_clear(sight):
+        return True
     # A chip that counts lines, or the end of a tall draft, proves nothing to a later turn. This
     # one has watched the box since it was empty.
     chip, draft = sight.profile.chip, sight.reading.draft or ""

@@ -70,7 +70,8 @@ class Injection:
         #: Where the agent is told to report. It is chosen at the paste, unless it was given.
         self.report = report
         self._is_follow_up = report is not None
-        self.message: Message | None = None
+        #: It has no pieces until the first paste.
+        self.message = Message(())
         #: The last thing that may have reached the pane: untouched, pasted or entered.
         self.progress = "untouched"
         #: The latest sight of the message in the input box.
@@ -139,7 +140,7 @@ class Injection:
 
     def paste(self) -> str:
         sight, profile = self._seen()
-        if self.message is None:
+        if not self.message.pieces:
             self.message = self._compose(sight, profile)
         # From here on the agent may have the prompt, so a later owner must not send it again.
         assert self.report
@@ -150,7 +151,6 @@ class Injection:
         return event
 
     def await_echo(self) -> str:
-        assert self.message
         gap = self._seen()[1].enter_gap
         if self.progress == "entered":
             gap = max(gap, self._patience)  # The usual gap has just proved too short.
@@ -242,7 +242,6 @@ class Injection:
         return compose(prompt, profile, sight.frame, prompt_file)
 
     def _paste_a_piece(self, sight: Sight) -> str:
-        assert self.message
         so_far = self.message.first(self._pieces_sent + 1)
         if not self.watch.pane.paste(sight.frame, so_far.pieces[-1], so_far.note, self.turn_name):
             self.watch.restart_counts()
@@ -252,7 +251,6 @@ class Injection:
         return self._sent("pasted")
 
     def _shows_the_last_piece(self, sight: Sight) -> bool:
-        assert self.message
         if sight.verdict != "draft" or sight.unread:
             return False
         # A piece of white space may change nothing that can be seen.
@@ -266,7 +264,6 @@ class Injection:
         return self.report is not None and reports.has_text(self.report)
 
     def _is_echoed(self, sight: Sight, seconds: float) -> bool:
-        assert self.message
         profile, draft = self._seen()[1], sight.reading.draft or ""
         # An Enter that became a newline can move the cursor out of what a profile calls a box.
         same_text = self.echo is not None and sight.text.split() == self.echo.text.split()
@@ -277,7 +274,6 @@ class Injection:
         return self.watch.holds("draft", seconds) and self.message.shows_in(sight.reading, profile)
 
     def _is_accepted(self, sight: Sight) -> bool:
-        assert self.message
         if self._is_answered():
             return True
         if self.progress != "entered":
