@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from mam_fsm import Report, TmuxAgent
-from mam_fsm.agents.tmux.watching import foreground_pid
+from mam_fsm.agents.tmux.terminal import foreground_pid
 from tests.agents.panes import SCRIPTED, failure_of, take_turn
 
 HOSTILE = "a;touch ran;$(touch ran)`touch ran`'\"&!b"

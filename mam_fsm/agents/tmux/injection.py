@@ -17,7 +17,8 @@ from mam_fsm.agents import reports
 from mam_fsm.agents.profile import BUILT_IN, Profile
 from mam_fsm.agents.tmux.pane import CALL_LIMIT
 from mam_fsm.agents.tmux.pastes import Message, compose, is_leftover
-from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch, foreground_pid
+from mam_fsm.agents.tmux.terminal import foreground_pid
+from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch
 from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import AgentError
 from mam_fsm.machine import clocks

@@ -11,7 +11,8 @@ from mam_fsm.agents.tmux import collecting
 from mam_fsm.agents.tmux.injection import Injection
 from mam_fsm.agents.tmux.pane import Pane, as_path
 from mam_fsm.agents.tmux.reservations import is_in_turn_of
-from mam_fsm.agents.tmux.watching import Watch, foreground_pid
+from mam_fsm.agents.tmux.terminal import foreground_pid
+from mam_fsm.agents.tmux.watching import Watch
 from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import AgentError, BadInput
 

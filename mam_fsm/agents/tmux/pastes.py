@@ -11,7 +11,7 @@ from mam_fsm.agents.profile import BUILT_IN, Profile
 from mam_fsm.agents.reports import as_text
 from mam_fsm.agents.screen import Reading, cells
 from mam_fsm.agents.tmux.pane import Frame
-from mam_fsm.agents.tmux.watching import may_have_shell
+from mam_fsm.agents.tmux.terminal import may_have_shell
 from mam_fsm.errors import AgentError
 from mam_fsm.files import open_private
 from mam_fsm.text import printable

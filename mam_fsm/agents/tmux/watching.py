@@ -1,24 +1,16 @@
-"""Looking at a pane again and again: what it shows, and for how long it has shown it.
+"""Looking at a pane again and again: what it shows, and for how long it has shown it."""
 
-The second half asks the kernel for what a screen cannot show: unread input, and shells.
-"""
-
-import fcntl
-import os
 import re
-import struct
-import subprocess
-import termios
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from difflib import SequenceMatcher
-from pathlib import Path
 
 import attrs
 
 from mam_fsm.agents.profile import Profile
 from mam_fsm.agents.screen import Reading, plain_rows
+from mam_fsm.agents.tmux import terminal
 from mam_fsm.agents.tmux.pane import Frame, NoAnswer, Pane
 from mam_fsm.errors import AgentError
 
@@ -26,12 +18,6 @@ from mam_fsm.errors import AgentError
 POLL = 0.03
 #: How long a verdict must hold. Half-drawn frames, and the pauses within a turn, are shorter.
 STEADY = 0.5
-
-_SHELLS = frozenset(
-    {"ash", "bash", "csh", "dash", "elvish", "fish", "ksh", "mksh", "nu", "sh", "tcsh", "zsh"}
-)
-_OPTIONS_WITH_A_VALUE = frozenset({"--init-file", "--rcfile", "-C", "-O", "+O", "-o", "+o"})
-_INTERPRETERS = ("bun", "deno", "node", "python")
 
 
 @attrs.frozen
@@ -50,7 +36,7 @@ class Sight:
         if frame.dead:
             status = f" with status {frame.exit_status}" if frame.exit_status else ""
             return cls(frame, profile, _unknown(f"its program has exited{status}"))
-        if _is_shell(frame.command, frame.pid):
+        if terminal.is_shell(frame.command, frame.pid):
             why = f"a shell ({frame.command}) has the keyboard, not an agent"
             return cls(frame, profile, _unknown(why), shell=True)
         if frame.input_off:
@@ -61,7 +47,7 @@ class Sight:
             return cls(frame, None, _unknown(why))
         cursor = (frame.x, frame.y, frame.cursor_visible)
         reading = profile.read(frame.screen, title=frame.title, cursor=cursor, width=frame.width)
-        return cls(frame, profile, reading, _unread_input(frame.tty))
+        return cls(frame, profile, reading, terminal.unread_input(frame.tty))
 
     @property
     def verdict(self) -> str:
@@ -200,87 +186,3 @@ def _gist(sight: Sight) -> object:
 
 def _unknown(why: str) -> Reading:
     return Reading("unknown", None, why)
-
-
-# What the kernel knows about a pane
-
-
-def _unread_input(tty: str) -> int:
-    """Count the bytes sent to a terminal that its program has not read. 0 if we may not ask."""
-    try:
-        fd = os.open(tty, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)
-        try:
-            return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
-        finally:
-            os.close(fd)
-    except OSError:
-        return 0
-
-
-def foreground_pid(pid: int) -> int | None:
-    """Return the process that leads the foreground of a process's terminal, if that is known."""
-    try:
-        if Path("/proc/self/stat").exists():
-            return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[5])
-        return int(_ps("-o", "tpgid=", "-p", str(pid)))
-    except (OSError, ValueError, IndexError):
-        return None
-
-
-def _foreground_argv(pid: int) -> list[str]:
-    """Return the command line in the foreground of a process's terminal; empty if unknown."""
-    if (leader := foreground_pid(pid)) is None:
-        return []
-    try:
-        if Path("/proc/self/stat").exists():
-            line = Path(f"/proc/{leader}/cmdline").read_bytes()
-            return [os.fsdecode(arg) for arg in line.split(b"\0") if arg]
-        return _ps("-o", "args=", "-p", str(leader)).split()
-    except OSError:
-        return []
-
-
-def _is_shell(command: str, pid: int) -> bool:
-    """Say whether a pane's input goes to a shell, rather than to a script or what it started."""
-    if command not in _SHELLS:
-        return False
-    arguments = iter(_foreground_argv(pid)[1:])
-    for argument in arguments:
-        if argument in _OPTIONS_WITH_A_VALUE:
-            next(arguments, None)
-        elif argument == "-s":
-            return True
-        elif not argument.startswith(("-", "+")):
-            return False
-    return True
-
-
-def may_have_shell(pid: int, agents: Iterable[str]) -> bool:
-    """Say whether a shell may get what a pane's agent leaves unread when it dies.
-
-    None can if the pane's own program is one of these agents or an interpreter, is in the
-    foreground, and has no shell on a terminal below it. Any other program, such as `ssh` or
-    `sudo`, may lead to one.
-    """
-    listing = _ps("-A", "-ww", "-o", "pid=", "-o", "ppid=", "-o", "tty=", "-o", "args=")
-    rows = re.findall(r"^ *(\d+) +(\d+) +(\S+) +(\S+)", listing, re.MULTILINE)
-    names = {id: _program_name(program) for id, _, tty, program in rows if "?" not in tty}
-    family = [str(pid)]
-    if names.get(family[0]) not in {*_INTERPRETERS, *agents} or foreground_pid(pid) != pid:
-        return True
-    for member in family:
-        family += [id for id, parent, _, _ in rows if parent == member]
-    return any(names.get(member) in _SHELLS for member in family)
-
-
-def _program_name(path: str) -> str:
-    """Return a program's name without marks or a version: `-bash` is bash, `python3` python."""
-    return re.split("[^a-z]", Path(path).name.lower().lstrip("-."))[0]
-
-
-def _ps(*options: str) -> str:
-    """Return what `ps` prints, or nothing if it fails."""
-    try:
-        return os.fsdecode(subprocess.run(["ps", *options], capture_output=True, timeout=2).stdout)
-    except (OSError, subprocess.SubprocessError):
-        return ""
