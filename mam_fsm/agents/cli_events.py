@@ -21,7 +21,7 @@ Event = dict[str, Any]
 
 USAGE_FIELDS = tuple(attrs.fields_dict(Amounts))
 #: A longer line is passed over, so that no output can fill the memory.
-LINE_LIMIT = 4 * MIB
+EVENT_LIMIT = 4 * MIB
 _MOST_DENIALS = 20
 _SESSION = re.compile(r"\w[\w.:-]{0,200}")
 
@@ -46,10 +46,10 @@ def amounts_in(event: Event, paths: Amounts) -> dict[str, Any]:
 
 
 class EventStream:
-    """Splits output into events as it comes, one to a line, and adds each to an `Account`."""
+    """Splits output into events as it comes, one to a line, and adds each to a `RunSummary`."""
 
-    def __init__(self, account: "Account", after_event: Callable[[], object]) -> None:
-        self._account, self._after_event = account, after_event
+    def __init__(self, summary: "RunSummary", after_event: Callable[[], object]) -> None:
+        self._summary, self._after_event = summary, after_event
         self._line = bytearray()
 
     def feed(self, chunk: bytes) -> None:
@@ -58,19 +58,19 @@ class EventStream:
             self._line += end
             self.end_line()
         self._line += rest
-        del self._line[LINE_LIMIT + 1 :]  # one more byte shows that the line is too long
+        del self._line[EVENT_LIMIT + 1 :]  # one more byte shows that the line is too long
 
     def end_line(self) -> None:
         line, self._line = self._line, bytearray()
-        if len(line) > LINE_LIMIT:
+        if len(line) > EVENT_LIMIT:
             # The line may have been the last message, and an earlier message must not stand in.
-            self._account.text = ""
+            self._summary.text = ""
         elif (event := event_of(line)) is not None:
-            self._account.add(event)
+            self._summary.add(event)
             self._after_event()
 
 
-class Account:
+class RunSummary:
     """What one run's events have said so far. An event that matches no rule says nothing."""
 
     def __init__(self, profile: HeadlessProfile, events: Iterable[Event] = ()) -> None:

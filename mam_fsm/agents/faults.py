@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterable
 
-from mam_fsm.agents.cli_events import Account
+from mam_fsm.agents.cli_events import RunSummary
 from mam_fsm.agents.profile_fields import HeadlessProfile
 from mam_fsm.agents.resets import SOON, retry_after
 from mam_fsm.errors import AgentError
@@ -34,15 +34,17 @@ def reason_for(
     return next(filter(None, reasons), "agent_failed")
 
 
-def of_run(account: Account, error: str, detail: str, exit_status: int, stderr: str) -> AgentError:
+def of_run(
+    summary: RunSummary, error: str, detail: str, exit_status: int, stderr: str
+) -> AgentError:
     """Return the fault, with this `detail`, of a run in JSON mode that ended in `error`."""
-    cli = account.profile
-    reason = reason_for(cli, error, account.status, account.error_kind, exit_status)
+    cli = summary.profile
+    reason = reason_for(cli, error, summary.status, summary.error_kind, exit_status)
     if reason != "usage_limit":
         return AgentError(reason, detail)
     found = cli.reset and re.search(cli.reset, f"{error}\n{stderr}")
     told = {name: float(n) for name, n in found.groupdict().items() if n} if found else {}
-    if at := account.resets_at or told.get("at"):
+    if at := summary.resets_at or told.get("at"):
         return AgentError(reason, detail, at + 1 - time.time() if at > time.time() else SOON)
     seconds = told.get("seconds", told.get("ms", 0) / 1000)
     return AgentError(reason, detail, seconds + 1 if seconds else retry_after(error))
@@ -56,5 +58,5 @@ def of_plain_output(clis: Iterable[HeadlessProfile], output: str, detail: str) -
         # A CLI may print errors that it then retries, so its last one is what stopped it.
         errors = re.findall(cli.own_error, output, re.MULTILINE) if cli.own_error else []
         if errors and reason_for(cli, errors[-1]) != "agent_failed":
-            return of_run(Account(cli), errors[-1], detail, 0, "")
+            return of_run(RunSummary(cli), errors[-1], detail, 0, "")
     return AgentError("agent_failed", detail)

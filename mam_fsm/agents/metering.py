@@ -16,7 +16,7 @@ from typing import Any
 
 import attrs
 
-from mam_fsm.agents.cli_events import LINE_LIMIT, Account, Event, amounts_in, event_of, text_at
+from mam_fsm.agents.cli_events import EVENT_LIMIT, Event, RunSummary, amounts_in, event_of, text_at
 from mam_fsm.agents.profile_fields import UsageRecords
 from mam_fsm.usage import Usage
 
@@ -33,12 +33,12 @@ class Meter:
     totals: dict[str, Any] = attrs.Factory(dict)
     since: float = attrs.Factory(time.time)
 
-    def count(self, account: Account, recorded: Mapping[str, Any]) -> Usage:
+    def count(self, summary: RunSummary, recorded: Mapping[str, Any]) -> Usage:
         """Return what a run has added to the conversation, whose records add up to `recorded`."""
         added: Counter[str] = Counter()
-        for field in {*account.used, *recorded}:
-            before, told = self.totals.get(field, 0), account.used[field]
-            if field not in account.profile.running_totals:
+        for field in {*summary.used, *recorded}:
+            before, told = self.totals.get(field, 0), summary.used[field]
+            if field not in summary.profile.running_totals:
                 told += before
             # Either source may lack something, and neither counts anything twice.
             total = max(told, recorded.get(field, 0))
@@ -46,8 +46,8 @@ class Meter:
                 before = 0  # a running total that has fallen has been started again
             added[field] = max(total - before, 0)
             self.totals[field] = before + added[field]
-        has_finished = bool(account.is_over or account.error)
-        has_all_parts = recorded or (account.used and not account.omits_usage)
+        has_finished = bool(summary.is_over or summary.error)
+        has_all_parts = recorded or (summary.used and not summary.omits_usage)
         return Usage(
             int(added["input_tokens"]),
             int(added["cached_tokens"]),
@@ -95,4 +95,4 @@ def _lines_if_about(session: str, path: Path) -> Iterator[Event]:
     with path.open("rb") as file:
         if session.encode() in os.fsencode(path) + file.readline(_HEAD_BYTES):
             file.seek(0)
-            yield from filter(None, map(event_of, iter(lambda: file.readline(LINE_LIMIT), b"")))
+            yield from filter(None, map(event_of, iter(lambda: file.readline(EVENT_LIMIT), b"")))

@@ -18,7 +18,7 @@ import attrs
 
 from mam_fsm import inside
 from mam_fsm.agents import cli_events, faults, metering, modes, process, reports, typed, verdicts
-from mam_fsm.agents.cli_events import USAGE_FIELDS, Account, EventStream
+from mam_fsm.agents.cli_events import USAGE_FIELDS, EventStream, RunSummary
 from mam_fsm.agents.metering import Meter
 from mam_fsm.agents.process import Finished, Process
 from mam_fsm.agents.profile import BUILT_IN, Profile
@@ -277,9 +277,9 @@ def _failed_exit(name: str, finished: Finished, prompt: str, report_file: Path) 
     if os.path.lexists(report_file):
         lines.append(f"its report is in {report_file}")
     detail, events = "\n".join(lines), cli_events.events_in(finished.stdout)
-    for account in (Account(cli, events) for cli in _known_clis()):
-        if account.error:
-            return faults.of_run(account, account.error, detail, finished.status, finished.stderr)
+    for summary in (RunSummary(cli, events) for cli in _known_clis()):
+        if summary.error:
+            return faults.of_run(summary, summary.error, detail, finished.status, finished.stderr)
     # Some agents echo their prompt, and a task may quote an error's words.
     outputs = (text.replace(prompt.strip(), "") for text in (finished.stdout, finished.stderr))
     last_words = "\n".join(text[-_SHOWN_BYTES:] for text in outputs)
@@ -293,17 +293,17 @@ def _final_message(name: str, output: str, turn: Turn) -> str | None:
     """
     if not (events := cli_events.events_in(output)):
         return None
-    accounts = [Account(cli, events) for cli in _known_clis()]
-    for account in accounts:
-        if account.error:
-            detail = f"{name} printed an error: {account.error}"
-            raise faults.of_run(account, account.error, detail, 0, "")
+    summaries = [RunSummary(cli, events) for cli in _known_clis()]
+    for summary in summaries:
+        if summary.error:
+            detail = f"{name} printed an error: {summary.error}"
+            raise faults.of_run(summary, summary.error, detail, 0, "")
     # An error that other events follow may have been retried. The last event was not.
     if events[-1].get("type") == "error" or isinstance(events[-1].get("error"), dict):
         error = cli_events.as_text(events[-1])
         raise AgentError("agent_failed", f"{name} printed an error: {error}")
-    _note_denials(turn, [name for account in accounts for name in account.denied])
-    return next((account.text for account in accounts if account.text), None)
+    _note_denials(turn, [name for summary in summaries for name in summary.denied])
+    return next((summary.text for summary in summaries if summary.text), None)
 
 
 class HeadlessAgent(SubprocessAgent):
@@ -380,21 +380,21 @@ class HeadlessAgent(SubprocessAgent):
 
     def _answer(self, exchange: _Exchange) -> Report:
         turn, was_resumed = exchange.turn, bool(exchange.session)
-        account, finished = self._read(exchange)
+        summary, finished = self._read(exchange)
         if turn.stop.is_set():
             raise AgentError("agent_failed", f"{self.name} was stopped")
-        if account.is_too_old:
+        if summary.is_too_old:
             self._refusal = (
-                f"{self.name} {one_line(account.release)} is too old, and its events would be "
+                f"{self.name} {one_line(summary.release)} is too old, and its events would be "
                 f"misread. Install {self._profile.oldest_release} or later, and start again."
             )
             raise AgentError("agent_failed", self._refusal)
-        if problem := _problem(account, finished):
+        if problem := _problem(summary, finished):
             detail = f"{self.name}: {problem}"
             # Standard output holds the task and the agent's messages, which may quote any error.
-            error = account.error or finished.stderr[-_SHOWN_BYTES:]
-            fault = faults.of_run(account, error, detail, finished.status, finished.stderr)
-            is_lost = was_resumed and self._has_lost_session(account, problem)
+            error = summary.error or finished.stderr[-_SHOWN_BYTES:]
+            fault = faults.of_run(summary, error, detail, finished.status, finished.stderr)
+            is_lost = was_resumed and self._has_lost_session(summary, problem)
             if fault.reason != "agent_failed" or not is_lost:
                 raise fault
             turn.job.note(f"The conversation could not be resumed, so it starts afresh: {problem}")
@@ -402,48 +402,48 @@ class HeadlessAgent(SubprocessAgent):
             self._ask(exchange, turn.prompt)
             return self._answer(exchange)
         source = "the final message"
-        answer = verdicts.whole(account.text, source)
+        answer = verdicts.whole(summary.text, source)
         return typed.read(answer, turn, source, prompt=exchange.prompt)
 
-    def _read(self, exchange: _Exchange) -> tuple[Account, Finished]:
+    def _read(self, exchange: _Exchange) -> tuple[RunSummary, Finished]:
         """Wait for the run to end, and store what a later turn or a reader will need of it."""
-        turn, account, last_event = exchange.turn, Account(self._profile), time.monotonic()
+        turn, summary, last_event = exchange.turn, RunSummary(self._profile), time.monotonic()
 
         def after_event() -> None:
             nonlocal last_event
             last_event = time.monotonic()
             turn.job.beat()
-            is_new = account.session not in (None, exchange.session)
-            if is_new and self._profile.resume and not account.error:
-                exchange.session = account.session
+            is_new = summary.session not in (None, exchange.session)
+            if is_new and self._profile.resume and not summary.error:
+                exchange.session = summary.session
                 self._save(exchange)
 
         def lingers() -> bool:
             is_silent = time.monotonic() > last_event + LINGER_LIMIT
-            return account.is_too_old or (account.is_over and is_silent)
+            return summary.is_too_old or (summary.is_over and is_silent)
 
-        stream = EventStream(account, after_event)
+        stream = EventStream(summary, after_event)
         finished = exchange.process.wait(turn.stop, lingers, stream.feed)
         stream.end_line()
-        _note_denials(turn, account.denied)
-        if not account.is_too_old:
-            self._count(exchange, account)
-        return account, finished
+        _note_denials(turn, summary.denied)
+        if not summary.is_too_old:
+            self._count(exchange, summary)
+        return summary, finished
 
-    def _count(self, exchange: _Exchange, account: Account) -> None:
-        recorded = metering.sum_of(self._records(exchange, account), self._profile.records)
-        usage = exchange.meter.count(account, recorded)
+    def _count(self, exchange: _Exchange, summary: RunSummary) -> None:
+        recorded = metering.sum_of(self._records(exchange, summary), self._profile.records)
+        usage = exchange.meter.count(summary, recorded)
         exchange.usage = usage if exchange.usage is None else exchange.usage + usage
         if usage != Usage():
             with suppress(InvalidTransition):  # no later turn of ours will need the totals
                 self._save(exchange)
 
-    def _records(self, exchange: _Exchange, account: Account) -> Iterable[cli_events.Event]:
+    def _records(self, exchange: _Exchange, summary: RunSummary) -> Iterable[cli_events.Event]:
         """Return the CLI's own records of what the conversation has used."""
-        records, session, turn = self._profile.records, account.session, exchange.turn
+        records, session, turn = self._profile.records, summary.session, exchange.turn
         if not session:
             return ()
-        if records.query and account.omits_usage and not turn.stop.is_set():
+        if records.query and summary.omits_usage and not turn.stop.is_set():
             query = [word.replace("{session}", session) for word in records.query]
             with suppress(BadInput):  # the agent may have removed its own program or folder
                 answer = process.run_for(
@@ -458,25 +458,25 @@ class HeadlessAgent(SubprocessAgent):
             facts = {"agent": self.name, "session": exchange.session}
             exchange.turn.job.save(facts | attrs.asdict(exchange.meter))
 
-    def _has_lost_session(self, account: Account, problem: str) -> bool:
+    def _has_lost_session(self, summary: RunSummary, problem: str) -> bool:
         """A run that has called a tool did resume, unless its error says that it cannot go on."""
         pattern = self._profile.lost_session
-        return not account.has_called_a_tool or bool(pattern and re.search(pattern, problem))
+        return not summary.has_called_a_tool or bool(pattern and re.search(pattern, problem))
 
 
 def _keeps_conversation(turn: Turn) -> bool:
     return turn.role == "worker" or turn.session is not None
 
 
-def _problem(account: Account, finished: Finished) -> str | None:
+def _problem(summary: RunSummary, finished: Finished) -> str | None:
     """Say what went wrong with a headless run. An error counts whatever the exit status."""
-    if account.error:
-        return account.error
+    if summary.error:
+        return summary.error
     # A CLI may exit with status 1 for an error that it has recovered from.
-    is_excused = finished.was_cut_short or (account.has_recovered and finished.status == 1)
+    is_excused = finished.was_cut_short or (summary.has_recovered and finished.status == 1)
     if finished.status != 0 and not is_excused:
         what = process.ending(finished.status)
-    elif not account.has_ended:
+    elif not summary.has_ended:
         what = "exited before the end of its turn"
     else:
         return None

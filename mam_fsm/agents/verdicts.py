@@ -228,23 +228,23 @@ def read(text: str, role: str, source: str, *, is_file: bool = False, prompt: st
     as_lines = _json_as_lines(json_text)
     body = as_lines or answer
     yes, no = VERDICTS[role]
-    reading = _Reading(_WORDINGS[role], last_number=body.count("\n"))
+    tally = _Tally(_WORDINGS[role], last_number=body.count("\n"))
     for line in own_lines(body, _plain(prompt), trusts_first=is_file or "\n" not in body):
-        reading.add(line)
+        tally.add(line)
 
     def report(verdict: Verdict, without: int | None) -> Report:
         """The details are a JSON answer whole, or else all but the line that is only a verdict."""
         return Report(verdict, json_text if as_lines else without_line(body, without))
 
-    if reading.no and (not reading.yes or reading.opens_with_no):
-        return report(no, without=None if reading.no_has_reason else reading.no.number)
-    if reading.no:
+    if tally.no and (not tally.yes or tally.opens_with_no):
+        return report(no, without=None if tally.no_has_reason else tally.no.number)
+    if tally.no:
         raise Unclear(f'{source} says both "{yes}" and "{no}"', answer, says_no=True)
-    if reading.hedges:
+    if tally.hedges:
         raise Unclear(f'{source} does not say "{no}", but may mean it', answer, hedges=True)
-    if reading.yes:
-        return report(yes, without=reading.yes.number)
-    if reading.opens_with_remark and not _RESERVATION.search(body):
+    if tally.yes:
+        return report(yes, without=tally.yes.number)
+    if tally.opens_with_remark and not _RESERVATION.search(body):
         return report(yes, without=None)
     raise Unclear(f'{source} must start or end with a line that is "{yes}" or "{no}"', answer)
 
@@ -269,7 +269,7 @@ class FailureWatch:
 
 
 @attrs.define
-class _Reading:
+class _Tally:
     """What an answer's lines have said so far. No line is kept but the first yes and no."""
 
     wording: _Wording

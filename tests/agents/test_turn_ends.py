@@ -13,7 +13,7 @@ import pytest
 
 from mam_fsm import BadInput, HeadlessAgent, Profile, Report, Usage, delegate, work
 from mam_fsm.agents import subprocess_agents
-from mam_fsm.agents.cli_events import Account, events_in
+from mam_fsm.agents.cli_events import RunSummary, events_in
 from mam_fsm.agents.turn import JobLink
 from tests.agents.panes import failure_of, take_turn
 
@@ -82,8 +82,8 @@ def test_a_cli_that_hangs_after_its_last_background_task_is_stopped(tmp_path, mo
 def test_a_run_that_breaks_off_after_it_was_reopened_has_not_ended(run):
     profile = Profile.named(run.partition("-")[0]).headless
     events = events_in(recorded(run))
-    assert not Account(profile, events[:-1]).has_ended
-    assert Account(profile, events).is_over
+    assert not RunSummary(profile, events[:-1]).has_ended
+    assert RunSummary(profile, events).is_over
 
 
 def test_claude_codes_sub_agents_are_counted_once_over_resumed_rounds(reg, tmp_path):

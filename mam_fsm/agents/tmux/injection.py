@@ -16,7 +16,7 @@ import attrs
 from mam_fsm.agents import reports
 from mam_fsm.agents.profile import BUILT_IN, Profile
 from mam_fsm.agents.tmux.pane import CALL_LIMIT
-from mam_fsm.agents.tmux.pastes import Message, compose, is_leftover
+from mam_fsm.agents.tmux.pastes import PastedPrompt, compose, is_leftover
 from mam_fsm.agents.tmux.terminal import foreground_pid
 from mam_fsm.agents.tmux.watching import POLL, STEADY, Sight, Watch
 from mam_fsm.agents.turn import Turn
@@ -72,7 +72,7 @@ class Injection:
         self.report = report
         self._is_follow_up = report is not None
         #: It has no pieces until the first paste.
-        self.message = Message(())
+        self.message = PastedPrompt(())
         #: The last thing that may have reached the pane: untouched, pasted or entered.
         self.progress = "untouched"
         #: The latest sight of the message in the input box.
@@ -228,7 +228,7 @@ class Injection:
             "profile": profile.name if is_built_in else fields,
         }
 
-    def _compose(self, sight: Sight, profile: Profile) -> Message:
+    def _compose(self, sight: Sight, profile: Profile) -> PastedPrompt:
         if self.report is None:
             if not (self.cwd or sight.frame.cwd):
                 line = f"tmux cannot tell the working folder of {self.watch.pane.name}; pass cwd="

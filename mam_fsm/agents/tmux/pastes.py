@@ -31,7 +31,7 @@ _PLAIN_PATH = re.compile(r"[\w /.,:@%+=\x80-\U0010ffff-]+")
 
 
 @attrs.frozen
-class Message:
+class PastedPrompt:
     """The pastes that make up one prompt."""
 
     pieces: tuple[str, ...]
@@ -45,8 +45,8 @@ class Message:
         """What `is_leftover` needs, without the text itself."""
         return f"{_digest(self.text)}:{len(self.text)}"
 
-    def first(self, count: int) -> "Message":
-        return Message(self.pieces[:count])
+    def first(self, count: int) -> "PastedPrompt":
+        return PastedPrompt(self.pieces[:count])
 
     def is_whole_in(self, reading: Reading) -> bool:
         """Say whether the box holds all of this message, as far as it lets us see."""
@@ -81,7 +81,7 @@ class Message:
         return draft
 
 
-def compose(prompt: str, profile: Profile, frame: Frame, prompt_file: Path) -> Message:
+def compose(prompt: str, profile: Profile, frame: Frame, prompt_file: Path) -> PastedPrompt:
     """Return what to paste. A prompt that cannot go in whole is written to `prompt_file`.
 
     So is one that a shell might run, since a terminal hands unread input to its next reader.
@@ -91,7 +91,7 @@ def compose(prompt: str, profile: Profile, frame: Frame, prompt_file: Path) -> M
         pieces = _split(text, profile)
         agents = (*BUILT_IN, profile.name)
         if _can_be_seen(pieces, profile, frame) and not may_have_shell(frame.pid, agents):
-            return Message(pieces)
+            return PastedPrompt(pieces)
     try:
         with open(
             prompt_file, "x", encoding="utf-8", errors="backslashreplace", opener=open_private
@@ -101,7 +101,7 @@ def compose(prompt: str, profile: Profile, frame: Frame, prompt_file: Path) -> M
         message = f"cannot write the prompt to {prompt_file}: {error.strerror}"
         raise AgentError("injection_failed", message) from error
     name = _harmless_name(prompt_file, Path(frame.cwd))
-    return Message((f"Read my request in this file and carry it out. Prompt file: {name}",))
+    return PastedPrompt((f"Read my request in this file and carry it out. Prompt file: {name}",))
 
 
 def _harmless_name(file: Path, cwd: Path) -> str:

@@ -19,12 +19,12 @@ log = logging.getLogger("mam_fsm")
 
 
 @attrs.define
-class _Hold:
+class _HeldLock:
     file: locks.UninheritedFile
     users: int = 0
 
 
-_holds: dict[tuple[Path, object], _Hold] = {}
+_holds: dict[tuple[Path, object], _HeldLock] = {}
 _mutex = threading.RLock()
 os.register_at_fork(
     before=_mutex.acquire, after_in_parent=_mutex.release, after_in_child=_mutex.release
@@ -72,7 +72,7 @@ def _lock_path(pane: Pane, kind: str) -> Path:
     return Path(f"{pane.socket}.mam-{pane.identity}.{kind}")
 
 
-def _wait_for(key: tuple[Path, object], pane: Pane, turn: Turn) -> _Hold:
+def _wait_for(key: tuple[Path, object], pane: Pane, turn: Turn) -> _HeldLock:
     # Only the holder of the queue may try the lock. Otherwise a process that runs job after job
     # would take the pane back before any waiter looked.
     path, queue_path, queue, told = key[0], Path(f"{key[0]}-queue"), None, False
@@ -85,7 +85,7 @@ def _wait_for(key: tuple[Path, object], pane: Pane, turn: Turn) -> _Hold:
                 if key not in _holds:
                     queue = queue or _try_lock(queue_path)
                     if queue and (file := _try_lock(path)):
-                        _holds[key] = _Hold(file)
+                        _holds[key] = _HeldLock(file)
                 if key in _holds:
                     _holds[key].users += 1
                     return _holds[key]
