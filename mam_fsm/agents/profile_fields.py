@@ -3,6 +3,9 @@
 docs/profiles.md explains the fields, with examples.
 """
 
+# The calls in the class bodies make attrs fields, which ruff takes for shared defaults.
+# ruff: noqa: RUF009
+
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
