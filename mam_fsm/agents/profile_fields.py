@@ -64,7 +64,8 @@ def _as_tuple(value: str | list[str] | tuple[str, ...]) -> tuple[str, ...]:
 def _as_regex(value: str | re.Pattern[str] | None) -> str | None:
     """Empty text, which would match everything, means that there is no such signal."""
     if isinstance(value, re.Pattern):
-        return f"(?i){value.pattern}" if value.flags & re.IGNORECASE else value.pattern
+        flags = "".join(letter for letter in "aimsx" if value.flags & re.RegexFlag[letter.upper()])
+        return f"(?{flags}){value.pattern}" if flags else value.pattern
     return None if value == "" else value
 
 

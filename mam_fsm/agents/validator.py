@@ -83,7 +83,8 @@ class Validator(BaseAgent):
         ran = started.wait(turn.stop, lambda: time.monotonic() > end)
         if ran.status == 0 and not ran.was_cut_short:
             return Report("approve", f"`{command}` passed.")
-        hung = f"was still running after {duration(end - start)}, and was stopped"
-        how = hung if ran.was_cut_short else process.ending(ran.status)
+        how = process.ending(ran.status)
+        if ran.was_cut_short:
+            how = f"was still running after {duration(end - start)}, and was stopped"
         output = fit(ran.stdout + ran.stderr, _OUTPUT_LIMIT).strip()
         return Report("revise", f"`{command}` {how}.\n{output}".strip())

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mam_fsm import BadInput
+from mam_fsm import BadInput, Turn, Validator
 from mam_fsm.agents import process
 from mam_fsm.text import MIB
 from tests.support import python, until
@@ -198,3 +198,8 @@ def test_an_owner_without_standard_input_can_run_commands():
     """
     with python(code) as owner:
         assert owner.stdout.read() == "ran\n"
+
+
+def test_a_validator_objects_in_a_turn_that_has_no_job_and_so_no_deadline():
+    report = Validator(["false"]).collect(Turn("", "reviewer"))
+    assert (report.verdict, report.text) == ("revise", "`false` exited with status 1.")

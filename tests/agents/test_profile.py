@@ -193,6 +193,11 @@ def test_fields_may_be_given_in_their_everyday_forms():
     assert len({profile, attrs.evolve(profile, clear=["C-u"])}) == 1
 
 
+def test_a_compiled_regex_keeps_its_flags():
+    profile = Profile(re.compile(r"^ bot >  # the mark", re.X | re.I))
+    assert profile.classify("BOT> half a thought") == "draft"
+
+
 def test_an_unknown_name_gets_a_suggestion():
     assert Profile.named("Codex").name == "codex"
     with pytest.raises(BadInput, match='did you mean "claude"'):

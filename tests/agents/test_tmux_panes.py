@@ -180,6 +180,11 @@ def test_a_profile_can_be_a_file(tmp_path):
     assert TmuxAgent("work", tmp_path / "mine.toml").profile == Profile("^> ", name="mine")
 
 
+def test_a_working_folder_that_is_no_path_is_refused():
+    with pytest.raises(BadInput, match="cwd must be the path of a folder"):
+        TmuxAgent("work", cwd=5)
+
+
 def test_doctor_shows_the_profile_the_verdict_and_the_deciding_lines(tmux):
     agent = tmux.misbehaving("dialog-at-start")
     tmux.wait_for(agent, "Yes, proceed")

@@ -55,6 +55,7 @@ class TmuxAgent(BaseAgent):
         self.settle = _settle_from_env() if settle is None else _seconds("settle", settle)
         self.idle_timeout = _seconds("idle_timeout", idle_timeout)
         self.delivery_limit = time_limit(self.settle)
+        cwd = process.as_folder(cwd)
         self._cwd = None if cwd is None else Path(cwd).absolute()
         self._server = Server.at(socket)
         self._pane: Pane | None = None
