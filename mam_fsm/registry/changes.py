@@ -265,6 +265,12 @@ def is_unbegun(row: Row) -> bool:
     return not (row.outcome or row.visit_version or row.visit_turns)
 
 
+def set_waits(tx: Tx, row: Row, owner: str, waits: list[str]) -> None:
+    """Store the states in which the job needs no owner, so that a death there stops no clock."""
+    if row.owner == owner:
+        amend(tx, row, owner, row.version, {}, {"waits": waits})
+
+
 def replace_spec(tx: Tx, row: Row, owner: str, spec: Spec, memo: Mapping[str, object]) -> None:
     """Give an unbegun job another spec, with the same first state and the same job's deadline."""
     if row.owner == owner and is_unbegun(row):

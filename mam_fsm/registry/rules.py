@@ -12,7 +12,15 @@ from mam_fsm.machine.parts import Outcome, targets
 from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
 from mam_fsm.registry import inputs
 from mam_fsm.registry.job import reason_in_words
-from mam_fsm.registry.rows import Row, clock_columns, damaged, read_clocks, read_data, read_map
+from mam_fsm.registry.rows import (
+    Row,
+    clock_columns,
+    damaged,
+    read_clocks,
+    read_data,
+    read_map,
+    read_memo,
+)
 from mam_fsm.specs import APPROVALS, PAUSES, PROVIDER_FAULTS
 from mam_fsm.text import duration, is_storable
 
@@ -140,7 +148,7 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
     resumable = _resumable(row, message)
     # A job that is back from a pause may find every runner busy, as one whose owner has died may.
     if spec.takeovers and not row.owner and move.state in read_map(row, resumable):
-        running = _while_unowned(running, spec, move.state)
+        running = _while_unowned(running, row, spec, move.state)
     return move.event, row._replace(
         state=move.state,
         edges_used=move.used,
@@ -161,9 +169,13 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
     )
 
 
-def _while_unowned(running: list[clocks.Running], spec: Spec, state: str) -> list[clocks.Running]:
+def _while_unowned(
+    running: list[clocks.Running], row: Row, spec: Spec, state: str
+) -> list[clocks.Running]:
     """Return the clocks that run while a job waits for the owner that will resume its handler."""
-    # A backoff is a wait, which no owner would come to start again.
+    # No owner would come to start the clocks of a wait again, and a backoff is always a wait.
+    if state in read_memo(row).get("waits", ()):
+        return running
     kept = ("job", "state") if spec.state(state).backoff else ("job",)
     return [clock for clock in running if clock.kind in kept]
 
@@ -189,7 +201,7 @@ def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:
         visit_turns=0,
         takeovers=row.takeovers + 1,
         resumable=_resumable(row, message),
-        **clock_columns(_while_unowned(read_clocks(row), spec, row.state)),
+        **clock_columns(_while_unowned(read_clocks(row), row, spec, row.state)),
     )
 
 

@@ -497,3 +497,17 @@ def test_a_handler_waits_for_its_child_that_another_owner_still_runs(reg, pool):
             waiting.result(0.2)
         child.send("coded"), child.send("approve")
     assert waiting.result(30).state == "done"
+
+
+def test_a_wait_that_an_owner_dies_in_before_it_lets_go_keeps_its_clock(timed, clock):
+    states = [State("resting", deadline=5) if s.backoff else s for s in FIX.states]
+
+    def code(visit):
+        if visit.number > 1:
+            return "coded"
+        timed.send("j", "fault")
+        die(visit)
+        return clock.advance(6)
+
+    fix(timed, code, spec=attrs.evolve(FIX, states=states))
+    assert events(timed) == "fault owner_lost timeout coded approve"
