@@ -24,7 +24,7 @@ def host(reg, folder, agent, concurrency):
     work += ["--shared-folder", "--trust-exit-status"]  # these agents only sleep, and edit nothing
     with subprocess.Popen(
         [*work, "--worker-cmd", f"sh -c '{agent}'", "--reviewer-cmd", "echo approve"],
-        env=os.environ | {"MAM_REGISTRY_DIR": reg.location},
+        env=os.environ | {"MAM_REGISTRY_DIR": reg.location, "TMPDIR": folder},
         cwd=folder,
         stdout=subprocess.DEVNULL,
     ) as process:

@@ -13,10 +13,10 @@ from mam_fsm.registry.ownership import Ownership, Phase
 from mam_fsm.registry.rows import Row, as_job, read_data
 from mam_fsm.registry.rules import Message
 from mam_fsm.running.adapters import as_agent, as_base_agent
-from mam_fsm.running.runner import until_moved
 from mam_fsm.running.runtime import Runtime, Threads, drive
 from mam_fsm.running.turns import check_request
 from mam_fsm.running.visit_state import AgentFailed, AskOptions, VisitState
+from mam_fsm.running.waiting import until_moved
 
 
 def ask(

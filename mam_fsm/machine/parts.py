@@ -1,15 +1,12 @@
 """The values that a spec is made of. `Spec` checks them, so that its errors can say where."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import attrs
 
 from mam_fsm.errors import SpecError
 from mam_fsm.text import quoted
-
-if TYPE_CHECKING:
-    from mam_fsm.machine.spec import Spec
 
 T = TypeVar("T")
 
@@ -90,7 +87,8 @@ class State:
     heartbeat: float | None = attrs.field(default=None, converter=plain_number)
     backoff: tuple[float, float] | None = attrs.field(default=None, converter=_pair)
     turns: int | None = attrs.field(default=None, converter=plain_number)
-    each: "Spec | None" = None
+    #: A `Spec`, or None. That class is made of this one, so it cannot be named here.
+    each: Any = None
     most: int | None = attrs.field(default=None, converter=plain_number)
     defer: tuple[str, ...] = attrs.field(default=(), converter=_names)
 

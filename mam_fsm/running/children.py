@@ -1,6 +1,6 @@
 """`Visit.each`: a child for each item, run by the handler that wants it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -15,11 +15,15 @@ from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rows import Row, as_job
 from mam_fsm.registry.rules import Message
 from mam_fsm.running.handlers import Program, as_actions
-from mam_fsm.running.run import own_if_free, until_lease_is_renewed_or_lost
-from mam_fsm.running.runner import GRACE, Runner, until_moved
 from mam_fsm.running.runtime import Flag, Runtime, Task
 from mam_fsm.running.visit_state import VisitState
+from mam_fsm.running.waiting import own_if_free, until_lease_is_renewed_or_lost, until_moved
 from mam_fsm.text import quoted
+
+#: Runs an owned job until it ends or is handed on.
+RunJob = Callable[[Runtime, Ownership, Program], Awaitable[None]]
+#: How long a stopped child's runner is waited for. It gives its own handler half of that.
+_STOPPING = 10.0
 
 
 @attrs.define
@@ -30,8 +34,9 @@ class _Child:
 
 
 async def run_each(
-    runtime: Runtime,
     visit: VisitState,
+    run_job: RunJob,
+    runtime: Runtime,
     registries: tuple[Registry, object],
     items: Iterable[Mapping[str, object]],
     handlers: object,
@@ -56,7 +61,7 @@ async def run_each(
     try:
         while not is_won:
             for child in islice(waiting, concurrency - len(running)):
-                work = partial(_run_child, visit, child, program, stopping)
+                work = partial(_run_child, visit, run_job, child, program, stopping)
                 running[runtime.start(work, blocks=False)] = child
             if not running:
                 break
@@ -108,7 +113,12 @@ def _plan(visit: VisitState, items: Iterable[Mapping[str, object]]) -> list[_Chi
 
 
 async def _run_child(
-    visit: VisitState, child: _Child, program: Program, stopping: Flag, runtime: Runtime
+    visit: VisitState,
+    run_job: RunJob,
+    child: _Child,
+    program: Program,
+    stopping: Flag,
+    runtime: Runtime,
 ) -> None:
     core, new = visit.ownership.core, child.new
 
@@ -127,7 +137,7 @@ async def _run_child(
         child.row = await runtime.call(partial(take, ownership))
         if ownership.has_job:
             with stopping.calling(partial(ownership.stop, KeyboardInterrupt("its parent stopped"))):
-                await Runner(ownership, program).run_and_leave(runtime)
+                await run_job(runtime, ownership, program)
             child.row = ownership.row
         elif not child.row.outcome:
             await until_moved(runtime, core, child.row, None, stopping)
@@ -160,5 +170,5 @@ async def _stop_all(
     finally:
         await runtime.call(stopping.set)
     for task in running:
-        await runtime.wait([task.finished], 2 * GRACE)
+        await runtime.wait([task.finished], _STOPPING)
     await runtime.call(cancel_the_live)  # one may have been created meanwhile

@@ -7,17 +7,15 @@ from functools import partial
 from mam_fsm import inside
 from mam_fsm.errors import BadInput, JobOwned, MamError
 from mam_fsm.machine import Spec
-from mam_fsm.registry import Job, Registry, changes, creating, process_locks
+from mam_fsm.registry import Job, Registry, changes, creating
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.creating import NewJob
 from mam_fsm.registry.ownership import Ownership, interrupted_by, is_interruption
 from mam_fsm.registry.rows import Row, as_job
 from mam_fsm.running.handlers import Handlers, Program, as_actions, check_fit
-from mam_fsm.running.runner import Runner, until_moved
-from mam_fsm.running.runtime import Flag, Procedure, Runtime, Threads, drive
-
-#: The seconds between looks at another owner's lease.
-_LEASE_POLL = 0.1
+from mam_fsm.running.runner import Runner
+from mam_fsm.running.runtime import Procedure, Runtime, Threads, drive
+from mam_fsm.running.waiting import own_if_free, until_lease_is_renewed_or_lost, until_moved
 
 
 def run(
@@ -116,17 +114,6 @@ async def run_to_end(
         raise
 
 
-async def until_lease_is_renewed_or_lost(runtime: Runtime, core: Core, id: str) -> None:
-    """A killed owner's lease looks alive until it runs out. Only a renewal shows life."""
-    row = first = await runtime.call(partial(core.current, id))
-    while row.owner and row.lease_until is not None and row.lease_until == first.lease_until:
-        if await runtime.call(partial(process_locks.has_died, row.owner)):
-            await runtime.call(partial(core.change, id, changes.lose_owner, row.owner))
-        else:
-            await runtime.wait([Flag()], _LEASE_POLL)
-        row = await runtime.call(partial(core.current, id))
-
-
 def _create_or_resume(
     ownership: Ownership, new: NewJob, program_for: Callable[[Spec], Program]
 ) -> tuple[Program, Row]:
@@ -151,12 +138,3 @@ def _create_or_resume(
     elif not (row.outcome or row.owner or row.state in program.waits):
         ownership.take(partial(changes.own_if_unmoved, seen=row))
     return program, row
-
-
-def own_if_free(ownership: Ownership, id: str, program: Program) -> Row:
-    row = ownership.core.current(id)
-    is_free = not (row.outcome or row.owner or row.unmet or row.state in program.waits)
-    if is_free and not program.obstacle(ownership.core, row):
-        with suppress(JobOwned):
-            ownership.take(partial(changes.own_if_unmoved, seen=row))
-    return row

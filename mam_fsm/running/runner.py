@@ -1,6 +1,6 @@
 """Running one owned job: a visit for each state that it enters, until it ends or is handed on."""
 
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 
 import orjson
@@ -8,15 +8,17 @@ import orjson
 from mam_fsm import inside
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition, JobFinished, StaleVersion
 from mam_fsm.numbers import MAX_DEADLINE
-from mam_fsm.registry import log, rules
-from mam_fsm.registry.core import Core, jobs_log
+from mam_fsm.registry import changes, log, rules
+from mam_fsm.registry.core import jobs_log
 from mam_fsm.registry.ownership import Ownership, Phase, interrupted_by, is_interruption
-from mam_fsm.registry.rows import Progress, Row
+from mam_fsm.registry.rows import Row, read_memo
 from mam_fsm.registry.rules import Message
+from mam_fsm.running.children import run_each
 from mam_fsm.running.handlers import Action, Program
 from mam_fsm.running.runtime import Flag, Runtime, Task, exiting_if_forked
 from mam_fsm.running.turns import stop_all
 from mam_fsm.running.visit_state import VisitState, as_message
+from mam_fsm.running.waiting import until_moved
 from mam_fsm.text import one_line, traced
 
 #: How long a handler has to return after its visit, before the next one is started without it.
@@ -58,6 +60,12 @@ class Runner:
         """Return once the job has ended, or is no longer ours."""
         ownership, program = self.ownership, self.program
         await program.on_owned(runtime, ownership)
+        # Someone else may move the job into a wait, and this owner then die before it has let go.
+        waits, row = sorted(program.waits), ownership.row
+        if program.spec.takeovers and waits != read_memo(row).get("waits", []):
+            change = ownership.core.change
+            await runtime.call(lambda: change(row.id, changes.set_waits, ownership.token, waits))
+            self._is_current = False
         while True:
             row = ownership.row if self._is_current else await runtime.call(ownership.refresh)
             self._is_current = False
@@ -79,6 +87,7 @@ class Runner:
         ownership, program = self.ownership, self.program
         unowned_in = () if self._owns_waits else program.waits
         visit = VisitState(ownership, program.spec, row, action.states or [row.state], unowned_in)
+        visit.each = partial(run_each, visit, _run_child)
         if not action.blocks:  # a coroutine must not read the store when it reads this property
             await runtime.call(lambda: visit.entered_by)
         task = runtime.start(partial(self._call_handler, visit, action), blocks=action.blocks)
@@ -164,6 +173,10 @@ class Runner:
         self.ownership.core.change(visit.row.id, log.add, "note", text)
 
 
+async def _run_child(runtime: Runtime, ownership: Ownership, program: Program) -> None:
+    await Runner(ownership, program).run_and_leave(runtime)
+
+
 async def _stop_handler(
     runtime: Runtime, visit: VisitState, task: Task[None], action: Action
 ) -> None:
@@ -183,22 +196,3 @@ def fault(visit: VisitState, error: BaseException) -> Message:
     jobs_log.warning(words, visit.row.id, visit.row.state, message.reason, exc_info=error)
     event = rules.fault_event(visit.spec, visit.row.state, message.reason or "fail")
     return message._replace(event=event, own_reason=True)
-
-
-async def until_moved(
-    runtime: Runtime, core: Core, row: Row, ownership: Ownership | None = None, *others: Flag
-) -> None:
-    """Wait until the job differs from this row, the owner's lease is lost, or a flag is set."""
-    woken, lost, since = Flag(), Flag(), Progress.of(row)
-    refresh = ownership.refresh if ownership else lambda: core.current(row.id)
-    with (
-        ownership.on_lost(lost.set) if ownership else nullcontext(),
-        core.watcher.watch([row.id], woken.set, since),
-    ):
-        while True:
-            await runtime.wait([woken, lost, *others])
-            woken.clear()
-            if any(flag.is_set() for flag in (lost, *others)):
-                return
-            if Progress.of(await runtime.call(refresh)) != since:
-                return

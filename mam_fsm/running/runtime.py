@@ -101,12 +101,12 @@ class Threads:
 
     async def wait(self, flags: Sequence[Flag], timeout: float | None = None) -> bool:
         if len(flags) == 1:
-            return flags[0].wait(timeout)
+            return _wait(flags[0], timeout)
         woken = threading.Event()
         with ExitStack() as listening:
             for flag in flags:
                 listening.enter_context(flag.calling(woken.set))
-            return woken.wait(timeout)
+            return _wait(woken, timeout)
 
     async def shield(self, work: Coroutine[Any, Any, T]) -> T:
         return await work
@@ -116,6 +116,14 @@ class Threads:
 
     def start(self, work: Procedure[T], *, blocks: bool) -> Task[T]:
         return in_thread(work, self)
+
+
+def _wait(event: threading.Event, timeout: float | None) -> bool:
+    # A signal that comes just as a wait begins, or goes to another thread, does not end the wait,
+    # and Python runs its handler only when the main thread next wakes.
+    while timeout is None and not event.wait(1):
+        pass
+    return event.wait(timeout)
 
 
 def in_thread(work: Procedure[T], runtime: Runtime) -> Task[T]:

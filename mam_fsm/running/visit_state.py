@@ -6,7 +6,7 @@
 import hashlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
@@ -95,6 +95,8 @@ class VisitState:
     checkout: Path | None = None
     #: The turns that end with this visit.
     turns: list[AgentTurn] = attrs.Factory(list)
+    #: `Visit.each`. The runner sets it, since each child needs a runner of its own.
+    each: Callable[..., Coroutine[Any, Any, list[Job]]] = attrs.field(init=False, repr=False)
     #: How many children `each` has been asked for since the handler's start, or its last step.
     children_asked: int = 0
     #: How often each request has been made, so that the nth is given the nth stored answer.
@@ -283,11 +285,6 @@ class VisitState:
         if answer_type:
             return {name: answer_type.parse(reports[name].text) for name in agents}
         return {name: reports[name] for name in agents}
-
-    async def each(self, runtime: Runtime, *arguments: Any, **options: Any) -> list[Job]:
-        from mam_fsm.running.children import run_each  # which runs handlers, and so needs a visit
-
-        return await run_each(runtime, self, *arguments, **options)
 
     def _is_a_pause(self, error: BaseException | None) -> bool:
         if not isinstance(error, AgentError) or error.reason not in PAUSES:

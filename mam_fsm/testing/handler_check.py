@@ -246,7 +246,7 @@ class _HandlersRun:
         if fault == "cancel":
             self.reg.cancel(visit.row.id)
         visit.ask = partial(self._ask, visit, visit.ask)  # type: ignore[method-assign]
-        visit.each = partial(self._each, visit, visit.each)  # type: ignore[method-assign]
+        visit.each = partial(self._each, visit, visit.each)
         try:
             answer = await action.call(runtime, visit)
         except _PASSED_ON:

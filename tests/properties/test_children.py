@@ -31,10 +31,13 @@ class Family:
     def __init__(self, reg, count, options, of_children, of_parent):
         self.reg, self.count, self.options = reg, count, options
         self.of_children, self.of_parent = list(of_children), list(of_parent)
-        self.lock, self.results = threading.Lock(), []
+        self.lock, self.results, self.outliving = threading.Lock(), [], []
+        self.visits = 0
 
     def fan(self, visit):
-        self.parent = visit
+        if visit.number > self.visits:  # not a takeover, so any live child is an earlier visit's
+            self.outliving += self.reg.jobs(parent="p", live=True)
+        self.parent, self.visits = visit, visit.number
         children = visit.each(items(self.count), {"work": self.work}, **self.options)
         assert [child.data["n"] for child in children] == sorted(c.data["n"] for c in children)
         assert all(child.outcome for child in children)
@@ -86,10 +89,7 @@ def test_no_child_outlives_its_visit_and_none_that_finished_is_repeated(
             family = Family(reg, count, options, of_children, of_parent)
             job = run(reg, PARENT, {"fan": family.fan, "rest": WAIT}, id="p")
             assert (job.state, job.detail) == ("done", None)
-            exits = [step.at for step in reg.history("p") if step.src == "fan" != step.dst]
-            for child in reg.jobs(parent="p"):
-                assert child.outcome
-                assert child.entered_at <= min(at for at in exits if at > child.created_at)
+            assert family.outliving + reg.jobs(live=True) == []
             # Each lot of work has one finished child for an item, and shares none with another.
             finished = {}
             for lot, children in family.results:

@@ -227,6 +227,7 @@ def test_cancelling_the_tree_in_a_storm_leaves_no_job_and_no_process(
     monkeypatch.setenv("PATH", path_with_command())
     script = storm(tmp_path, "create --task Again >/dev/null")
     script.write_text(script.read_text() + "sleep 600\n")
+    monkeypatch.chdir(tmp_path)  # `work` leaves alone a job that was made in another repository
     reg.create(id="top", data={"task": "Go"})
     with started(
         "--registry-dir",

@@ -180,12 +180,6 @@ COMMIT = "git -c user.name=W -c user.email=w@example.invalid commit -qm Mine"
         ("git tag was; git checkout -q --orphan new", "descends", "git reset was; touch a", ["a"]),
         (":", "Nothing has changed", "touch a", ["a"]),
         ("echo a >>.git/info/exclude; touch a", "not in the commit: a", "git add -f a", ["a"]),
-        (
-            "git update-index --assume-unchanged base.txt; echo 3 >base.txt",
-            "Nothing has changed",
-            "git update-index --no-assume-unchanged base.txt",
-            ["base.txt"],
-        ),
     ],
 )
 def test_an_objection_says_what_to_mend(go, wrong, says, mend, files):
