@@ -13,6 +13,8 @@ demo: compiled
 
 test: $(VENV)/.dev compiled
 	@scripts/need tmux postgres dot git ps
+	@# Collecting once caches the tests' bytecode, which each worker would otherwise compile.
+	@PYTHONDONTWRITEBYTECODE= $(PY) -m pytest -q --collect-only >/dev/null || true
 	$(PY) -m pytest -q -n 6 --dist worksteal
 
 lint: $(VENV)/.dev
