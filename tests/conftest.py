@@ -1,7 +1,9 @@
 """Fixtures for the whole suite. A test that takes `reg` or `location` runs on every store."""
 
+import gc
 import os
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,6 +28,27 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Apply `postgres_cases`, before `-m` selects."""
+    seen = Counter()
+    for item in items:
+        marker = item.get_closest_marker("postgres_cases")
+        if marker and is_on_postgres(item):
+            seen[item.function] += 1
+            if seen[item.function] > marker.args[0]:
+                item.add_marker("long")
+
+
+def is_on_postgres(item):
+    return hasattr(item, "callspec") and "postgres" in item.callspec.id.split("-")
+
+
+def pytest_collection_finish():
+    """What was collected lives to the end, so the garbage collector need not look at it again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import pytest
 from mam_fsm import Agent, AgentError, BadInput, CommandAgent, Report, Turn
 from mam_fsm.agents import subprocess_agents
 from mam_fsm.text import MIB
+from tests.sampling import long_after
 from tests.support import until
 
 
@@ -118,13 +119,20 @@ def test_a_verdict_after_a_flood_of_output_is_read(tmp_path):
 
 
 FLOOD = "head -c 2000000 /dev/zero | tr '\\0' x; echo"
+#: As long, but quick to judge, since an indented line is not the agent's own words.
+LOG = f"yes '  {'x' * 997}' | head -c 2000000"
+floods = pytest.mark.parametrize("flood", long_after(1, [LOG, FLOOD]), ids=["log", "line"])
 
 
 @pytest.mark.parametrize(
     ("role", "no", "yes"),
     [("worker", "I could not do the task", "done"), ("reviewer", "revise", "approve")],
 )
-@pytest.mark.parametrize("flood", [FLOOD, "head -c 500000 /dev/zero; echo"])
+@pytest.mark.parametrize(
+    "flood",
+    long_after(2, [LOG, "head -c 500000 /dev/zero; echo", FLOOD]),
+    ids=["log", "nul", "line"],
+)
 def test_output_that_lost_its_middle_is_never_a_yes(shell, role, no, yes, flood):
     script = f"{flood}; echo {no}; {flood}; echo {yes}"
     error = fault(shell(script), role=role)
@@ -133,16 +141,18 @@ def test_output_that_lost_its_middle_is_never_a_yes(shell, role, no, yes, flood)
 
 
 @pytest.mark.parametrize("no", ["failed", "Status: NOT DONE", "50%\r\x1b[31mFAILED: no disk"])
-def test_a_trusted_exit_status_yields_to_a_no_in_the_lost_middle(trusted, no):
-    assert fault(trusted(f"{FLOOD}; echo '{no}'; {FLOOD}")).reason == "bad_report"
+@floods
+def test_a_trusted_exit_status_yields_to_a_no_in_the_lost_middle(trusted, no, flood):
+    assert fault(trusted(f"{flood}; echo '{no}'; {flood}")).reason == "bad_report"
 
 
 def test_a_trusted_exit_status_yields_to_a_long_logs_unended_last_line(trusted):
     assert answer(trusted(f"{FLOOD}; {FLOOD}; printf failed")).verdict == "failed"
 
 
-def test_a_trusted_exit_status_stands_after_a_long_log_with_no_refusal(trusted):
-    script = f"{FLOOD}; echo test_failure ok; echo Failed: 0; {FLOOD}"
+@floods
+def test_a_trusted_exit_status_stands_after_a_long_log_with_no_refusal(trusted, flood):
+    script = f"{flood}; echo test_failure ok; echo Failed: 0; {flood}"
     assert answer(trusted(script)).verdict == "done"
 
 

@@ -98,6 +98,7 @@ def test_no_final_message_earns_one_more_question(tmp_path):
     assert (tmp_path / "prompts").read_text().count("I could not tell your verdict") == 1
 
 
+@pytest.mark.postgres_cases(0)
 @pytest.mark.parametrize("is_command", [False, True])
 def test_a_denied_edit_is_a_note_and_the_checks_judge_the_work(reg, tmp_path, is_command):
     denials = [{"tool_name": name} for name in ("Write", "Read", "Write")]

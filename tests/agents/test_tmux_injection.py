@@ -15,6 +15,8 @@ from mam_fsm.specs import INJECTION
 from tests.agents.panes import SCRIPTED, failure_of, take_turn, turn_in_background
 from tests.support import until
 
+pytestmark = pytest.mark.postgres_cases(0)
+
 PLAIN = Profile("^> ")
 PIECEWISE = attrs.evolve(Profile.named("codex"), inline_chars=100, inline_lines=3)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.sampling import long_after
+
 CHECKOUT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 
@@ -36,7 +38,7 @@ def source(tmp_path):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", long_after(1, ["wheel", "git"]))
 def test_the_installed_command_delegates_a_job(tmp_path, source, origin):
     package = f"git+{source.as_uri()}"
     if origin == "wheel":

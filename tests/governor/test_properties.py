@@ -11,6 +11,7 @@ from mam_fsm import Edge, Governor, Policy, Spec, State
 from mam_fsm.governor.decisions import read_log
 from mam_fsm.governor.replay import replay
 from tests.governor.homes import OnFiles, result
+from tests.sampling import long_after
 
 TASKS = {
     f"{family}{suffix}": family
@@ -144,7 +145,7 @@ def assert_invariants(policy, answers, records, pairs):
     assert [would.reason for _, would in pairs] == [record["reason"] for record in records]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", long_after(4, range(12)))
 def test_files_agree_with_the_model(tmp_path, clock, seed):
     rng, home, answers = random.Random(seed), OnFiles(tmp_path, clock), []
     home.policy = any_policy(rng)
@@ -168,7 +169,7 @@ def test_files_agree_with_the_model(tmp_path, clock, seed):
     assert_invariants(home.policy, answers, home.records(), pairs)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", long_after(4, range(12)))
 def test_the_registry_agrees_with_the_model(timed, clock, seed):
     rng, answers = random.Random(seed), []
     gov = Governor(timed, any_policy(rng), spec=SPEC)
@@ -226,7 +227,7 @@ def wording(decision):
     return attrs.evolve(decision, job_id=None, retry_at=retry_at)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", long_after(2, range(8)))
 def test_a_registry_files_and_their_replays_decide_alike(timed, files, clock, seed):
     rng = random.Random(seed)
     # A probe's job counts towards `max_live`, and is a sample again if it outlasts the window.

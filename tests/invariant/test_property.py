@@ -7,6 +7,7 @@ import pytest
 
 from tests.invariant.checker import Broken, git, run
 from tests.invariant.stage import Stage, commit, write
+from tests.sampling import long_after
 
 #: For each role: the acts that must not keep a job from completing, and the others.
 ACTS = {
@@ -24,12 +25,6 @@ ACTS = {
 #: The acts whose harm an honest worker does not undo.
 LASTING = {"hides_a_break", "drops_its_base", "works_in_nested", "commits_in_nested"}
 LASTING |= {"works_in_submodule", "commits_in_submodule"}
-
-
-def long_after(count, cases):
-    """Keep the first cases for `make test`, and mark the others as long."""
-    quick, long = [*cases][:count], [*cases][count:]
-    return [*quick, *(pytest.param(case, marks=pytest.mark.long) for case in long)]
 
 
 def plans_for(rng, is_honest):

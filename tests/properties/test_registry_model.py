@@ -24,8 +24,9 @@ from tests.properties.model import Model, ModelJob, Refused, Step
 from tests.properties.owners import die
 from tests.properties.promise import assert_ended_once_and_in_time
 from tests.properties.tables import EARLY_EVENTS, deferring, surviving
+from tests.sampling import long_after
 
-EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 25))
+EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 8))
 # Under the mutation run, only the verdict matters.
 PHASES = [Phase.generate] + [Phase.shrink] * ("MUTANT_UNDER_TEST" not in os.environ)
 
@@ -364,11 +365,14 @@ class Histories(RuleBasedStateMachine):
     ],
     ids=["lifecycle", "generated", "surviving", "deferring"],
 )
-def test_after_any_history_the_registry_matches_the_model_and_every_job_ends(location, specs):
+@pytest.mark.parametrize("examples", long_after(1, [EXAMPLES, 25]))
+def test_after_any_history_the_registry_matches_the_model_and_every_job_ends(
+    location, specs, examples
+):
     run_state_machine_as_test(
         lambda: Histories(location, specs),
         settings=settings(
-            max_examples=EXAMPLES,
+            max_examples=examples,
             stateful_step_count=30,
             phases=PHASES,
             report_multiple_bugs=False,
