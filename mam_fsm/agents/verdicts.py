@@ -7,6 +7,7 @@ counts wherever the agent says it in its own words.
 
 import re
 from contextlib import suppress
+from functools import cache, partial
 from itertools import starmap
 
 import attrs
@@ -99,7 +100,8 @@ class _Wording:
 
 
 _WORDINGS = {
-    "worker": _Wording.of(
+    "worker": partial(
+        _Wording.of,
         yes="done",
         clause=r"(?:i(?: have|['\u2019]ve)? )?(?:fixed|added|implemented|updated|removed|renamed"
         rf"|replaced|refactored|resolved|corrected|created|wrote|changed|moved) "
@@ -113,7 +115,8 @@ _WORDINGS = {
         r"|\b(?:is|are|am|remains?) (?:still |only )?(?:incomplete|unfinished|partly|partially)"
         r"|\bi(?: am|['\u2019]m) (?:blocked|stuck)|^\W*(?:blocked|remaining(?: work)?|todo)(?::|$)",
     ),
-    "reviewer": _Wording.of(
+    "reviewer": partial(
+        _Wording.of,
         yes="approved?|pass|lgtm",
         clause=r"(?:(?:it|this|the (?:change|code|fix|patch|work)) )?(?:looks|is) "
         r"(?:good|great|fine|correct|right)(?: to me)?|(?:nice|good|great) (?:work|job)|lgtm"
@@ -204,6 +207,12 @@ def read_verdict(text: str, role: Role) -> Report:
     return read(text, role, "the answer")
 
 
+@cache
+def _wording(role: str) -> _Wording:
+    """The patterns take long to compile, and most processes read no answer."""
+    return _WORDINGS[role]()
+
+
 def check_role(role: object) -> None:
     if not isinstance(role, str) or role not in VERDICTS:
         raise BadInput(f'role must be "worker" or "reviewer", not {role!r}')
@@ -212,7 +221,7 @@ def check_role(role: object) -> None:
 def verdict_of(word: str, role: str) -> Verdict | None:
     """Return the verdict that a program gave in a `Report`, if the role may give it."""
     yes, no = VERDICTS[role]
-    if _WORDINGS[role].yes.fullmatch(word[:LINE_LIMIT].lstrip(">+- ")):
+    if _wording(role).yes.fullmatch(word[:LINE_LIMIT].lstrip(">+- ")):
         return yes
     return no if re.fullmatch(rf"[\W_]*(verdict[\W_]+)?{no}[\W_]*", word.lower()) else None
 
@@ -228,7 +237,7 @@ def read(text: str, role: str, source: str, *, is_file: bool = False, prompt: st
     as_lines = _json_as_lines(json_text)
     body = as_lines or answer
     yes, no = VERDICTS[role]
-    tally = _Tally(_WORDINGS[role], last_number=body.count("\n"))
+    tally = _Tally(_wording(role), last_number=body.count("\n"))
     for line in own_lines(body, _plain(prompt), trusts_first=is_file or "\n" not in body):
         tally.add(line)
 

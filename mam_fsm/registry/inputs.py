@@ -110,7 +110,7 @@ def check_size(data: object, name: str, depth_limit: int = DEPTH_LIMIT) -> list[
 
 def _contents(value: object) -> Collection[object]:
     """Return the characters or items that orjson would write for a value."""
-    if isinstance(value, str | list | tuple | Mapping):
+    if isinstance(value, (str, list, tuple, Mapping)):
         return value
     if isinstance(value, Enum):
         return [value.value]
