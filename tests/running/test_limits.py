@@ -199,6 +199,7 @@ def spawned_turns(reg):
     return sum(entry.kind == "turn" for job in made for entry in reg.log(job.id))
 
 
+@pytest.mark.postgres_cases(1)
 @pytest.mark.parametrize(
     "most",
     [6, pytest.param(None, marks=[pytest.mark.long, pytest.mark.timeout(1800)], id="default")],
@@ -311,6 +312,7 @@ def test_a_handlers_agent_that_cannot_report_is_refused_by_name(reg):
     assert failure.value.job.reason == "over_budget"
 
 
+@pytest.mark.postgres_cases(1)
 @pytest.mark.parametrize(
     ("reviewers", "is_lower_bound"),
     [(Usage(1, usd=1), False), (Usage(1), True), (None, True)],
