@@ -75,7 +75,8 @@ def limits_command(as_json: bool, **given: str | None) -> None:
     for name, value in stored.items():
         use = ""
         if budget := budgets.get(name):
-            until = budget.frees_at and f"; spent until {budget.frees_at.astimezone():%a %H:%M}"
+            frees_at = budget.frees_at if value else None  # a limit of 0 never has room
+            until = frees_at and f"; spent until {frees_at.astimezone():%a %H:%M}"
             use = budget.what + (until or "")
         say(f"{name:15} {'none' if value is None else f'{value:,.10g}':>10}  {use}".rstrip())
 
@@ -132,7 +133,7 @@ def _say_moved(jobs: list[Job], as_json: bool) -> None:
 @click.option("--candidates", is_flag=True, help="Also trim the governor's old candidates.")
 @options.json_option
 def prune_command(older_than: float, force: bool, candidates: bool, as_json: bool) -> None:
-    """Delete old ended jobs and their histories. Live jobs stay, and so do their families.
+    """Delete old ended jobs and their histories. Live jobs stay, and so do their trees.
 
     A job's folder goes with it, and its branch stays. If the folder holds the last copy of
     anything, the job and the folder are kept, and named.

@@ -58,7 +58,7 @@ def work(
     on_end: Callable[[Job], object] | None = None,
     **options: Unpack[WorktreeOptions],
 ) -> None:
-    """Delegate each unowned job that has a `data["task"]`, oldest first, and wait for more.
+    """Delegate each unowned job that has a `data["task"]`, by priority, and wait for more.
 
     Args:
         reg: Where the jobs are stored.

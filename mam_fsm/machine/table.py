@@ -214,7 +214,9 @@ class Table:
         # transitions is slow to import, and a program that only reads jobs never takes a step.
         from transitions import Machine
 
-        states = [_PREFIX + state for state in self.states]
+        from mam_fsm.machine.quiet_state import QuietState
+
+        states = [QuietState(_PREFIX + state) for state in self.states]
         machine = Machine(None, states, _PREFIX + self.initial, auto_transitions=False)
         for state, edges in self.edges.items():
             for event, edge in edges.items():

@@ -150,6 +150,7 @@ def test_it_claims_nothing_while_a_daily_limit_is_spent(jobs, mam):
     assert (status, "claiming nothing: 1 turn in the last 24 hours" in err) == (0, True)
     assert [job.state for job in jobs.jobs()] == ["completed", "pending"]
     assert "spent until" in mam("limits").out
+    assert "spent until" not in mam("limits", "--turns-per-day", "0").out
 
 
 def test_notify_gets_each_end_as_text_and_its_failure_affects_no_job(jobs, mam, here):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import traceback
 
+import attrs
 import pytest
 
 from mam_fsm import AgentError, Edge, Spec, State, aio, job_lifecycle, run
@@ -49,6 +50,14 @@ def test_each_step_is_logged_whoever_or_whatever_takes_it(timed, clock, logged):
         "job parent: working -timeout-> failed (timeout)",
         "job child: running -cancel-> cancelled (parent_ended)",
     ]
+
+
+def test_a_root_logger_at_info_gets_only_the_steps_that_were_taken(timed, caplog):
+    caplog.set_level(logging.INFO)
+    # A spec remembers its steps, so this one has a name that no other test has used.
+    spec = attrs.evolve(ONE_STEP, name="logged at the root")
+    run(timed, spec, {"working": lambda visit: "worked"}, id="j")
+    assert caplog.messages == ["job j: working -worked-> done"]
 
 
 def test_a_step_that_is_rolled_back_is_not_logged(timed, logged):
