@@ -24,9 +24,21 @@ REGISTRY_TESTS = [
     *("-k", f"not ({SLOW})"),
 ]
 
+PROVER = ("bound", "findings", "graph", "verifier")
+MACHINE = ("conversion", "diagrams", "gates", "parts", "picture", "routes", "spec", "table")
+
 TARGETS = {
+    "prover": Target(
+        sources=[f"mam_fsm/machine/{name}.py" for name in PROVER],
+        tests=[
+            *(f"tests/machine/test_{name}.py" for name in ("verifier", "bound", "checks")),
+            *(f"tests/machine/test_{name}.py" for name in ("turns_and_requires", "group_messages")),
+            *(f"tests/machine/test_{name}.py" for name in ("recovery", "groups")),
+            *("-k", f"not ({SLOW_PROOFS} or postgres or large_spec or picture)"),
+        ],
+    ),
     "machine": Target(
-        sources=["mam_fsm/machine/*"],
+        sources=[f"mam_fsm/machine/{name}.py" for name in MACHINE],
         tests=["tests/machine", "-k", f"not ({SLOW_PROOFS})"],
     ),
     "registry": Target(
