@@ -11,7 +11,7 @@ from mam_fsm import inside
 from mam_fsm.errors import AgentError, BadInput, JobExists, JobFinished, JobNotFound
 from mam_fsm.machine import Spec, State, clocks
 from mam_fsm.numbers import check_count
-from mam_fsm.registry import changes, families, inputs, rows, rules, stored_specs
+from mam_fsm.registry import changes, families, inputs, reuse, rows, rules, stored_specs
 from mam_fsm.registry.location import is_same
 from mam_fsm.registry.rows import Row, clock_columns, read_memo
 from mam_fsm.registry.schema import placeholders
@@ -187,7 +187,7 @@ def create_child(tx: Tx, owner: str, new: NewJob, held: tuple[str, int], is_owne
     if parent.visit_children >= (state.most or 0):
         raise AgentError("over_budget", too_many_children(state))
     counted = parent._replace(visit_children=parent.visit_children + 1)
-    rows.update(tx, parent, rules.resumable_here_alone(counted))
+    rows.update(tx, parent, reuse.resumable_here_alone(counted))
     new = attrs.evolve(new, memo={**new.memo, "parents_visit": parent.visit_version})
     child = create(tx, new, owner if is_owned else None)
     tx.execute(

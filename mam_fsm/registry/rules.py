@@ -10,7 +10,7 @@ from mam_fsm.errors import BadInput, InvalidTransition, JobFinished, SpecError, 
 from mam_fsm.machine import Spec, clocks, graph
 from mam_fsm.machine.parts import Outcome, targets
 from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
-from mam_fsm.registry import inputs
+from mam_fsm.registry import inputs, reuse
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.rows import (
     Row,
@@ -21,7 +21,7 @@ from mam_fsm.registry.rows import (
     read_map,
     read_memo,
 )
-from mam_fsm.specs import APPROVALS, PAUSES, PROVIDER_FAULTS
+from mam_fsm.specs import APPROVALS, PROVIDER_FAULTS
 from mam_fsm.text import duration, is_storable
 
 #: A cycle that only a clock ends could otherwise fill the disk before that clock runs out.
@@ -145,7 +145,7 @@ def receive(row: Row, spec: Spec, message: Message, now: float) -> tuple[str, Ro
     number = visits[move.state] + (move.state == spec.initial)
     running = clocks.on_entering(spec, move.state, now, read_clocks(row), message.within, number)
     stays_owned = move.outcome is None and move.state not in message.unowned_in
-    resumable = _resumable(row, message)
+    resumable = reuse.resumable_after(row, message.reason, message.own_reason)
     # A job that is back from a pause may find every runner busy, as one whose owner has died may.
     if spec.takeovers and not row.owner and move.state in read_map(row, resumable):
         running = _while_unowned(running, row, spec, move.state)
@@ -200,7 +200,7 @@ def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:
         detail=message.detail,
         visit_turns=0,
         takeovers=row.takeovers + 1,
-        resumable=_resumable(row, message),
+        resumable=reuse.resumable_after(row, message.reason, message.own_reason),
         **clock_columns(_while_unowned(read_clocks(row), row, spec, row.state)),
     )
 
@@ -210,29 +210,6 @@ def restart_clocks(row: Row, spec: Spec, now: float) -> Row:
     running = {clock[:2]: clock for clock in read_clocks(row)}
     fresh = clocks.on_entering(spec, row.state, now)
     return row._replace(**clock_columns([running.get(clock[:2], clock) for clock in fresh]))
-
-
-def _resumable(row: Row, message: Message) -> str | None:
-    """Say which handlers can be resumed after this step.
-
-    A handler can be if the library cut it short, and only clocks and takeovers have come since.
-    """
-    since = read_map(row, row.resumable) if message.own_reason else {}
-    if message.own_reason and message.reason in ("owner_lost", *PAUSES):
-        since.setdefault(row.state, row.visit_version)
-    elif message.reason == "timeout":
-        since.pop(row.state, None)
-    else:
-        since = {}
-    return orjson.dumps(since).decode() if since else None
-
-
-def resumable_here_alone(row: Row) -> Row:
-    """End the reuse of every other state's answers."""
-    since = read_map(row, row.resumable).get(row.state)
-    return row._replace(
-        resumable=None if since is None else orjson.dumps({row.state: since}).decode()
-    )
 
 
 class _Move(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from mam_fsm.registry import changes, inputs, limits, log, rows, rules
+from mam_fsm.registry import changes, inputs, limits, log, reuse, rows, rules
 from mam_fsm.registry.rows import Row
 from mam_fsm.registry.schema import WAITING
 from mam_fsm.registry.store import Tx
@@ -85,7 +85,7 @@ def begin(
     row = changes.settled(tx, id)
     rules.check_held(row, "ask", ref.owner, version)
     # This turn may change the work that another state's stored answers are about.
-    row = rows.update(tx, row, rules.resumable_here_alone(row))
+    row = rows.update(tx, row, reuse.resumable_here_alone(row))
     if counted:
         limits.admit(tx, row, *counted)
     log.add(tx, row, "turn", prompt, {**ref.facts, **facts})

@@ -37,6 +37,14 @@ TARGETS = {
             *("-k", f"not ({SLOW_PROOFS} or postgres or large_spec or picture)"),
         ],
     ),
+    "answers": Target(
+        sources=["mam_fsm/running/visit_state.py", "mam_fsm/registry/reuse.py"],
+        tests=[
+            *("tests/running/test_requests.py", "tests/running/test_resuming.py"),
+            "tests/running/test_answers.py::test_a_resumed_handler_gets_its_type_back_and_another_type_is_asked_for",
+            *("-k", "not (postgres or is_killed or backoff or its_child or jobs_clock)"),
+        ],
+    ),
     "machine": Target(
         sources=[f"mam_fsm/machine/{name}.py" for name in MACHINE],
         tests=["tests/machine", "-k", f"not ({SLOW_PROOFS})"],
