@@ -136,6 +136,8 @@ def test_a_second_user_who_lists_does_not_lock_the_owner_out():
         Path(folder).chmod(0o755)
         assert as_user(4001, lambda reg: reg.create() and reg.close()) == 0
         Path(folder).chmod(0o775)
+        assert as_user(4002, lambda reg: reg.jobs()) != 0  # private, until its owner opens it again
+        assert as_user(4001, lambda reg: reg.close()) == 0
         assert as_user(4002, lambda reg: reg.jobs()[0]) == 0
         assert as_user(4001, lambda reg: reg.create(job_lifecycle(pending=0.001))) == 0
         assert as_user(4002, lambda reg: until(lambda: reg.jobs("error"))) == 0
