@@ -47,7 +47,7 @@ BENCHMARKS = {
     "governor": governor.run,
     "scale": scale.run,
     "verify": sizes.verifying,
-    "families": sizes.families,
+    "ties": sizes.ties,
     "migration": sizes.migration,
     "commands": sizes.commands,
 }

@@ -17,7 +17,7 @@ def on_sqlite(lab):
         contenders["DBOS, WAL"] = ["dbos.Workflows", lab.path(), True]
     found = leads(lab, contenders)
     lab.judge(
-        "against raw sqlite3 with history", found["raw sqlite3, with history"], "at least", 0.55
+        "against raw sqlite3 with history", found["raw sqlite3, with history"], "at least", 0.6
     )
     if lab.peers:
         lab.judge(
@@ -39,7 +39,7 @@ def on_postgres(lab):
         peers["DBOS"] = ["dbos.Workflows", lab.database()]
     found = leads(lab, contenders | peers)
     lab.judge(
-        "against raw psycopg with history", found["raw psycopg, with history"], "at least", 0.45
+        "against raw psycopg with history", found["raw psycopg, with history"], "at least", 0.6
     )
     if lab.peers:
         lab.judge("against the fastest peer", min(found[name] for name in peers), "above", 1)

@@ -1,4 +1,4 @@
-"""Large specs, large families, and the commands on a long history."""
+"""Large specs, long chains, and the commands on a long history."""
 
 import sqlite3
 from contextlib import closing
@@ -32,7 +32,7 @@ def verifying(lab):
         lab.judge(f"{kind}: the peak memory", peak, "under", 300, " MB")
 
 
-def families(lab):
+def ties(lab):
     """the end of one job reaches a chain or a fan of 10,000, against 1,000"""
     spec, sizes = job_lifecycle(pending=86400), lab.size((1000, 10_000), (2, 4))
 

@@ -24,7 +24,7 @@ from mam_fsm.cli.output import (
 )
 from mam_fsm.errors import InvalidTransition, JobExists, JobFinished, StaleVersion
 from mam_fsm.files import read_stream
-from mam_fsm.registry import Job, Registry, creating, families
+from mam_fsm.registry import Job, Registry, creating, ties
 from mam_fsm.registry.creating import NewJob
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.limits import DAY
@@ -212,7 +212,7 @@ def cancel_command(
         cancelled = reg.get(id)
     say_state(cancelled, as_json)
     row = reg.core.current(id)
-    below = reg.core.read(families.descendants, row)
+    below = reg.core.read(ties.descendants, row)
     if live := sum(job.outcome is None for job in below):
         count = "1 descendant lives" if live == 1 else f"{live:,} descendants live"
         say(f"{count} on; to end them too: mam-fsm cancel --tree {id}", err=True)
@@ -294,7 +294,7 @@ def retry_command(
             if not as_json:
                 say(made[-1].id)
             seq = reg.core.current(made[-1].id).seq
-            if behind := len(reg.core.read(families.waiting_for, [seq])) - 1:
+            if behind := len(reg.core.read(ties.waiting_for, [seq])) - 1:
                 say(
                     f"retried behind it: {counted(behind, 'waiting job')} that needed {id}",
                     err=True,

@@ -7,7 +7,7 @@ import attrs
 
 from mam_fsm.cli.waiting import Waiting, waiting
 from mam_fsm.delegation.briefs import last_objections
-from mam_fsm.registry import creating, families, listing, log
+from mam_fsm.registry import creating, listing, log, ties
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.job import OUT_OF_ROUNDS, Job, reason_in_words
 from mam_fsm.registry.rows import DamagedJob, Row, as_job, read_memo
@@ -73,7 +73,7 @@ def read(core: Core, since: float) -> list[Line]:
     by_seq = {}
     # Ended jobs are read last, so one that ends meanwhile is still there.
     found = [*listing.stored(core, live), *listing.stored(core, ended)]
-    tree_usage = core.read(families.tree_usage, found)
+    tree_usage = core.read(ties.tree_usage, found)
     for row in found:
         try:
             by_seq[row.seq] = _line(core, row, now, tree_usage[row.seq])

@@ -19,7 +19,7 @@ from mam_fsm.cli.waiting import waiting_of
 from mam_fsm.machine import Spec
 from mam_fsm.machine.spec import verify
 from mam_fsm.machine.verifier import proofs_in_words
-from mam_fsm.registry import Clock, Entry, Job, Transition, families
+from mam_fsm.registry import Clock, Entry, Job, Transition, ties
 from mam_fsm.registry.job import reason_in_words
 from mam_fsm.registry.rows import read_map
 from mam_fsm.usage import Usage
@@ -46,7 +46,7 @@ def show_command(id: str, full: bool, as_json: bool) -> None:
     waits_for = waiting.words if waiting else None
     panes = orphans.at_work(reg, [id]).get(id, [])
     row = reg.core.current(id)
-    tree_usage = reg.core.read(families.tree_usage, [row])[row.seq]
+    tree_usage = reg.core.read(ties.tree_usage, [row])[row.seq]
     kept = [] if job.outcome else list(read_map(row, row.deferred))
     if as_json:
         lists = {"history": history, "notes": reg.notes(id), "log": log, "clocks": clocks}

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from mam_fsm.machine import clocks
-from mam_fsm.registry import families, held, limits, rows, turns
+from mam_fsm.registry import held, limits, rows, ties, turns
 from mam_fsm.registry import log as job_log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import DamagedJob, Row, read_clocks
@@ -31,7 +31,7 @@ def waiting(core: Core, row: Row) -> Waiting | None:
     if row.outcome is not None:
         return None
     if row.unmet:
-        needed = core.read(families.unmet_needs, row)
+        needed = core.read(ties.unmet_needs, row)
         return Waiting(f"{abridged([job.id for job in needed])} to succeed")
     panes = list(core.read(turns.open_addresses, row))
     # A takeover in the blocked state is a step too, so the job's own `reason` does not tell.

@@ -88,7 +88,7 @@ def needs_settling(tx: Tx, row: Row) -> bool:
 
 
 def settle(tx: Tx, row: Row) -> Row:
-    """Record all that has become due for a job: its clocks, its owner's loss and its family's ends.
+    """Record all that has become due for a job: its clocks, its owner's loss and its ties' ends.
 
     Its row must be locked.
     """

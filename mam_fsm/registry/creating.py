@@ -11,7 +11,7 @@ from mam_fsm import inside
 from mam_fsm.errors import AgentError, BadInput, JobExists, JobFinished, JobNotFound
 from mam_fsm.machine import Spec, State, clocks
 from mam_fsm.numbers import check_count
-from mam_fsm.registry import changes, families, inputs, reuse, rows, rules, stored_specs
+from mam_fsm.registry import changes, inputs, reuse, rows, rules, stored_specs, ties
 from mam_fsm.registry.location import is_same
 from mam_fsm.registry.rows import Row, clock_columns, read_memo
 from mam_fsm.registry.schema import placeholders
@@ -148,7 +148,7 @@ def _relatives(tx: Tx, new: NewJob) -> tuple[Row | None, list[Row], Row | None]:
     if origin and origin.closed:
         raise JobFinished(f"job {origin.id}: cannot make a job from it; its tree was cancelled")
     if parent and needed:
-        doomed = families.waiting_for(tx, families.ancestors(tx, parent.seq))
+        doomed = ties.waiting_for(tx, ties.ancestors(tx, parent.seq))
         if stuck := [job.id for job in needed if job.seq in doomed]:
             raise BadInput(
                 f"job {new.id} cannot need {stuck[0]}: that would be waiting for its own parent, "

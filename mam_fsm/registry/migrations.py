@@ -3,7 +3,7 @@
 | Release | SQLite | PostgreSQL | Lacks                                             |
 |---------|--------|------------|---------------------------------------------------|
 | 0.1     | 1      | 1          | as 0.2, and its history counts with AUTOINCREMENT |
-| 0.2     | 2      | 1          | families, limits, clocks, and kinds of entries    |
+| 0.2     | 2      | 1          | ties, limits, clocks, and kinds of entries        |
 | 0.3     | 3      | 2          | retries that share their job's tree               |
 
 Every format takes the same path, inside the caller's one transaction: each table is made again

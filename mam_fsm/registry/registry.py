@@ -16,7 +16,6 @@ from mam_fsm.registry import (
     changes,
     claiming,
     creating,
-    families,
     folders,
     inputs,
     limits,
@@ -26,6 +25,7 @@ from mam_fsm.registry import (
     pruning,
     retrying,
     rows,
+    ties,
     waits,
 )
 from mam_fsm.registry.core import Core
@@ -204,7 +204,7 @@ class Registry:
         if not tree:
             return self.send(id, "cancel", reason, detail)
         message = Message.of("cancel", reason, detail)
-        self.core.change(id, families.close_tree, message)
+        self.core.change(id, ties.close_tree, message)
         return self.get(id)
 
     def beat(self, id: str) -> Job:

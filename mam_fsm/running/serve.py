@@ -11,7 +11,7 @@ from typing import Protocol
 from mam_fsm.errors import BadInput, JobNotFound, RegistryError, RegistryReplaced
 from mam_fsm.machine import Spec
 from mam_fsm.numbers import check_count
-from mam_fsm.registry import Registry, claiming, families, rules, stored_specs
+from mam_fsm.registry import Registry, claiming, rules, stored_specs, ties
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.ownership import Ownership, stops_a_service
 from mam_fsm.registry.rows import DamagedJob, Row, read_data
@@ -165,7 +165,7 @@ class Queue:
         if (program := self.program_for(core.spec(row))) is None:
             return False
         read_data(row)  # raises for a damaged job, which would never be taken
-        for needed in core.read(families.unmet_needs, row) if row.unmet else ():
+        for needed in core.read(ties.unmet_needs, row) if row.unmet else ():
             if needed.owner is None and self.program_for(core.spec(needed)):
                 return False  # skip this job: its unowned dependency is checked separately
         if row.state in program.actions:

@@ -1,4 +1,4 @@
-"""The ties among jobs: walking a family, and cancelling a whole tree."""
+"""The ties among jobs: walking a tree, and cancelling a whole tree."""
 
 from collections.abc import Collection, Sequence
 
