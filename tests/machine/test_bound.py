@@ -1,4 +1,5 @@
 import attrs
+import pytest
 
 from mam_fsm import Edge, Group, verify
 from mam_fsm.machine import bound
@@ -42,3 +43,29 @@ def test_a_count_that_is_cleared_gives_its_time_again():
     base = machine({"a": 1, "b": 1}, ("a", "out", "b"), ("b", "in", "a", 1, "done"))
     edges = [*base.edges, Edge("a", "again", "a", 1, "failed", per="g")]
     assert verify(attrs.evolve(base, edges=edges, groups=[Group("g", ["a"])])).worst_case == 6
+
+
+def test_the_longest_run_crosses_a_cycle_by_the_first_of_its_shortest_ways():
+    there = [("a", "go", "b"), ("a", "also", "b"), ("b", "on", "c"), ("b", "back", "a")]
+    spec = machine({"a": 1, "b": 1, "c": 5}, *there, ("c", "end", "done"))
+    proof = verify(attrs.evolve(spec, groups=[Group("g", ["a", "b"], 10)]))
+    assert (proof.worst_case, proof.worst_run) == (15, ("go", "on", "timeout"))
+
+
+def test_the_upper_bound_gives_a_cycle_its_clock_each_time_that_a_count_restarts_it():
+    ways = [("a", "spin", "a"), ("a", "out", "b"), ("b", "in", "a", 2, "done")]
+    spec = attrs.evolve(machine({"a": 1, "b": 1}, *ways), groups=[Group("g", ["a"], 10)])
+    assert bound.upper_bound(spec.table) == verify(spec).worst_case == 3 * 11
+
+
+def test_the_upper_bound_counts_one_event_in_two_states_twice():
+    spec = machine({"a": 1, "b": 10}, ("a", "x", "b", 2, "done"), ("b", "x", "a", 2, "done"))
+    assert bound.upper_bound(spec.table) == verify(spec).worst_case == 23
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_the_upper_bound_spends_a_shared_budget_on_its_dearest_edge(order):
+    base = machine({name: {"a": 1, "b": 10}[name] for name in order}, ("b", "go", "done"))
+    shared = [Edge(src, "x", dst, 2, "done", budget="n") for src, dst in (order, order[::-1])]
+    spec = attrs.evolve(base, initial="a", edges=[*base.edges, *shared])
+    assert bound.upper_bound(spec.table) == 1 + 2 * 10

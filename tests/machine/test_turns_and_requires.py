@@ -3,6 +3,7 @@
 import json
 import pickle
 import tomllib
+from itertools import pairwise
 
 import attrs
 import pytest
@@ -18,6 +19,7 @@ from mam_fsm import (
     unattended_lifecycle,
     verify,
 )
+from mam_fsm.machine import verifier
 from mam_fsm.specs import BUILT_IN
 from tests.machine.samples import FIX, audited, machine, replay
 
@@ -260,3 +262,90 @@ def test_a_required_event_that_a_clock_sends_is_warned_of():
         requires=[Require("approve")],
     )
     assert [(w.rule, w.state) for w in verify(spec).warnings] == [("timed_check", "checking")]
+
+
+def test_printing_a_proof_says_what_is_proved_or_what_to_change():
+    spec = attrs.evolve(FIX, requires=[*FIX.requires, Require("coded")])
+    assert str(verify(spec)).splitlines() == [
+        "Every run ends within 2h.",
+        "Every run starts at most 16 turns.",
+        "Every run succeeds only with approve since it last entered coding.",
+        "Every run succeeds only with coded.",
+    ]
+    assert str(verify(machine({"a": 0}, ("a", "go", "done")))) == "Every run ends within 0s."
+    unsafe = machine({"a": 1})
+    assert str(verify(unsafe)).splitlines() == [v.message for v in verify(unsafe).violations]
+    assert (verifier.is_safe(spec.table), verifier.is_safe(unsafe.table)) == (True, False)
+
+
+def test_a_loop_with_no_turns_adds_none():
+    assert (
+        verify(with_edges(with_turns(FIX, coding=0), ("resting", "poll", "resting"))).worst_turns
+        == 0
+    )
+
+
+def test_a_takeover_in_a_state_that_no_run_enters_is_no_longest_run():
+    ways = [("a", "go", "b", 0, "done"), ("a", "owner_lost", "failed")]
+    proof = verify(attrs.evolve(machine({"a": 1, "b": 1}, *ways), deadline=60, takeovers=1))
+    assert (proof.worst_case, proof.exact, proof.worst_run) == (60, False, None)
+
+
+def test_each_skipped_requirement_is_a_violation_whose_chain_shows_a_used_up_limit():
+    ways = [("a", "x", "a", 1, "done"), ("a", "y", "failed"), ("a", "z", "failed")]
+    spec = attrs.evolve(machine({"a": 1}, *ways), requires=[Require("y"), Require("z")])
+    assert [found.message.partition(". ")[0] for found in verify(spec).violations] == [
+        f'spec "test" can succeed in "done" with no "{event}": a -x (past limit)-> done'
+        for event in "yz"
+    ]
+
+
+def test_a_job_that_starts_at_its_success_has_skipped_its_check():
+    spec = machine({"a": 1}, ("a", "approve", "done"))
+    found = verify(attrs.evolve(spec, initial="done", requires=[Require("approve")])).violations
+    assert 'with no "approve": done. Remove' in found[-1].message
+
+
+def test_a_clocks_loop_is_shown_from_its_state_with_turns():
+    ways = [("a", "go", "b"), ("b", "back", "a"), ("b", "end", "done")]
+    spec = attrs.evolve(with_turns(machine({"a": 1, "b": 1}, *ways), b=1), deadline=60)
+    [found] = verify(spec).violations
+    assert (found.state, found.cycle, verify(spec).warnings) == ("b", ("back", "go"), ())
+
+
+def with_children(**children):
+    """Return a counted chain of states, each with up to 3 children of a spec."""
+    ways = [(src, "go", dst) for src, dst in pairwise(["a", *children, "done"])]
+    spec = with_turns(machine(dict.fromkeys(["a", *children], 1), *ways), a=1)
+    states = [
+        attrs.evolve(s, each=children[s.name], most=3) if s.name in children else s
+        for s in spec.states
+    ]
+    return attrs.evolve(spec, states=states)
+
+
+def test_the_turns_of_children_are_added():
+    assert verify(with_children(b=FIX)).worst_turns == 1 + 3 * 16
+
+
+@pytest.mark.parametrize(
+    ("child", "rule", "why"),
+    [
+        (
+            with_turns(FIX),
+            "unbounded_turns",
+            "is not counted. Give that spec's states their turns.",
+        ),
+        (
+            with_edges(FIX, ("coding", "timeout", "done")),
+            "unsafe_child",
+            'counts silence in "coding" as success: "timeout" can lead to "done". '
+            "Send it to a failure, or to a state that checks the work.",
+        ),
+    ],
+)
+def test_each_unfit_spec_of_children_is_one_violation(child, rule, why):
+    spec = with_children(b=child, c=attrs.evolve(child, name="other"), d=child)
+    first, second = verify(spec).violations
+    assert (first.rule, first.states, second.states) == (rule, ("b", "d"), ("c",))
+    assert second.message == f'spec "test" has children in "c" whose spec "other" {why}'

@@ -34,6 +34,7 @@ TARGETS = {
             *(f"tests/machine/test_{name}.py" for name in ("verifier", "bound", "checks")),
             *(f"tests/machine/test_{name}.py" for name in ("turns_and_requires", "group_messages")),
             *(f"tests/machine/test_{name}.py" for name in ("recovery", "groups")),
+            "tests/machine/test_clocks.py::test_the_explorer_finds_the_same_positions_and_moves",
             *("-k", f"not ({SLOW_PROOFS} or postgres or large_spec or picture)"),
         ],
     ),
@@ -41,8 +42,9 @@ TARGETS = {
         sources=["mam_fsm/running/visit_state.py", "mam_fsm/registry/reuse.py"],
         tests=[
             *("tests/running/test_requests.py", "tests/running/test_resuming.py"),
+            "tests/running/test_run.py::test_a_fault_with_an_edge_is_retried_and_retry_in_shortens_the_wait",
             "tests/running/test_answers.py::test_a_resumed_handler_gets_its_type_back_and_another_type_is_asked_for",
-            *("-k", "not (postgres or is_killed or backoff or its_child or jobs_clock)"),
+            *("-k", "not (postgres or is_killed or doubles or its_child or jobs_clock)"),
         ],
     ),
     "machine": Target(

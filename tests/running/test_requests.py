@@ -20,6 +20,7 @@ from mam_fsm import (
     Usage,
     run,
 )
+from mam_fsm.registry import changes
 from mam_fsm.running.turns import PROMPT_LIMIT
 from tests.running.test_resuming import FIX, die, fix
 from tests.running.test_run import events
@@ -343,3 +344,15 @@ def test_a_turn_leaves_time_to_say_that_it_took_too_long(timed, deadline, left):
     spec = attrs.evolve(FIX, states=[coding, *FIX.states[1:]])
     agent = Recorder(answer=lambda turn: Report("done", str(turn.job.seconds_left())))
     assert float(in_a_visit(timed, lambda visit: visit.ask(agent, "Go"), spec).text) == left
+
+
+def test_a_visit_changes_its_job_only_while_the_job_is_as_it_left_it(reg):
+    def code(visit):
+        visit._state.change(changes.amend, {"n": 1}, {})
+        seen.append(visit.job.data)
+        reg.send("j", "coded")
+        visit._state.change(changes.amend, {"n": 2}, {})
+
+    seen = []
+    assert isinstance(in_a_visit(reg, code), StaleVersion)
+    assert seen == [reg.get("j").data] == [{"n": 1}]
