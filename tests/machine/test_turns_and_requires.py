@@ -306,11 +306,12 @@ def test_a_job_that_starts_at_its_success_has_skipped_its_check():
     assert 'with no "approve": done. Remove' in found[-1].message
 
 
-def test_a_clocks_loop_is_shown_from_its_state_with_turns():
+@pytest.mark.parametrize(("paying", "lap"), [("a", ("go", "back")), ("b", ("back", "go"))])
+def test_a_clocks_loop_is_shown_from_its_state_with_turns(paying, lap):
     ways = [("a", "go", "b"), ("b", "back", "a"), ("b", "end", "done")]
-    spec = attrs.evolve(with_turns(machine({"a": 1, "b": 1}, *ways), b=1), deadline=60)
+    spec = attrs.evolve(with_turns(machine({"a": 1, "b": 1}, *ways), **{paying: 1}), deadline=60)
     [found] = verify(spec).violations
-    assert (found.state, found.cycle, verify(spec).warnings) == ("b", ("back", "go"), ())
+    assert (found.state, found.cycle, verify(spec).warnings) == (paying, lap, ())
 
 
 def with_children(**children):
@@ -349,3 +350,35 @@ def test_each_unfit_spec_of_children_is_one_violation(child, rule, why):
     first, second = verify(spec).violations
     assert (first.rule, first.states, second.states) == (rule, ("b", "d"), ("c",))
     assert second.message == f'spec "test" has children in "c" whose spec "other" {why}'
+
+
+def test_a_spec_that_is_not_counted_may_loop_through_children_that_are_not():
+    spec = with_edges(with_turns(with_children(b=with_turns(FIX))), ("b", "again", "b"))
+    assert verify(attrs.evolve(spec, deadline=60)).violations == ()
+
+
+def test_two_loops_with_turns_are_two_violations():
+    spec = with_edges(FIX, ("coding", "more", "coding"), ("checking", "more", "checking"))
+    assert sorted(found.states for found in verify(spec).violations) == [("checking",), ("coding",)]
+
+
+def test_a_lap_that_must_leave_a_group_still_passes_its_state_with_turns():
+    ways = [("a", "spin", "a"), ("a", "on", "b"), ("b", "back", "a"), ("b", "out", "c")]
+    spec = machine(dict.fromkeys("abc", 1), *ways, ("c", "in", "b"), ("c", "go", "done"))
+    spec = attrs.evolve(with_turns(spec, a=1), deadline=60, groups=[Group("g", ["a", "b"], 5)])
+    assert [found.cycle for found in verify(spec).violations] == [("on", "out", "in", "back")]
+
+
+def test_each_required_event_that_silence_sends_has_its_own_warning():
+    spec = machine({"a": 1}, ("a", "go", "done"), ("a", "owner_lost", "failed"))
+    spec = attrs.evolve(spec, requires=[Require("timeout"), Require("owner_lost")])
+    assert [warning.message for warning in verify(spec).warnings] == [
+        f'spec "test" requires "{event}", which silence in "a" sends with nothing checked. '
+        "Require an event that only a check sends."
+        for event in ("timeout", "owner_lost")
+    ]
+
+
+def test_two_near_misses_are_two_warnings():
+    spec = machine({"a": 1}, ("a", "timout", "done"), ("a", "falut", "failed"))
+    assert [warning.rule for warning in verify(spec).warnings] == ["near_miss"] * 2

@@ -156,3 +156,13 @@ def test_the_bound_is_exact_up_to_a_number_of_positions(monkeypatch, most, exact
 
 def test_the_upper_bound_is_tight_for_the_lifecycle():
     assert bound.upper_bound(job_lifecycle(max_rounds=50).table) == 300 + 50 * (60 + 3600 + 1800)
+
+
+@pytest.mark.parametrize(("timed", "endless"), ["ab", "ba"])
+def test_a_cycle_that_a_clock_ends_hides_no_endless_one(timed, endless):
+    spec = machine({"a": 1, "b": 1}, *TO_B, ("a", "spin", "a"), ("b", "spin", "b"))
+    proof = verify(attrs.evolve(spec, groups=[Group("g", [timed], 5)]))
+    assert [(found.rule, found.state) for found in (*proof.violations, *proof.warnings)] == [
+        ("unbounded_cycle", endless),
+        ("timed_cycle", timed),
+    ]
