@@ -43,6 +43,8 @@ TARGETS = {
         tests=[
             *("tests/running/test_requests.py", "tests/running/test_resuming.py"),
             "tests/running/test_run.py::test_a_fault_with_an_edge_is_retried_and_retry_in_shortens_the_wait",
+            "tests/formats/test_live.py::test_a_resumed_handler_has_its_answers_its_session_and_its_usage",
+            "tests/formats/test_live.py::test_a_parent_finds_its_children_and_repeats_no_finished_one",
             "tests/running/test_answers.py::test_a_resumed_handler_gets_its_type_back_and_another_type_is_asked_for",
             *("-k", "not (postgres or is_killed or doubles or its_child or jobs_clock)"),
         ],
@@ -68,7 +70,7 @@ TARGETS = {
         tests=[
             *("tests/running/test_run.py", "tests/running/test_runner.py"),
             "tests/running/test_serve.py::test_until_idle_sits_out_a_backoff_and_waits_for_no_person",
-            "tests/running/test_serve.py::test_cancelling_the_task_cancels_the_job_and_its_handler",
+            "tests/running/test_stopping.py::test_a_cancelled_task_returns_once_its_handler_is_cancelled",
             "tests/delegation/test_table.py",
             *("-k", f"not ({SLOW} or panes or validator or give_its_job_up or workers_folder)"),
         ],

@@ -18,12 +18,14 @@ from mam_fsm import (
     StaleVersion,
     Step,
     Usage,
+    ask,
     run,
 )
 from mam_fsm.registry import changes
 from mam_fsm.running.turns import PROMPT_LIMIT
 from tests.running.test_resuming import FIX, die, fix
 from tests.running.test_run import events
+from tests.support import until
 
 LOOPING = attrs.evolve(FIX, edges=[*FIX.edges, Edge("coding", "again", "coding", 3, "failed")])
 
@@ -138,6 +140,8 @@ def test_a_turn_gets_what_the_request_says(reg, tmp_path):
         ({}, {"folder": Path("/")}),
         ({"session": "a"}, {"session": "b"}),
         ({"key": "a"}, {"key": "b"}),
+        ({"key": "a", "returns": int}, {"key": "a", "returns": float}),
+        ({"returns": int}, {"prompt": "Other", "returns": int}),
         ({"key": "a", "returns": int}, {"key": "b", "returns": int}),
         ({"session": "a", "key": "bc"}, {"session": "ab", "key": "c"}),
     ],
@@ -181,25 +185,28 @@ def test_a_stored_fault_is_the_same_fault(reg):
     def broken(turn):
         raise AgentError("bad_report", "Garbled.", 5)
 
-    def ask(visit):
+    def asking(visit):
         with pytest.raises(AgentError) as caught:
             visit.ask(broken, "Go")
         return caught.value.reason, caught.value.detail, caught.value.retry_in
 
-    assert (across_a_death(reg, ask), turns_paid(reg)) == ([("bad_report", "Garbled.", 5)] * 2, 1)
+    assert (across_a_death(reg, asking), turns_paid(reg)) == (
+        [("bad_report", "Garbled.", 5)] * 2,
+        1,
+    )
 
 
 @pytest.mark.parametrize(("text", "shown"), [("No.", "No."), ("", "(no details)")])
 def test_a_stored_failure_has_its_report(reg, text, shown):
     report = Report("failed", text, Usage(usd=1))
 
-    def ask(visit):
+    def asking(visit):
         with pytest.raises(AgentError) as caught:
             visit.ask(lambda turn: report, "Go")
         return caught.value.reason, caught.value.detail, caught.value.report
 
     wanted = ("agent_failed", f"the worker reported failure: {shown}", report)
-    assert across_a_death(reg, ask) == [wanted] * 2
+    assert across_a_death(reg, asking) == [wanted] * 2
 
 
 def test_a_handlers_own_step_ends_the_reuse_and_starts_the_count_again(reg):
@@ -277,11 +284,11 @@ def test_a_fault_that_will_not_be_resumed_stops_the_other_agents(reg, reason):
         stopped.append(turn.stop.wait(30))
         return Report("done")
 
-    def ask(visit):
+    def asking(visit):
         return visit.ask_all({"a": broken, "b": slow}, "Go")
 
     stopped = []
-    handlers = {"coding": ask, "checking": ask, "resting": WAIT}
+    handlers = {"coding": asking, "checking": asking, "resting": WAIT}
     # Only "coding" has an edge for a fault, and only a limit is a pause.
     first = "checking" if reason == "usage_limit" else "coding"
     job = run(reg, attrs.evolve(FIX, initial=first), handlers)
@@ -356,3 +363,59 @@ def test_a_visit_changes_its_job_only_while_the_job_is_as_it_left_it(reg):
     seen = []
     assert isinstance(in_a_visit(reg, code), StaleVersion)
     assert seen == [reg.get("j").data] == [{"n": 1}]
+
+
+def test_a_visit_knows_where_an_edge_leads_once_its_limit_is_used_up(reg):
+    def code(visit):
+        return [visit.send("again") and visit._state.state_after("again") for _ in range(3)]
+
+    assert in_a_visit(reg, code, LOOPING) == ["coding", "coding", "failed"]
+
+
+def test_a_turn_that_takes_a_step_keeps_its_place_among_equal_requests(reg):
+    agent = Recorder("pane", lambda turn: Report("done", str(len(agent.turns))))
+
+    def twice(visit):
+        return visit.ask(agent, "Go", on_free="again").text, visit.ask(agent, "Go").text
+
+    assert across_a_death(reg, twice, spec=LOOPING) == [("1", "2")] * 2
+
+
+def test_an_answer_outlasts_several_pauses_and_the_turns_between_them(reg):
+    def limited(turn):
+        if turn.round < 3:
+            raise AgentError("usage_limit", "Later.")
+        return Report("done")
+
+    agent = Recorder("pane")
+    job = fix(reg, lambda visit: visit.ask(agent, "a") and visit.ask(limited, "b") and "coded")
+    assert (job.state, len(agent.turns)) == ("done", 1)
+
+
+def test_a_pause_with_an_edge_of_its_own_lets_the_other_agents_finish(reg):
+    def limited(turn):
+        raise AgentError("usage_limit", "Later.")
+
+    def slow(turn):
+        until(lambda: any(entry.kind == "fault" for entry in reg.log("j")))
+        turn.stop.wait(0.1)
+        return Report("done")
+
+    spec = attrs.evolve(FIX, edges=[*FIX.edges, Edge("checking", "usage_limit", "failed")])
+    fix(reg, lambda visit: "coded", lambda v: v.ask_all({"a": limited, "b": slow}, "Go"), spec)
+    assert "report" in [entry.kind for entry in reg.log("j")]
+
+
+def test_a_scopes_turn_takes_its_steps_from_wherever_the_job_is(reg):
+    class Moving(Recorder):
+        def deliver(self, turn):
+            reg.send("j", "coded")
+            return super().deliver(turn)
+
+    spec = attrs.evolve(
+        FIX, edges=[*FIX.edges, Edge("checking", "delivered", "checking", 1, "failed")]
+    )
+    with reg.job(spec, "j") as job:
+        ask(job, Moving(), "Go")
+        job.send("approve")
+    assert events(reg) == "coded delivered approve"
