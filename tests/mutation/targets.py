@@ -46,6 +46,7 @@ TARGETS = {
             "tests/formats/test_live.py::test_a_resumed_handler_has_its_answers_its_session_and_its_usage",
             "tests/formats/test_live.py::test_a_parent_finds_its_children_and_repeats_no_finished_one",
             "tests/running/test_answers.py::test_a_resumed_handler_gets_its_type_back_and_another_type_is_asked_for",
+            "tests/registry/test_early_events.py::test_a_handlers_own_answer_is_not_deferred",
             *("-k", "not (postgres or is_killed or doubles or its_child or jobs_clock)"),
         ],
     ),

@@ -1,6 +1,8 @@
 """What a handler's `ask` and `once` refuse, and which stored answer each request is given."""
 
 import re
+from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 
 import attrs
@@ -21,7 +23,7 @@ from mam_fsm import (
     ask,
     run,
 )
-from mam_fsm.registry import changes
+from mam_fsm.registry import changes, reuse
 from mam_fsm.running.turns import PROMPT_LIMIT
 from tests.running.test_resuming import FIX, die, fix
 from tests.running.test_run import events
@@ -419,3 +421,89 @@ def test_a_scopes_turn_takes_its_steps_from_wherever_the_job_is(reg):
         ask(job, Moving(), "Go")
         job.send("approve")
     assert events(reg) == "coded delivered approve"
+
+
+def test_each_agent_gets_its_own_prompt_and_the_schema(reg):
+    agents, prompts = {"a": Recorder("left"), "b": Recorder("right")}, {"a": "One", "b": "Two"}
+    assert in_a_visit(reg, lambda v: v.ask_all(agents, prompts, returns=int)) == {"a": 1, "b": 1}
+    turns = [turn for agent in agents.values() for turn in agent.turns]
+    assert [(turn.prompt[:3], bool(turn.schema)) for turn in turns] == [
+        ("One", True),
+        ("Two", True),
+    ]
+
+
+def test_a_pane_has_one_conversation_whatever_session_is_named(reg):
+    def answer(turn):
+        turn.job.save({"asked": turn.prompt})
+        return Report("done")
+
+    pane = Recorder("pane", answer)
+    in_a_visit(reg, lambda visit: [visit.ask(pane, name, session=name) for name in "ab"])
+    assert [turn.saved for turn in pane.turns] == [{}, {"asked": "a"}]
+
+
+def test_a_visit_shows_its_job_as_of_its_last_step(reg):
+    def code(visit):
+        before = visit.job.version, visit.entered_by
+        return before, (visit.send("again").version, visit.entered_by.event)
+
+    assert in_a_visit(reg, code, LOOPING) == ((0, None), (1, "again"))
+
+
+def test_an_event_may_be_a_member_of_an_enum(reg):
+    members = Enum("Events", {"ONE_MORE": "again", "again": 1})
+    assert in_a_visit(reg, lambda v: [v.send(e).version for e in members], LOOPING) == [1, 2]
+
+
+def test_a_handlers_step_is_refused_after_anothers(reg):
+    raised = in_a_visit(reg, lambda visit: reg.send("j", "coded") and visit.send("approve"))
+    assert isinstance(raised, StaleVersion)
+
+
+def test_a_handlers_step_into_a_wait_lets_go_of_the_job(reg):
+    def code(visit):
+        return visit.send("fault") and visit._state.row.owner
+
+    assert in_a_visit(reg, code) is None
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_own", "after"),
+    [
+        ("owner_lost", True, '{"checking":1,"coding":2}'),
+        ("timeout", True, '{"checking":1}'),
+        ("timeout", False, None),
+        ("usage_limit", False, None),
+        ("bad_report", True, None),
+    ],
+)
+def test_only_the_librarys_own_steps_keep_handlers_resumable(reg, reason, is_own, after):
+    row = in_a_visit(reg, lambda visit: visit._state.row)
+    row = row._replace(resumable='{"checking":1,"coding":2}')
+    assert reuse.resumable_after(row, reason, is_own) == after
+
+
+def test_a_fault_is_raised_once_the_other_turns_have_stopped_and_are_forgotten(reg):
+    def code(visit):
+        with pytest.raises(AgentError, match="division"):
+            visit.ask_all({"a": lambda turn: until(lambda: slow.turns) and 1 / 0, "b": slow}, "Go")
+        return slow.turns[0].stop.is_set(), list(visit._state.turns)
+
+    slow = Recorder("pane", lambda turn: turn.stop.wait(30) and Report("done"))
+    assert in_a_visit(reg, code) == (True, [])
+
+
+def test_a_step_gives_a_handler_all_its_children_again(reg):
+    assert in_a_visit(reg, lambda v: v.send("again") and v._state.children_asked, LOOPING) == 0
+
+
+def test_a_handler_cannot_go_on_after_a_step_that_may_have_been_stored(reg, monkeypatch):
+    def code(visit):
+        with monkeypatch.context() as patch, suppress(ZeroDivisionError):
+            patch.setattr(reg.core, "step", lambda id, message: 1 / 0)
+            visit.send("coded")
+        raise AgentError("bad_report", "Later.")
+
+    with pytest.raises(ZeroDivisionError):
+        fix(reg, code)
