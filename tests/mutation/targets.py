@@ -44,10 +44,9 @@ TARGETS = {
             *("tests/running/test_requests.py", "tests/running/test_resuming.py"),
             "tests/running/test_run.py::test_a_fault_with_an_edge_is_retried_and_retry_in_shortens_the_wait",
             "tests/formats/test_live.py::test_a_resumed_handler_has_its_answers_its_session_and_its_usage",
-            "tests/formats/test_live.py::test_a_parent_finds_its_children_and_repeats_no_finished_one",
             "tests/running/test_answers.py::test_a_resumed_handler_gets_its_type_back_and_another_type_is_asked_for",
             "tests/registry/test_early_events.py::test_a_handlers_own_answer_is_not_deferred",
-            *("-k", "not (postgres or is_killed or doubles or its_child or jobs_clock)"),
+            *("-k", "not (postgres or is_killed or doubles or still_runs or jobs_clock)"),
         ],
     ),
     "machine": Target(
