@@ -80,7 +80,7 @@ def test_a_refused_request_is_a_fault_with_the_providers_message(reg, tmp_path, 
         program = lab.program(name, env={"CLAUDE_CODE_MAX_RETRIES": "1"})
         worker = HeadlessAgent(name, program=program, cwd=lab.work)
         job = delegate(reg, f"Do it [[fail {status}]]", worker=worker)
-    assert job.reason == "agent_failed"
+    assert job.reason == {400: "agent_failed", 401: "needs_login"}[status]
     assert "mock failure" in job.detail
 
 
