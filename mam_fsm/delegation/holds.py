@@ -8,7 +8,7 @@ import attrs
 
 from mam_fsm.agents.turn import Agent
 from mam_fsm.errors import JobNotFound
-from mam_fsm.registry import held
+from mam_fsm.registry import held, log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import DamagedJob, Row, read_clocks
 from mam_fsm.specs import BACKOFF, HOLDS
@@ -108,7 +108,9 @@ class Holds:
             row = self._core.current(paused.id)
             if row.version == paused.version:
                 return False
-            if row.outcome is None and row.entered_at < (paused.deadline_at or 0):
+            # The job may have gone further by now, so the step that ended the pause is read.
+            step = self._core.read(log.steps, row, paused.version)[0]
+            if not step.outcome and step.reason != "timeout":
                 return True
         hold.paused = None
         return False

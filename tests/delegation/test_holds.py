@@ -116,6 +116,22 @@ def test_workers_that_all_fail_do_not_use_up_a_jobs_waits(timed, clock):
     assert min(len(worker.turns) for worker in workers) > 6
 
 
+def test_a_hold_is_lifted_though_the_paused_job_has_ended_before_work_looks_again(timed):
+    worker = ScriptedAgent(limited_for(7200), "yes")
+    queue(timed, "j", "next")
+    teams = Team.for_each([worker], (), None, for_worker, for_reviewer, False)
+    crew = Crew(timed, teams, (), 1, True, None)
+    program = crew.take_next(ownership := Ownership(timed.core))
+    drive(Runner(ownership, program).run_and_leave(Threads()))
+    crew.on_done(ownership)
+    assert crew.take_next(Ownership(timed.core)) is None
+    for event in ("timeout", "inject", "delivered", "complete"):
+        timed.send("j", event)
+    crew.take_next(ownership := Ownership(timed.core))
+    assert timed.get("next").owned
+    ownership.walk_away()
+
+
 def test_a_person_who_ends_the_pause_ends_every_workers_hold(timed, working, caplog):
     first, second = ScriptedAgent("needs_login", "yes"), ScriptedAgent("needs_login")
     queue(timed, "j")
