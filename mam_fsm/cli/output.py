@@ -26,6 +26,8 @@ REFUSED = 3
 _PASSWORD = re.compile(r"(\w:/+[^\s:/@]*:)\S+(?=@)|(password=)[^\s&]+", re.IGNORECASE)
 _ERASE = "\r\x1b[K"
 _status_shown = threading.Event()
+#: Two threads print. Without this, one could draw the status line after the other had looked.
+_drawing = threading.RLock()
 
 
 def say(text: str, *, err: bool = False) -> None:
@@ -46,17 +48,19 @@ def say_result(text: str, value: object, as_json: bool) -> None:
 
 def print_error_line(line: str) -> None:
     """Print a line as it is on standard error, in place of the status line if there is one."""
-    _write_error(f"{_ERASE if _status_shown.is_set() else ''}{line}\n")
+    with _drawing:
+        _write_error(f"{_ERASE if _status_shown.is_set() else ''}{line}\n")
 
 
 def status_line(line: str) -> None:
     """Draw a terminal's last line, in place of the one drawn before. An empty line removes it."""
-    if line:
-        _status_shown.set()
-    if _status_shown.is_set():
-        _write_error(f"{_ERASE}{line}")
-    if not line:
-        _status_shown.clear()
+    with _drawing:
+        if line:
+            _status_shown.set()
+        if _status_shown.is_set():
+            _write_error(f"{_ERASE}{line}")
+        if not line:
+            _status_shown.clear()
 
 
 def _write_error(text: str) -> None:
