@@ -53,7 +53,7 @@ def _add_dependents(registry, count):
 def _admit(registry, id):
     def admit(tx):
         limits.lock(tx)
-        limits.admit(tx, changes.settled(tx, id))
+        limits.admit(tx, changes.settled(tx, id), "an agent", ("tokens", "usd"))
 
     registry.core.write(admit)
 
