@@ -158,3 +158,17 @@ def private_folder(folder: Path) -> None:
         file.write("*\n")
     if is_ours and not is_shared(folder):
         restrict(folder)
+
+
+def has_dot_git(folder: Path) -> bool:
+    """Say whether a folder is the top of a checkout, without running git."""
+    try:
+        # Codex's sandbox can leave an empty `.git` in each folder that it may write, /tmp too.
+        return any((folder / ".git").iterdir())
+    except OSError:  # there is none, or it is a linked worktree's file, or we may not read it
+        return os.path.lexists(folder / ".git")
+
+
+def checkout_around(folder: Path) -> Path | None:
+    """Return the top of the nearest checkout that holds a folder, without running git."""
+    return next(filter(has_dot_git, (folder, *folder.parents)), None)

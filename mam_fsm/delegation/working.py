@@ -22,6 +22,7 @@ from mam_fsm.delegation.program import Delegation
 from mam_fsm.delegation.team import Team
 from mam_fsm.delegation.workers import Worker, jobs_at_once
 from mam_fsm.errors import BadInput, InvalidTransition, JobNotFound, SpecError
+from mam_fsm.files import checkout_around
 from mam_fsm.locks import UninheritedFile
 from mam_fsm.machine import Spec, clocks
 from mam_fsm.machine.gates import Budget
@@ -262,9 +263,7 @@ class Crew:
         folder = worker.team.worker_base.folder()
         if self._needs_folder_alone and folder:
             # Every subfolder of a checkout shares one queue, and can edit all of the checkout.
-            folder = next(
-                (top for top in (folder, *folder.parents) if (top / ".git").exists()), folder
-            )
+            folder = checkout_around(folder) or folder
             lock = until.enter_context(UninheritedFile(folder, os.O_RDONLY))
             try:
                 fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

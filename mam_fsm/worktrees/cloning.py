@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from mam_fsm.files import has_dot_git
 from mam_fsm.registry.location import CHECKOUT_KEY
 from mam_fsm.worktrees.git import Git, GitFailed, literal
 
@@ -82,7 +83,7 @@ def add_submodules(user: Git, git: Git) -> None:
         return
     for path, commit in submodules(git).items():
         theirs = user.at(user.folder / path)
-        if (theirs.folder / ".git").exists() and theirs.commit_of(commit):
+        if has_dot_git(theirs.folder) and theirs.commit_of(commit):
             add_submodules(theirs, clone(theirs, git.folder / path, commit))
             git.answer("submodule", "init", "--", *literal([path]))
         else:

@@ -10,6 +10,7 @@ import attrs
 import orjson
 
 from mam_fsm.errors import AgentError
+from mam_fsm.files import has_dot_git
 from mam_fsm.text import abridged, one_line
 from mam_fsm.worktrees import cloning, setup_files
 from mam_fsm.worktrees.git import Git, GitFailed, literal, output_of
@@ -230,7 +231,7 @@ class Folder:
             is_changed = self.git.answer("rev-parse", f"{start}:{path}") != commit
             if is_changed and path not in self._declared_submodules():
                 yield f"{_NESTED.format(path + '/')} Then run `git rm --cached {path}`."
-            elif not (ours.folder / ".git").exists():
+            elif not has_dot_git(ours.folder):
                 if any(ours.folder.glob("*")):
                     yield _IN_SUBMODULE.format(path)
             elif ours("status", "--porcelain") or (
@@ -262,7 +263,7 @@ class Folder:
             found.append("a stash")
         for path in cloning.submodules(self.git):
             inner = Folder(self.git.at(self.git.folder / path), self.user)
-            if (inner.git.folder / ".git").exists():
+            if has_dot_git(inner.git.folder):
                 shared = ("--remotes", "--tags", "--alternate-refs")
                 own = inner.git("rev-list", "-1", "--all", "--not", *shared)
                 found += [f"commits in {path}"] if own else []

@@ -26,6 +26,7 @@ import orjson
 
 from mam_fsm.agents import strays
 from mam_fsm.errors import AgentError, BadInput
+from mam_fsm.files import has_dot_git
 from mam_fsm.registry import changes, creating, log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.folders import branch_of, has_worktree
@@ -90,7 +91,7 @@ def why_not_here(core: Core, row: Row, checkout: Checkout) -> str | None:
             needed_commits(core, row, checkout)
         except BadInput as error:  # no host could run a job whose need was pruned, so that fails
             return str(error) if isinstance(error, NotHere) else None
-    elif not (checkout.root / row.id / ".git").exists() and not Git(checkout.top).commit_of(
+    elif not has_dot_git(checkout.root / row.id) and not Git(checkout.top).commit_of(
         memo.get("tip") or f"refs/heads/{branch}"
     ):
         return f"its work is not in {checkout.top}; fetch {branch} from where the job ran"
@@ -144,7 +145,7 @@ class JobWorktree:
             self._make()
         elif "base" not in self._data:
             raise AgentError("merge_conflict", f"its merge in {self._path} has failed; retry it")
-        elif not (self._path / ".git").exists():
+        elif not has_dot_git(self._path):
             self._make_again()
         self._folder.remove_stale_locks()
         if self.memo["stage"] == "made":
@@ -233,7 +234,7 @@ class JobWorktree:
         """Fetch an earlier try's commits, by name, and a snapshot of what it has not committed."""
         earlier, uncommitted = self.memo.get("earlier") or {}, None
         work: dict[str, str] = {}
-        if "worktree" in earlier and Path(earlier["worktree"], ".git").exists():
+        if "worktree" in earlier and has_dot_git(Path(earlier["worktree"])):
             old = Folder(self._user.at(Path(earlier["worktree"])), self._user)
             work["earlier"], uncommitted = old.snapshot()
             self._git.fetch(old.git.folder, uncommitted or work["earlier"])

@@ -109,6 +109,7 @@ def test_jobs_do_not_share_a_folder_unless_that_is_asked_for(mam, jobs, here):
     queue(jobs, "a", "b")
     subprocess.run(["git", "init", "-q"], check=True)
     (below := here / "below").mkdir()
+    (below / ".git").mkdir()  # as Codex's sandbox leaves one
     with started("work", "--until-idle", "--worker-cmd", GATED) as first:
         reaches(jobs, "a", "running")
         with started("work", "--until-idle", "--worker-cmd", GATED, cwd=below) as second:

@@ -140,7 +140,8 @@ def _write(path, content):
 
 
 def _codex(home, work, url, trusted):
-    # Its daemon would outlive the pane.
+    # Its daemon would outlive the pane. Its sandbox would leave empty folders in /tmp, and could
+    # write all of a test's folders, which are under /tmp.
     config = f"""
         model = "mock"
         model_provider = "mock"
@@ -148,6 +149,7 @@ def _codex(home, work, url, trusted):
         analytics.enabled = false
         feedback.enabled = false
         features.daemon_auto_start = false
+        sandbox_workspace_write.exclude_slash_tmp = true
 
         [model_providers.mock]
         name = "mock"
@@ -196,7 +198,8 @@ def _opencode(home, work, url, trusted):
     _write(home / ".cache/opencode/models.json", {})
     _write(home / ".cache/opencode/version", "18")
     features = ["AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD"]
-    return {f"OPENCODE_DISABLE_{feature}": "1" for feature in features}
+    # Each start unpacks a library of 5 MB, and leaves it behind.
+    return {"TMPDIR": home, **{f"OPENCODE_DISABLE_{feature}": "1" for feature in features}}
 
 
 def _gemini(home, work, url, trusted):

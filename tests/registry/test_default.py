@@ -93,6 +93,7 @@ def test_outside_git_a_subfolder_finds_its_projects_registry_but_not_the_homes(
 ):
     home = tmp_path.resolve()
     (deep := home / "project/deep").mkdir(parents=True)
+    (home / ".git").mkdir()  # an empty one, as Codex's sandbox leaves, is no repository
     monkeypatch.chdir(home)
     monkeypatch.setenv("HOME", str(home))
     if not has_git:

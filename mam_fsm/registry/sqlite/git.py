@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mam_fsm.errors import RegistryError
+from mam_fsm.files import checkout_around
 from mam_fsm.text import one_line
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def _run(folder: Path, *args: str) -> "CompletedProcess[bytes]":
 def printed(folder: Path, *args: str) -> str:
     """Return what a git command prints. Without a repository or git, that is nothing."""
     with suppress(OSError):
-        if _is_under_dot_git(folder):
+        if checkout_around(folder):
             return os.fsdecode(_run(folder, *args).stdout)
     return ""
 
@@ -36,7 +37,7 @@ def rev_parse(folder: Path, *options: str) -> str | None:
     try:
         ran = _run(folder, "rev-parse", *options)
     except OSError as error:
-        if not _is_under_dot_git(folder):
+        if not checkout_around(folder):
             return None
         raise RegistryError(
             f"{folder} is in a git repository, and git cannot run: {error}"
@@ -46,7 +47,7 @@ def rev_parse(folder: Path, *options: str) -> str | None:
     if b"not a git repository (or any" in ran.stderr:
         return None
     # On macOS, a `git` that is only an offer to install it fails everywhere.
-    if b"fatal:" not in ran.stderr and not _is_under_dot_git(folder):
+    if b"fatal:" not in ran.stderr and not checkout_around(folder):
         return None
     raise RegistryError(f"git says: {one_line(ran.stderr.decode(errors='replace'), 600)}")
 
@@ -55,9 +56,7 @@ def exclude(folder: Path, patterns: Iterable[str]) -> None:
     """Have git ignore these files in a folder of the user's, with no change to the checkout."""
     with suppress(OSError, RegistryError):  # a registry works without git, and in a sandbox
         own_rules = folder / ".gitignore"
-        if not _is_under_dot_git(folder) or (
-            own_rules.exists() and own_rules.read_bytes() == b"*\n"
-        ):
+        if not checkout_around(folder) or (own_rules.exists() and own_rules.read_bytes() == b"*\n"):
             return
         if (answer := rev_parse(folder, "--git-path", "info/exclude", "--show-prefix")) is None:
             return
@@ -70,7 +69,3 @@ def exclude(folder: Path, patterns: Iterable[str]) -> None:
             path.parent.mkdir(exist_ok=True)
             with path.open("ab") as file:
                 file.write(b"\n".join([b"\n# A mam-fsm registry", *missing, b""]))
-
-
-def _is_under_dot_git(folder: Path) -> bool:
-    return any(os.path.lexists(place / ".git") for place in (folder, *folder.parents))
