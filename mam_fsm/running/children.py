@@ -17,13 +17,16 @@ from mam_fsm.registry.rules import Message
 from mam_fsm.running.handlers import Program, as_actions
 from mam_fsm.running.runtime import Flag, Runtime, Task
 from mam_fsm.running.visit_state import VisitState
-from mam_fsm.running.waiting import own_if_free, until_lease_is_renewed_or_lost, until_moved
+from mam_fsm.running.waiting import (
+    RUNNER_GRACE,
+    own_if_free,
+    until_lease_is_renewed_or_lost,
+    until_moved,
+)
 from mam_fsm.text import quoted
 
 #: Runs an owned job until it ends or is handed on.
 RunJob = Callable[[Runtime, Ownership, Program], Awaitable[None]]
-#: How long a stopped child's runner is waited for. It gives its own handler half of that.
-_STOPPING = 10.0
 
 
 @attrs.define
@@ -170,5 +173,5 @@ async def _stop_all(
     finally:
         await runtime.call(stopping.set)
     for task in running:
-        await runtime.wait([task.finished], _STOPPING)
+        await runtime.wait([task.finished], RUNNER_GRACE)
     await runtime.call(cancel_the_live)  # one may have been created meanwhile

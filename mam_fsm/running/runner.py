@@ -18,13 +18,11 @@ from mam_fsm.running.handlers import Action, Program
 from mam_fsm.running.runtime import Flag, Runtime, Task, exiting_if_forked
 from mam_fsm.running.turns import stop_all
 from mam_fsm.running.visit_state import VisitState, as_message
-from mam_fsm.running.waiting import until_moved
+from mam_fsm.running.waiting import GRACE, until_moved
 from mam_fsm.text import one_line, traced
 
-#: How long a handler has to return after its visit, before the next one is started without it.
-GRACE = 5.0
-#: How much of that a coroutine has to notice `stop`, before it is cancelled. It is also all that a
-#: handler is waited for once its job has ended.
+#: How much of `GRACE` a coroutine has to notice `stop`, before it is cancelled. It is also all that
+#: a handler is waited for once its job has ended.
 _NOTICE = 0.25
 #: A handler that returns within this time is not worth the start of a watcher's thread.
 _BEFORE_WATCHING = 0.02

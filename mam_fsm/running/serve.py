@@ -16,8 +16,9 @@ from mam_fsm.registry.core import Core
 from mam_fsm.registry.ownership import Ownership, stops_a_service
 from mam_fsm.registry.rows import DamagedJob, Row, read_data
 from mam_fsm.running.handlers import Handlers, Program, as_actions, misfit
-from mam_fsm.running.runner import GRACE, Runner
+from mam_fsm.running.runner import Runner
 from mam_fsm.running.runtime import Flag, Runtime, Task, Threads, drive
+from mam_fsm.running.waiting import RUNNER_GRACE
 from mam_fsm.text import describe
 
 log = logging.getLogger("mam_fsm")
@@ -226,7 +227,7 @@ async def serve_from(
     async def stop_at_once(error: BaseException) -> None:
         await runtime.call(partial(stop_jobs, error))
         with suppress(Exception):
-            await finish_all(2 * GRACE)
+            await finish_all(RUNNER_GRACE)
 
     try:
         await runtime.call(core.settle_all)
@@ -257,7 +258,7 @@ async def serve_from(
         try:
             with suppress(Exception):
                 # The jobs of a registry that has gone stop their agents soon.
-                await finish_all(2 * GRACE if isinstance(error, RegistryReplaced) else None)
+                await finish_all(RUNNER_GRACE if isinstance(error, RegistryReplaced) else None)
         except BaseException as interrupt:
             is_interrupted = True
             await runtime.shield(stop_at_once(interrupt))

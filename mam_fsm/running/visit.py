@@ -389,9 +389,8 @@ class AsyncVisit(_BaseVisit):
     async def send(self, event: str | Enum | Step) -> Job:
         """`mam_fsm.Visit.send`, awaited."""
         await self._runtime.call(partial(self._state.send, as_message(event)))
-        await self._runtime.call(
-            lambda: self._state.entered_by
-        )  # reading the property later cannot await
+        # A coroutine must not read the store when it reads this property, so it is read now.
+        await self._runtime.call(lambda: self._state.entered_by)
         return self.job
 
     async def log(self) -> list[Entry]:

@@ -7,7 +7,6 @@ import hashlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Mapping
-from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import Path
@@ -280,8 +279,7 @@ class VisitState:
         finally:
             await stop_all(runtime, started)
             for turn in started:
-                with suppress(ValueError):
-                    self.turns.remove(turn)
+                self.turns.remove(turn)
         if answer_type:
             return {name: answer_type.parse(reports[name].text) for name in agents}
         return {name: reports[name] for name in agents}

@@ -11,6 +11,10 @@ from mam_fsm.registry.rows import Progress, Row
 from mam_fsm.running.handlers import Program
 from mam_fsm.running.runtime import Flag, Runtime
 
+#: How long a handler has to return after its visit, before the next one is started without it.
+GRACE = 5.0
+#: How long a runner is waited for once it has been told to stop.
+RUNNER_GRACE = 2 * GRACE
 #: The seconds between looks at another owner's lease.
 _LEASE_POLL = 0.1
 
