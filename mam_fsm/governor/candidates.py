@@ -72,7 +72,7 @@ def comparable(name: str, value: object) -> str:
     """Return a field without the differences that mean nothing."""
     text = _as_text(name, value)
     if name == "terminal_state":
-        return _MEANINGS.get(re.sub("[ -]", "_", text.lower()), text.lower())
+        return _MEANINGS.get(text.lower().replace(" ", "_").replace("-", "_"), text.lower())
     return text.lower() if name == "head_sha" and _HEX.fullmatch(text) else text
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import attrs
 import orjson
@@ -165,7 +165,7 @@ class Counters:
     times: list[float] = attrs.Factory(list)
     #: The numbers of the spawns that failed, in order.
     failed: list[int] = attrs.Factory(list)
-    #: The spawn's number, by the identity of each result that was allowed.
+    #: The spawn's number, by the `_key` of the identity of each result that was allowed.
     results: dict[str, int] = attrs.Factory(dict)
     tasks: dict[str, int] = attrs.Factory(dict)
     families: dict[str, int] = attrs.Factory(dict)
@@ -208,10 +208,10 @@ class Counters:
         return Spawn(number, self.times[number], number in self.failed)
 
     def has(self, result: str) -> bool:
-        return result in self.results
+        return _key(result) in self.results
 
     def count(self, kind: str, name: str) -> int:
-        return (self.tasks if kind == "task" else self.families).get(name, 0)
+        return (self.tasks if kind == "task" else self.families).get(_key(name), 0)
 
     def total_at(self, moment: float) -> int:
         return bisect_right(self.times, moment)
@@ -232,9 +232,9 @@ class Counters:
     def add(self, candidate: Candidate, family: str, at: float, job_id: str | None) -> None:
         if candidate.failed:
             self.failed.append(self.total)
-        self.results[candidate.identity] = self.total
-        self.tasks[candidate.task_id] = self.count("task", candidate.task_id) + 1
-        self.families[family] = self.count("family", family) + 1
+        self.results[_key(candidate.identity)] = self.total
+        self.tasks[_key(candidate.task_id)] = self.count("task", candidate.task_id) + 1
+        self.families[_key(family)] = self.count("family", family) + 1
         self.times.append(at)
 
     def cap_times(self, now: float) -> None:
@@ -242,14 +242,19 @@ class Counters:
         self.times[first:] = [now] * (self.total - first)
 
 
+def _key(name: str) -> str:
+    """A name as the file spells it. The tables keep this spelling, since converting all is slow."""
+    return quote(name, safe="+,[]")
+
+
 def _table_from(text: str) -> dict[str, int]:
     """Read numbers by name from one string, such as `;name=3;other=1;`."""
     pairs = (entry.partition("=") for entry in text.split(";") if entry)
-    return {unquote(name): int(number) for name, _, number in pairs}
+    return {name: int(number) for name, _, number in pairs}
 
 
 def _text_from(table: dict[str, int]) -> str:
-    return ";" + "".join(f"{quote(name, safe='+,[]')}={n};" for name, n in table.items())
+    return ";" + "".join(f"{name}={n};" for name, n in table.items())
 
 
 @attrs.frozen(kw_only=True)
