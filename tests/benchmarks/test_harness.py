@@ -2,14 +2,20 @@ import re
 import subprocess
 import sys
 
+import pytest
+
+from benchmarks.__main__ import BENCHMARKS
 from benchmarks.filling import LOOSE, NOW, filled_governor, job_id, spawn
 from benchmarks.lab import Lab
 from benchmarks.worker import ROOT
 from mam_fsm import Governor, Registry
 
+QUICK = ["memory", "sqlite", "writers"]
+OTHERS = [pytest.param([name], marks=pytest.mark.long) for name in BENCHMARKS if name not in QUICK]
 
-def test_the_harness_runs_benchmarks_to_their_targets():
-    names = ["memory", "sqlite", "writers"]
+
+@pytest.mark.parametrize("names", [QUICK, *OTHERS], ids="-".join)
+def test_the_harness_runs_benchmarks_to_their_targets(names):
     argv = [sys.executable, "-m", "benchmarks", "--tiny", "--no-peers", *names]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
