@@ -5,7 +5,6 @@ was started before its job, so the job leaves a file beside the tmux socket whil
 """
 
 import os
-import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -100,4 +99,6 @@ def _read_pane_file() -> Mapping[str, str | None] | None:
 
 def place(folder: os.PathLike[str]) -> dict[str, str]:
     """Return a folder of this host, in a form that JSON can hold."""
+    import socket
+
     return {"host": socket.gethostname(), "folder": os.fsencode(folder).decode(errors="replace")}

@@ -1,5 +1,6 @@
 """The `mam-fsm` command."""
 
+import gc
 import os
 import signal
 import sys
@@ -8,6 +9,8 @@ from contextlib import suppress
 
 def main() -> None:
     """Run the command. However it ends, there is no traceback."""
+    # Most of a command's objects are modules and classes, so frequent collections find no garbage.
+    gc.set_threshold(50_000)
     try:
         # Imported here, because Ctrl-C can come while click loads.
         from mam_fsm.cli.root import run
@@ -20,3 +23,5 @@ def main() -> None:
             sys.stdout.flush()
         os.kill(os.getpid(), signal.SIGINT)
         sys.exit(128 + signal.SIGINT)
+    finally:
+        gc.freeze()  # spares the collections that Python makes as it exits

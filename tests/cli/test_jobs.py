@@ -131,7 +131,7 @@ def test_status_imports_only_what_it_needs(jobs):
     with python(code, "status", "--job", "a") as process:
         state, *modules = process.stdout.read().split()
     assert state == "pending"
-    heavy = "rich transitions libtmux psycopg asyncio subprocess hypothesis"
+    heavy = "rich transitions libtmux psycopg asyncio subprocess socket hypothesis"
     ours = "mam_fsm.agents mam_fsm.delegation mam_fsm.governor mam_fsm.machine.verifier"
     assert not set(modules) & {*heavy.split(), *ours.split()}
 
