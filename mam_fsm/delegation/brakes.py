@@ -6,6 +6,7 @@ import time
 from collections import deque
 
 from mam_fsm.errors import BadInput
+from mam_fsm.machine.clocks import doubled
 from mam_fsm.registry.job import OUT_OF_ROUNDS, reason_in_words
 from mam_fsm.registry.rows import Row
 from mam_fsm.running.runtime import Runtime
@@ -80,7 +81,7 @@ class Brakes:
         elif row.outcome == "success" or row.reason == "limit":
             self._faults = self._resume_at = 0
         if row.reason in _FAULTS and self._faults >= _FAULTS_ALLOWED:
-            pause = min(2 ** min(self._faults - _FAULTS_ALLOWED, 20), _LONGEST_PAUSE)
+            pause = doubled(1, self._faults - _FAULTS_ALLOWED, _LONGEST_PAUSE)
             self._resume_at = time.monotonic() + pause
             message = "%d faults in a row, the last %s; slowing down: the next job is taken in %s"
             logger.warning(message, self._faults, row.reason, duration(pause))

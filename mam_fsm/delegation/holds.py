@@ -8,6 +8,7 @@ import attrs
 
 from mam_fsm.agents.turn import Agent
 from mam_fsm.errors import JobNotFound
+from mam_fsm.machine.clocks import doubled
 from mam_fsm.registry import held, log
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import DamagedJob, Row, read_clocks
@@ -90,7 +91,7 @@ class Holds:
             self._streaks[id(worker)] += 1
         refusals = max(self._streaks[id(worker)], len(self._core.read(held.turns, row)))
         first, longest = BACKOFF
-        return min(first * 2.0 ** min(refusals - 1, 100), longest * self._workers)
+        return doubled(first, refusals - 1, longest * self._workers)
 
     def _end_of_pause(self, row: Row) -> float | None:
         """A state is a pause if its own clock lets the job go on."""

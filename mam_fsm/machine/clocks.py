@@ -17,6 +17,11 @@ class Running(NamedTuple):
     due: float
 
 
+def doubled(first: float, times: int, most: float) -> float:
+    """Return `first` after doubling it so many `times`, but no more than `most`."""
+    return min(first * 2.0 ** min(times, 1000), most)  # a higher power overflows a float
+
+
 def on_entering(
     spec: Spec,
     name: str,
@@ -27,7 +32,8 @@ def on_entering(
 ) -> list[Running]:
     """Return the clocks after a step. Those of the job, and of groups that it stays in, run on.
 
-    This is the job's stay in the state with this `number`, from 1.
+    `number` says which of the job's stays in this state begins, from 1. `within` is a wait that the
+    step asked for: it can shorten the state's deadline, and lengthen its backoff.
     """
     table = spec.table
     state = table.states[name]
@@ -38,7 +44,7 @@ def on_entering(
     stay = state.deadline
     if state.backoff is not None:
         first, most = state.backoff
-        within = max(min(first * 2.0 ** min(number - 1, 1000), most), within or 0)
+        within = max(doubled(first, number - 1, most), within or 0)
     if within is not None and "timeout" in table.edges[name]:
         stay = within if stay is None else min(stay, within)
     spans += [("state", name, stay), ("heartbeat", name, state.heartbeat)]
@@ -51,6 +57,7 @@ def on_entering(
 
 
 def after_beat(clocks: Sequence[Running], spec: Spec, now: float) -> list[Running]:
+    """Return the clocks after a heartbeat, which restarts only the heartbeat's clock."""
     return [
         clock._replace(due=max(clock.due, now + (spec.state(clock.name).heartbeat or 0)))
         if clock.kind == "heartbeat"
@@ -65,6 +72,7 @@ def first_due(clocks: Sequence[Running]) -> Running:
 
 
 def event_of(clock: Running, spec: Spec) -> str:
+    """Return the event that a clock sends when it falls due."""
     if clock.kind == "group":
         return spec.table.groups[clock.name].event
     return "fail" if clock.kind == "job" else "timeout"
