@@ -164,11 +164,12 @@ def is_on_shared_disk(folder: Path) -> bool:
     kinds = {}  # by mount point
     for line in mount_table().splitlines():
         if mac := re.fullmatch(r".+? on (/.*) \((\w+).*\)", line):
-            kinds[Path(mac[1])] = mac[2]
+            kinds[mac[1]] = mac[2]
         elif linux := re.match(r"\S+ (\S+) (\S+)", line):
             point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), linux[1])
-            kinds[Path(point)] = linux[2]
-    nearest = next((kinds[place] for place in (folder, *folder.parents) if place in kinds), "")
+            kinds[point] = linux[2]
+    places = map(str, (folder, *folder.parents))
+    nearest = next((kinds[place] for place in places if place in kinds), "")
     return bool(_SHARED_DISKS.fullmatch(nearest))
 
 
