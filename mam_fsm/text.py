@@ -57,10 +57,11 @@ def suggest(word: object, known: Collection[str]) -> str:
     """Return the end of a message about an unknown word: the closest known word, or all."""
     import difflib
 
-    by_lower = {name.lower(): name for name in known}
+    names = [bare(name) for name in known]
+    by_lower = {name.lower(): name for name in names}
     if close := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
         return f'did you mean "{by_lower[close[0]]}"?'
-    return f"known: {', '.join(list(known)[:20])}{', …' if len(known) > 20 else ''}"
+    return f"known: {', '.join(names[:_MOST_LISTED])}{', …' if len(names) > _MOST_LISTED else ''}"
 
 
 def describe(error: BaseException) -> str:
@@ -136,8 +137,3 @@ def abridged(words: Sequence[str], separator: str = ", ") -> str:
         half = _MOST_LISTED // 2
         words = [*words[:half], f"… {len(words) - _MOST_LISTED:,} more …", *words[-half:]]
     return separator.join(words)
-
-
-def suggestion(wrong: object, known: Collection[str]) -> str:
-    """Return the end of a message: the name that was probably meant, or else all of them."""
-    return suggest(wrong, [bare(name) for name in known])

@@ -11,7 +11,7 @@ from transitions.core import Condition, Transition
 from mam_fsm.errors import SpecError
 from mam_fsm.machine.parts import Edge, Group, State, Used, as_counts, counter_of
 from mam_fsm.machine.table import Table, not_a_state
-from mam_fsm.text import quoted, suggestion
+from mam_fsm.text import quoted, suggest
 
 T = TypeVar("T")
 
@@ -158,7 +158,7 @@ class _FlatMachine:
         triggers = {trigger: None for found in self._branches.values() for trigger in found}
         for trigger in self._renamed:
             if trigger not in triggers:
-                hint = suggestion(trigger, triggers)
+                hint = suggest(trigger, triggers)
                 raise SpecError(f"events: {quoted(trigger)} is not a trigger; {hint}")
 
     def by_state(self, values: Mapping[Any, T], what: str, known: list[str]) -> dict[str, T]:

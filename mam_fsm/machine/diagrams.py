@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from mam_fsm.errors import BadInput, MamError
 from mam_fsm.machine.picture import Move, Picture, group_title, lay_out, state_title
 from mam_fsm.machine.table import Table
-from mam_fsm.text import bare, one_line, quoted, suggestion
+from mam_fsm.text import bare, one_line, quoted, suggest
 
 FORMATS = ("mermaid", "dot", "svg", "markdown")
 _GRAPHVIZ = ("dot", "-Tsvg")
@@ -27,7 +27,7 @@ _INK, _FAINT, _MARKED = "#1f2937", "#6b7280", "#d97706"
 def draw(table: Table, format: str, run: Sequence[Move] = ()) -> str:
     """Draw a spec in one of the `FORMATS`, and mark a run from its start."""
     if format not in FORMATS:
-        raise BadInput(f"{quoted(format)} is not a diagram format; {suggestion(format, FORMATS)}")
+        raise BadInput(f"{quoted(format)} is not a diagram format; {suggest(format, FORMATS)}")
     write = {"mermaid": _mermaid, "dot": _dot, "svg": _svg, "markdown": _markdown}[format]
     return write(table, lay_out(table, run))
 

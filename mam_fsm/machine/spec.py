@@ -22,7 +22,7 @@ from mam_fsm.machine.parts import (
     plain_number,
 )
 from mam_fsm.machine.table import Table
-from mam_fsm.text import abridged, bare, parse_duration, quoted, suggestion
+from mam_fsm.text import abridged, bare, parse_duration, quoted, suggest
 
 if TYPE_CHECKING:
     from transitions import Machine
@@ -287,7 +287,7 @@ def _read_fields(
         raise SpecError(f"{what} must be an object with {', '.join(required)}, not {quoted(value)}")
     for key in value:
         if key not in keys:
-            raise SpecError(f"{what} has an unknown key {quoted(key)}; {suggestion(key, keys)}")
+            raise SpecError(f"{what} has an unknown key {quoted(key)}; {suggest(key, keys)}")
     for key in required:
         if key not in value:
             raise SpecError(f"{what} lacks the key {quoted(key)}")

@@ -26,7 +26,7 @@ from mam_fsm.machine.parts import (
     targets,
 )
 from mam_fsm.numbers import MAX_DEADLINE, check_count, check_seconds
-from mam_fsm.text import abridged, is_storable, quoted, suggestion
+from mam_fsm.text import abridged, is_storable, quoted, suggest
 
 if TYPE_CHECKING:
     from transitions import Machine
@@ -106,7 +106,7 @@ class Table:
         for state in self.states.values():
             for event in state.defer:
                 if not isinstance(event, str) or event not in (*events, *library):
-                    why = f"no edge has that event; {suggestion(event, events)}"
+                    why = f"no edge has that event; {suggest(event, events)}"
                 elif event in library:
                     why = "the library sends that event itself, and it cannot wait"
                 elif event in self.required_events:
@@ -259,7 +259,7 @@ def _check_target(
 
 def not_a_state(name: object, states: Collection[str], what: str) -> SpecError:
     """Return the error for a name that is not a state's."""
-    return SpecError(f"{what} {quoted(name)} is not a state; {suggestion(name, states)}")
+    return SpecError(f"{what} {quoted(name)} is not a state; {suggest(name, states)}")
 
 
 def _check_clock(name: str, seconds: object, *, above_zero: bool = True) -> None:
@@ -295,7 +295,7 @@ def _index_states(states: tuple[State, ...]) -> dict[str, State]:
 def _check_state(state: State) -> None:
     _check_name_and_doc(state)
     if state.outcome is not None and state.outcome not in OUTCOMES:
-        hint = suggestion(state.outcome, OUTCOMES)
+        hint = suggest(state.outcome, OUTCOMES)
         raise SpecError(f"{quoted(state.outcome)} is not an outcome; {hint}")
     # A machine that is only stepped, never stored, can have states that take no time.
     _check_clock("deadline", state.deadline, above_zero=False)
@@ -443,7 +443,7 @@ def _check_per(edge: Edge, groups: Mapping[str, Group], enclosing: Enclosing) ->
     if edge.per is None:
         return
     if not isinstance(edge.per, str) or edge.per not in groups:
-        hint = suggestion(edge.per, groups) if groups else "the spec has none"
+        hint = suggest(edge.per, groups) if groups else "the spec has none"
         raise SpecError(f"per {quoted(edge.per)} is not a group; {hint}")
     for key, name in (("src", edge.src), ("dst", edge.dst)):
         if edge.per not in (name, *(group.name for group in enclosing.get(name, ()))):
@@ -483,11 +483,11 @@ def _check_requires(
             raise SpecError(f"each of its requires must be a Require(...), not {quoted(require)}")
         with _naming("the requirement", require.event):
             if require.event not in events:
-                raise SpecError(f"no edge has that event; {suggestion(require.event, events)}")
+                raise SpecError(f"no edge has that event; {suggest(require.event, events)}")
             if (since := require.since) is None:
                 continue
             if since not in places:
-                hint = suggestion(since, places)
+                hint = suggest(since, places)
                 raise SpecError(f"since {quoted(since)} is not a state or a group; {hint}")
             if since in states and states[since].outcome is not None:
                 raise SpecError(f"since {quoted(since)} is terminal; name where the work is done")

@@ -1,5 +1,6 @@
 """`check_loop`: a loop of the user's own, with faults at its agent's turns and at its sends."""
 
+import copy
 import inspect
 import math
 import random
@@ -19,7 +20,7 @@ from hypothesis.errors import NoSuchExample
 from mam_fsm.agents.turn import Turn
 from mam_fsm.errors import BadInput, InvalidTransition, JobFinished, RegistryError, WaitTimeout
 from mam_fsm.numbers import check_count
-from mam_fsm.registry import Job, Registry
+from mam_fsm.registry import Job
 from mam_fsm.registry.core import Core
 from mam_fsm.registry.rows import Progress, Row
 from mam_fsm.registry.rules import Message
@@ -93,7 +94,8 @@ class _LoopRun:
 
     def __init__(self, loop: Loop, trial: Trial) -> None:
         self._loop, self.trial = loop, trial
-        self._registry = trial.resources.enter_context(Registry(trial.folder, clock=trial.clock))
+        # The loop's registry is the trial's, but with a core of its own that faults can strike.
+        self._registry = trial.resources.enter_context(copy.copy(trial.registry))
         self._registry.core = _FaultyCore(self)
         self._earlier_threads = set(threading.enumerate())
         #: The jobs that were handed on by `release`.
