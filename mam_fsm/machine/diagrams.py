@@ -147,7 +147,7 @@ def _dot(table: Table, picture: Picture) -> str:
         starts = sorted(table.members.get(arrow.src, [arrow.src]), key=order.__getitem__)
         src, dst, cut = starts[-1], arrow.dst, "ltail"
         # The spaces keep a label off its own line, and further from the next one.
-        texts = [f" {text}    " for text in re.split(r" (?=\()|(?<=\),) ", arrow.label)]
+        texts = [f" {text}    " for text in re.split(r" (?=\(|or )|(?<=\),) ", arrow.label)]
         looks = [f"label={_dot_text(*texts)}", *([_DOT_MARKED] if arrow.taken else [])]
         if any(picture.happy.get(start) == dst for start in starts):
             looks.append("weight=100")
@@ -158,6 +158,8 @@ def _dot(table: Table, picture: Picture) -> str:
             looks.append("dir=back")
         if arrow.src in boxes:
             looks.append(f"{cut}={boxes[arrow.src]}")
+            if dst not in picture.happy and cut == "ltail":
+                looks.append("tailport=ne")  # or it can lie on an arrow of the state itself
         lines.append(f"    s{order[src]} -> s{order[dst]} [{', '.join(looks)}]")
     return "\n".join([*lines, f"    label={_dot_text(' ', *picture.caption)}", "}\n"])
 
