@@ -156,9 +156,8 @@ class ScriptedAgent(BaseAgent):
                 self._wait_until_unwanted(turn)
             case "cancel":
                 self._cancel(turn)
-        return Report(
-            {"yes": yes, "no": no, "late": yes, "cancel": yes}.get(step, cast(Verdict, step))
-        )
+        verdicts = {"yes": yes, "no": no, "late": yes, "cancel": yes}
+        return Report(verdicts.get(step, cast(Verdict, step)))
 
     def __call__(self, turn: Turn) -> Report:
         """Take the whole `turn`, as a function agent does."""
@@ -198,4 +197,5 @@ class ScriptedAgent(BaseAgent):
 def _is_clock_of(clock: object, registry: Registry | None) -> bool:
     if registry is None or not isinstance(clock, FakeClock):
         return False
-    return clock.now <= registry.now() <= clock.now  # another thread may be moving it
+    # Not `==`: another thread may move the clock between the readings.
+    return clock.now <= registry.now() <= clock.now

@@ -93,7 +93,8 @@ def check_handlers(
 def _with_descendants(spec: Spec) -> Iterator[Spec]:
     yield spec
     for state in spec.states:
-        yield from _with_descendants(state.each) if state.each else ()
+        if state.each:
+            yield from _with_descendants(state.each)
 
 
 def _by_state(answers: object, states: list[str]) -> dict[str, object]:
@@ -225,7 +226,8 @@ class _HandlersRun:
         event = usual
         if others := tuple(e for e in visit.events if e not in (usual, "fail", *parts.FAULTS)):
             point = Point("wait", state=self._name(spec, job.state), events=others)
-            event = {"yes": usual}.get(kind := self.trial.reach(point, job.id), kind)
+            planned = self.trial.reach(point, job.id)
+            event = usual if planned == "yes" else planned
         if event == "timeout" or job.version > _MOST_STEPS:
             pass_deadline(self.trial.clock, job)
         else:
@@ -269,9 +271,8 @@ class _HandlersRun:
         # One child at a time, so that every run meets the points in the same order.
         children = await each(*arguments, **options | {"concurrency": 1})
         for child in children:
-            self._record(
-                visit, "child", None, "" if child.outcome == "success" else "none succeeds"
-            )
+            fault = "" if child.outcome == "success" else "none succeeds"
+            self._record(visit, "child", None, fault)
         return children
 
     async def _ask(

@@ -12,6 +12,8 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import attrs
@@ -102,6 +104,14 @@ class Reached:
     cursor: int
 
 
+@cache
+def _empty_database() -> bytes:
+    """Return a new registry's file. Copying that is far quicker than creating its tables again."""
+    with tempfile.TemporaryDirectory(prefix="mam-fsm-") as folder:
+        Registry(folder).close()
+        return Path(folder, "registry.db").read_bytes()
+
+
 class Trial:
     """One run of the user's code, and the record of what happened in it."""
 
@@ -111,6 +121,7 @@ class Trial:
         self.resources = resources
         folder = tempfile.TemporaryDirectory(prefix="mam-fsm-", ignore_cleanup_errors=True)
         self.folder = resources.enter_context(folder)
+        Path(self.folder, "registry.db").write_bytes(_empty_database())
         self.clock = FakeClock()
         #: No fault strikes this registry.
         self.registry = resources.enter_context(Registry(self.folder, clock=self.clock))
