@@ -53,6 +53,17 @@ class JobEvent(StrEnum):
     CANCEL = "cancel"
 
 
+#: The terminal states of both lifecycles.
+_ENDS = (
+    State("completed", outcome="success", doc="Done, and approved if it was reviewed."),
+    State("error", outcome="failure", doc="Ended badly; `reason` says why."),
+    State("cancelled", outcome="cancelled", doc="Stopped on request."),
+)
+#: A checked lifecycle lacks this edge, and has this requirement.
+_COMPLETE = Edge("running", "complete", "completed")
+_APPROVED = Require("approve", since="running")
+
+
 def _check_arguments(max_rounds: object, reviewers: object, checked: object) -> None:
     check_count("max_rounds", max_rounds, least=1, most=MAX_LIMIT + 1, error=SpecError)
     if reviewers is not None:
@@ -66,7 +77,7 @@ def _work_and_review(max_rounds: int) -> list[Edge]:
     return [
         Edge("pending", "inject", "injecting"),
         Edge("injecting", "delivered", "running"),
-        Edge("running", "complete", "completed"),
+        _COMPLETE,
         Edge("running", "review", "reviewing"),
         Edge("reviewing", "approve", "completed"),
         Edge("reviewing", "revise", "injecting", limit=max_rounds - 1, otherwise="error"),
@@ -85,11 +96,12 @@ def narrowed(spec: Spec, reviewers: int | None, checked: bool) -> Spec:
         spec = attrs.evolve(spec, states=states)
     if checked:
         edges = [edge for edge in spec.edges if edge.event != "complete"]
-        spec = attrs.evolve(spec, edges=edges, requires=[Require("approve", since="running")])
+        spec = attrs.evolve(spec, edges=edges, requires=[_APPROVED])
     return spec
 
 
 def uncounted(spec: Spec) -> Spec:
+    """Return the spec with no bound on any state's turns."""
     return attrs.evolve(spec, states=[attrs.evolve(state, turns=None) for state in spec.states])
 
 
@@ -97,9 +109,8 @@ def unchecked(spec: Spec) -> Spec:
     """Give a checked built-in lifecycle its `complete` back. Any other spec stays as it is."""
     if not (spec.requires and is_lifecycle(spec)):
         return spec
-    lifted = [edge for edge in LIFECYCLES[spec.name].edges if edge.event == "complete"]
     kept = [edge for edge in spec.edges if edge.event != "complete"]
-    return attrs.evolve(spec, edges=[*kept, *lifted], requires=[])
+    return attrs.evolve(spec, edges=[*kept, _COMPLETE], requires=[])
 
 
 @lru_cache(maxsize=64)
@@ -108,13 +119,11 @@ def is_lifecycle(spec: Spec) -> bool:
 
     def shape(spec: Spec) -> set[object]:
         # A checked table has no `complete`, and one stored by 0.3 has no provider's faults.
-        edges = (e for e in spec.edges if e != Edge("running", "complete", "completed"))
-        return {
-            (e.src, e.event, e.dst, e.otherwise) for e in edges if e.event not in PROVIDER_FAULTS
-        }
+        edges = (e for e in spec.edges if e != _COMPLETE and e.event not in PROVIDER_FAULTS)
+        return {(e.src, e.event, e.dst, e.otherwise) for e in edges}
 
     built_in = LIFECYCLES.get(spec.name)
-    has_own_requires = set(spec.requires) - {Require("approve", since="running")}
+    has_own_requires = set(spec.requires) - {_APPROVED}
     return built_in is not None and shape(spec) == shape(built_in) and not has_own_requires
 
 
@@ -143,9 +152,7 @@ def job_lifecycle(
             State("injecting", deadline=injecting, doc="The prompt is on its way to the worker."),
             State("running", deadline=running, doc="The worker has the prompt."),
             State("reviewing", deadline=reviewing, doc="The work is being validated and reviewed."),
-            State("completed", outcome="success", doc="Done, and approved if it was reviewed."),
-            State("error", outcome="failure", doc="Ended badly; `reason` says why."),
-            State("cancelled", outcome="cancelled", doc="Stopped on request."),
+            *_ENDS,
         ],
         edges=[
             *_work_and_review(max_rounds),
@@ -198,9 +205,7 @@ def unattended_lifecycle(
             State("paused", backoff=BACKOFF, doc="Waiting until the worker can go on."),
             State("blocked", doc="Waiting for a person to answer a dialog in the worker's pane."),
             State("review_paused", backoff=BACKOFF, doc="Waiting until a reviewer can go on."),
-            State("completed", outcome="success", doc="Done, and approved if it was reviewed."),
-            State("error", outcome="failure", doc="Ended badly; `reason` says why."),
-            State("cancelled", outcome="cancelled", doc="Stopped on request."),
+            *_ENDS,
         ],
         groups=[Group("turn", ["injecting", "running"], doc="The worker's turn.")],
         edges=[
@@ -359,9 +364,4 @@ NEXT_ROUND = JobEvent.REVISE
 #: The built-in tables that a delegated job can have, by name.
 LIFECYCLES = {"lifecycle": job_lifecycle(), "unattended": unattended_lifecycle()}
 #: The machines that the command knows by name.
-BUILT_IN = {
-    **LIFECYCLES,
-    "injection": INJECTION,
-    "gates": GATES,
-    "admission": ADMISSION,
-}
+BUILT_IN = {**LIFECYCLES, "injection": INJECTION, "gates": GATES, "admission": ADMISSION}

@@ -57,7 +57,7 @@ class _PackedCounts:
         self._fields_of: dict[str | None, int] = {}
         bits = 0
         # Counts near the start get the low bits, so that the integers stay small.
-        for state in (table.initial, *graph.reached(table.successors, table.initial)):
+        for state in graph.reachable(table):
             for edge in table.edges[state].values():
                 if edge.limit and (key := counter_of(state, edge)) not in self._shift:
                     self._shift[key], bits = bits, bits + edge.limit.bit_length()
@@ -72,9 +72,9 @@ class _PackedCounts:
         return _Move(field, limit << shift, 1 << shift, dst, kept, last, kept_at_last)
 
     def _kept(self, src: str, dst: str) -> int:
-        left = (
-            g.name for g in self._table.enclosing[src] if dst not in self._table.members[g.name]
-        )
+        """Return a mask that clears the counts of the groups that this step leaves."""
+        table = self._table
+        left = (g.name for g in table.enclosing[src] if dst not in table.members[g.name])
         return ~sum(self._fields_of.get(name, 0) for name in left)
 
 
@@ -90,8 +90,8 @@ def explore(table: Table) -> Positions | None:
             moves_from[state] = [layout.move(state, edge) for edge in table.edges[state].values()]
         onward = moves[number] = []
         for field, limit, unit, dst, kept, last, kept_at_last in moves_from[state]:
-            has_room = counts & field < limit
-            after = (dst, counts + unit & kept) if has_room else (last, counts & kept_at_last)
+            has_room = (counts & field) < limit
+            after = (dst, (counts + unit) & kept) if has_room else (last, counts & kept_at_last)
             onward.append(numbers.setdefault(after, len(positions)))
             if onward[-1] == len(positions):
                 positions.append(after)
@@ -241,8 +241,8 @@ def most_turns(table: Table, positions: Positions | None, of_children: Mapping[s
     """
     turns = _Turns(table, of_children)
     if positions is None:
-        branches = graph.branches_of(table, lambda edge: True)
-        return _bounds(table, turns, branches)[table.initial] + max(turns.again.values())
+        bounds = _bounds(table, turns, graph.branches_of(table))
+        return bounds[table.initial] + max(turns.again.values())
     # The turns from each position on: with no takeover, and with all of them in the best state.
     plain, taken_over = [0] * len(positions.states), [0] * len(positions.states)
     for members in positions.backwards:
@@ -258,9 +258,8 @@ def most_turns(table: Table, positions: Positions | None, of_children: Mapping[s
 
 def upper_bound(table: Table) -> float:
     """Return a time that no run exceeds, without looking at positions."""
-    branches = graph.branches_of(table, lambda edge: True)
     times = _Times(table)
-    return times.seconds(_bounds(table, times, branches)[table.initial])
+    return times.seconds(_bounds(table, times, graph.branches_of(table))[table.initial])
 
 
 def _bounds(

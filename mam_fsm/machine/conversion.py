@@ -208,9 +208,8 @@ class _FlatMachine:
                 elif any(trigger in triggers for triggers in self._branches.values()):
                     event = self._renamed.get(trigger, trigger)
             groups.append(Group(name, members, seconds, event))
-            ungrouped = {n: its_path for n, its_path in ungrouped.items() if n not in members} | {
-                name: path
-            }
+            ungrouped = {n: its_path for n, its_path in ungrouped.items() if n not in members}
+            ungrouped[name] = path
         return groups[::-1], exits
 
     def timeout(self, name: str) -> float | None:
@@ -248,8 +247,9 @@ class _FlatMachine:
 
     def _on_timeout(self, name: str, edges: Mapping[str, Edge]) -> Iterator[Edge]:
         """Yield a `timeout` edge for each trigger that the state's timer calls by name."""
-        is_timed = self.timeout(name) and name not in self.parents
-        for trigger in self._node(name).on_timeout if is_timed else []:
+        if not self.timeout(name) or name in self.parents:
+            return
+        for trigger in self._node(name).on_timeout:
             if (event := self._renamed.get(trigger, trigger)) in edges:
                 yield attrs.evolve(edges[event], event="timeout")
             elif dst := self._auto_target(trigger):

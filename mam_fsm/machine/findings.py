@@ -137,15 +137,16 @@ def _cycles(table: Table, *, timed: bool) -> Iterator[Finding]:
 
 
 def _unbounded_turns(table: Table) -> Iterator[Finding]:
-    paying = {name for name, state in table.states.items() if state.turns or state.each}
+    if not table.is_counted:
+        return
+    with_turns = {name for name, state in table.states.items() if state.turns or state.each}
     # A cycle that not even a clock ends is the violation "unbounded_cycle".
-    for cycle in graph.cycles_through(table, paying) if paying and table.is_counted else ():
+    for cycle in graph.cycles_through(table, with_turns):
         if cycle.timed:
             state, events = cycle.states[0], tuple(branch.edge.event for branch in cycle.lap)
             words = f"has no bound on its turns, since only a clock ends a loop through {STATE}: "
-            yield Finding(
-                "unbounded_turns", state, state, words + _lap_and_remedy(cycle.lap), events
-            )
+            words += _lap_and_remedy(cycle.lap)
+            yield Finding("unbounded_turns", state, state, words, events)
 
 
 def _unfit_children(table: Table) -> Iterator[Finding]:
@@ -235,26 +236,24 @@ def _near_misses(table: Table) -> Iterator[Finding]:
 
 def _fault_meant(event: str) -> str | None:
     """Return the fault whose name differs from an event's by its case, its marks or one slip."""
+    if event in FAULTS:
+        return None
     letters = "".join(filter(str.isalnum, event[:100].lower()))
-    for fault in FAULTS if event not in FAULTS else ():
+    for fault in FAULTS:
         right = fault.replace("_", "")
+        if not letters.startswith(right[0]):
+            continue  # with another first letter it is another word, as "vault" is
         same = sum(takewhile(bool, map(eq, letters, right)))
         typed, meant = letters[same:], right[same:]
         is_added_or_swapped = meant in (typed[1:], typed[1::-1] + typed[2:])
         is_dropped_or_changed = meant[1:] in (typed, typed[1:])
-        # With another first letter it is another word, as "vault" is.
-        if same and (is_added_or_swapped or is_dropped_or_changed):
+        if is_added_or_swapped or is_dropped_or_changed:
             return fault
     return None
 
 
-def reachable(table: Table) -> dict[str, None]:
-    """The states that a chain of edges leads to from the start, nearest first."""
-    return dict.fromkeys([table.initial, *graph.reached(table.successors, table.initial)])
-
-
 def _out_of_reach(table: Table) -> Iterator[Finding]:
-    reached = reachable(table)
+    reached = graph.reachable(table)
     lost = [state for state in table.states if state not in reached]
     causes = _first_of_each_chain(table, lost)
     for state in lost:
@@ -274,7 +273,8 @@ def _dead_ends(table: Table) -> Iterator[Finding]:
     can_succeed = graph.reached(sources, None)
     if table.initial not in can_succeed:
         return  # that is the violation "no_success"
-    dead = [s for s in reachable(table) if s not in can_succeed and table.states[s].outcome is None]
+    live = (state for state in graph.reachable(table) if table.states[state].outcome is None)
+    dead = [state for state in live if state not in can_succeed]
     causes = _first_of_each_chain(table, dead)
     for state in dead:
         words = (

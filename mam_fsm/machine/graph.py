@@ -3,7 +3,7 @@
 No search recurses, because a spec can be 10,000 states deep.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -24,6 +24,11 @@ def reached(graph: Mapping[Node, Sequence[Node]], start: Node) -> dict[Node, Nod
                 before[after] = node
                 queue.append(after)
     return before
+
+
+def reachable(table: Table) -> dict[str, None]:
+    """Return the states that a chain of edges leads to from the start, nearest first."""
+    return dict.fromkeys([table.initial, *reached(table.successors, table.initial)])
 
 
 def path(graph: Mapping[Node, Sequence[Node]], start: Node, end: Node) -> list[Node]:
@@ -96,10 +101,12 @@ class Cycle(NamedTuple):
 
 def unlimited_cycles(table: Table) -> Iterator[Cycle]:
     """Yield one cycle for each set of states that reach each other without using a limit up."""
-    # Cycles of plain edges come first, because those replay lap after lap from a trace.
+    every = branches_of(table)
+    plain = {state: [b for b in every[state] if b.edge.limit is None] for state in every}
     reported: dict[bool, set[str]] = {True: set(), False: set()}
-    for usable in (lambda edge: edge.limit is None, lambda edge: True):
-        for cycle in _cycles(table, usable):
+    # Cycles of plain edges come first, because those replay lap after lap from a trace.
+    for branches in (plain, every):
+        for cycle in _cycles(table, branches):
             if reported[cycle.timed].isdisjoint(cycle.states):
                 reported[cycle.timed].update(cycle.states)
                 yield cycle
@@ -111,11 +118,11 @@ def has_timed_cycle(table: Table) -> bool:
     return any(cycle.timed for cycle in unlimited_cycles(table))
 
 
-def branches_of(table: Table, usable: Callable[[Edge], bool]) -> dict[str, list[Branch]]:
-    """Return each way that the usable edges can go, by state."""
+def branches_of(table: Table) -> dict[str, list[Branch]]:
+    """Return each way that the edges can go, by state."""
     found: dict[str, list[Branch]] = {state: [] for state in table.edges}
     for state, edges in table.edges.items():
-        for edge in filter(usable, edges.values()):
+        for edge in edges.values():
             found[state].append(Branch(edge, last_target(edge), counted=False))
             if edge.limit:
                 found[state].append(Branch(edge, edge.dst, counted=True))
@@ -124,14 +131,15 @@ def branches_of(table: Table, usable: Callable[[Edge], bool]) -> dict[str, list[
 
 def cycles_through(table: Table, marked: Collection[str]) -> Iterator[Cycle]:
     """Yield the unlimited cycles that hold a marked state, each with a lap from such a state."""
-    cycles = _cycles(table, lambda edge: True, marked)
+    cycles = _cycles(table, branches_of(table), marked)
     return (cycle for cycle in cycles if cycle.states[0] in marked)
 
 
 def _cycles(
-    table: Table, usable: Callable[[Edge], bool], first: Collection[str] = ()
+    table: Table, usable: Mapping[str, list[Branch]], first: Collection[str] = ()
 ) -> Iterator[Cycle]:
-    to_search = [without_spent_counts(table, branches_of(table, usable))]
+    """Yield the cycles of the `usable` branches. Each starts at a state in `first`, if it can."""
+    to_search = [without_spent_counts(table, usable)]
     for branches in to_search:
         for states in components(arcs_of(branches)):
             states.sort(key=lambda state: state not in first)

@@ -42,24 +42,25 @@ def lay_out(table: Table, run: Sequence[Move]) -> Picture:
     """Choose what to show. The caption has the `*` edges, and a group's that stay inside it."""
     happy = _happy_path(table)
     names = dict.fromkeys([table.initial, *happy.values(), *table.states])
-    states = {name: [bare(name), *details(table, table.state(name))] for name in names}
-    arrows, loops, said = [], [], []
+    states = {name: [bare(name), *_details(table, table.state(name))] for name in names}
+    arrows, loops, in_caption = [], [], []
     for arrow in sorted(_arrows(table, run), key=lambda arrow: happy.get(arrow.src) != arrow.dst):
         if arrow.src == ANY or arrow.dst in table.members.get(arrow.src, ()):
-            said.append(arrow)
+            in_caption.append(arrow)
         elif arrow.src == arrow.dst:
             loops.append(arrow)
             states[arrow.src].append(f"↻ {arrow.label}")
         else:
             arrows.append(arrow)
     # An end that only `*` edges lead to is named in the caption, and needs no box.
-    for name in {a.dst for a in said} - {*table.live, table.initial, *(a.dst for a in arrows)}:
+    needed = {*table.live, table.initial, *(arrow.dst for arrow in arrows)}
+    for name in {arrow.dst for arrow in in_caption} - needed:
         del states[name]
     visited = [*dict.fromkeys([table.initial, *(dst for *_, dst in run)])] if run else []
-    return Picture(states, arrows, loops, happy, visited, [*_caption(table, said)])
+    return Picture(states, arrows, loops, happy, visited, [*_caption(table, in_caption)])
 
 
-def details(table: Table, state: State) -> Iterator[str]:
+def _details(table: Table, state: State) -> Iterator[str]:
     """Yield each fact that is written with a state's name, in every format."""
     if state.outcome is not None:
         yield from {state.outcome} - {state.name}
@@ -81,7 +82,7 @@ def details(table: Table, state: State) -> Iterator[str]:
 
 def state_title(table: Table, name: str) -> str:
     """Return a state's name and its details, on one line."""
-    facts = ", ".join(details(table, table.state(name)))
+    facts = ", ".join(_details(table, table.state(name)))
     return f"{bare(name)} ({facts})" if facts else bare(name)
 
 
@@ -96,8 +97,8 @@ def _span(seconds: float) -> str:
     return f"{seconds:g}s" if seconds < 60 else duration(seconds)
 
 
-def _caption(table: Table, said: Iterable[Arrow]) -> Iterator[str]:
-    for arrow in said:
+def _caption(table: Table, in_caption: Iterable[Arrow]) -> Iterator[str]:
+    for arrow in in_caption:
         where = "any live state" if arrow.src == ANY else f"any state in {bare(arrow.src)}"
         yield f"From {where}: {arrow.label} → {state_title(table, arrow.dst)}"
     if table.deadline is not None:

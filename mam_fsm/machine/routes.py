@@ -95,8 +95,11 @@ class Routes:
 
     def _kept(self, counts: _Counts, src: str, dst: str) -> _Counts:
         """Return the counts that are not cleared by a step, and can still matter after it."""
+        is_one_way = self._component[dst] != self._component[src]
+        if not is_one_way and self._table.enclosing[dst] == self._table.enclosing[src]:
+            return counts
         kept = self._table.kept(dict(counts), dst)
-        if self._component[dst] != self._component[src]:
+        if is_one_way:
             # No run returns to the states that it has now left, so their own counts can go.
             left = self._component[src]
             kept = {key: n for key, n in kept.items() if self._component.get(key[0]) != left}

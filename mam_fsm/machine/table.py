@@ -80,13 +80,12 @@ class Table:
             self.states = _index_states(states)
             self.groups = _index_groups(groups, self.states)
             _check_target(initial, self.states, self.groups, "initial")
-            #: The groups around each state and each group, outermost first.
             self.enclosing = _index_nesting(self.groups, self.states)
             #: Each state's edges by event, with those that it has from a group or from `*`.
             self.edges = _index_edges(edges, self.states, self.groups, self.enclosing)
             _check_requires(requires, edges, self.states, self.groups)
             self.required_events = frozenset(require.event for require in requires)
-            self._check_deferred()
+            self._apply_defer()
             #: How many generations of children its jobs can have.
             self.depth: int = max((s.each.table.depth + 1 for s in states if s.each), default=0)
             if self.depth > MAX_GENERATIONS:
@@ -94,15 +93,12 @@ class Table:
         self.is_counted = any(state.turns is not None for state in states)
         self.start = Position(initial, self.states[initial].outcome, ())
 
-    def _check_deferred(self) -> None:
+    def _apply_defer(self) -> None:
+        """Check what each state defers, and take away any edge that it inherits for that."""
         events = list(dict.fromkeys(edge.event for edge in self.written_edges))
         own_edges = {(edge.src, edge.event) for edge in self.written_edges}
-        library = {
-            "fail",
-            "cancel",
-            *FAULTS,
-            *(g.event for g in self.groups.values() if g.deadline),
-        }
+        of_clocks = (group.event for group in self.groups.values() if group.deadline)
+        library = {"fail", "cancel", *FAULTS, *of_clocks}
         for state in self.states.values():
             for event in state.defer:
                 if not isinstance(event, str) or event not in (*events, *library):
@@ -114,7 +110,7 @@ class Table:
                 elif (state.name, event) in own_edges:
                     why = "the state has an edge for it; remove one of the two"
                 else:
-                    self.edges[state.name].pop(event, None)  # it may have one from a group or `*`
+                    self.edges[state.name].pop(event, None)
                     continue
                 raise SpecError(f"state {quoted(state.name)} cannot defer {quoted(event)}: {why}")
 

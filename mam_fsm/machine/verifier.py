@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 
 import attrs
 
-from mam_fsm.machine import bound, findings
+from mam_fsm.machine import bound, findings, graph
 from mam_fsm.machine.findings import Finding
 from mam_fsm.machine.parts import Require
 from mam_fsm.machine.routes import Routes
@@ -80,10 +80,8 @@ class Proof:
 
 @lru_cache(maxsize=64)
 def prove(table: Table) -> Proof:
-    violations, warnings = (
-        _by_cause(table, findings.broken_rules(table)),
-        _by_cause(table, findings.warnings(table)),
-    )
+    violations = _by_cause(table, findings.broken_rules(table))
+    warnings = _by_cause(table, findings.warnings(table))
     if violations:
         return Proof(violations, None, False, None, warnings)
     positions = bound.explore(table)
@@ -105,7 +103,7 @@ def prove(table: Table) -> Proof:
 
 def _run_that_waits_for_an_owner(table: Table) -> tuple[str, ...] | None:
     """Return a run whose owner dies, and which no other owner takes before the job's deadline."""
-    for name in findings.reachable(table):
+    for name in graph.reachable(table):
         state = table.states[name]
         if not (state.outcome or state.backoff) and table.allows_takeover(name):
             route = _routes(table).to(name)
