@@ -21,6 +21,9 @@ from mam_fsm.specs import GATES
 admit(None), GATES.step(GATES.start(), "pass")  # slow the first time, so before any fork
 kind, where, policy = sys.argv[1], sys.argv[2], Policy(**json.loads(sys.argv[3]))
 
+if where.startswith("postgres"):
+    import mam_fsm.registry.postgres.store  # slow too
+
 def connect(where):
     if kind == "files":
         return lambda c: evaluate_spawn(c, counters_path=where, policy=policy, now=1.8e9)["reason"]

@@ -21,6 +21,8 @@ class Explorer:
         self.start = (data["initial"], ())
         self.edges = {name: {} for name in self.states}
         self.pers = {}
+        # The searches ask these again and again, and the answers never change.
+        self.around, self.moves, self.runs = cache(self.around), cache(self.moves), cache(self.runs)
         for name in self.live:
             for src in ("*", *self.around(name), name):
                 self.edges[name] |= {e["event"]: e for e in data["edges"] if e["src"] == src}

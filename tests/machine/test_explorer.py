@@ -69,7 +69,7 @@ def check_steps_and_routes(spec, explorer):
         moves = {event: position(after) for event, after in explorer.moves(at).items()}
         assert {event: spec.step(position(at), event) for event in spec.events(at[0])} == moves
     for at in sample[::8]:
-        distances = explorer.distances(at, avoid=["timeout"])
+        distances = explorer.distances(at, avoid=("timeout",))
         for goal in explorer.states:
             check_route(spec, position(at), spec.route(position(at), goal), goal, distances)
 
