@@ -9,7 +9,6 @@ from collections.abc import Iterable
 
 from mam_fsm.agents.cli_events import RunSummary
 from mam_fsm.agents.profile_fields import HeadlessProfile
-from mam_fsm.agents.resets import SOON, retry_after
 from mam_fsm.errors import AgentError
 
 _HTTP_STATUSES = {"usage_limit": "429", "needs_login": "40[123]", "provider_error": r"408|5\d\d"}
@@ -42,6 +41,8 @@ def of_run(
     reason = reason_for(cli, error, summary.status, summary.error_kind, exit_status)
     if reason != "usage_limit":
         return AgentError(reason, detail)
+    from mam_fsm.agents.resets import SOON, retry_after
+
     found = cli.reset and re.search(cli.reset, f"{error}\n{stderr}")
     told = {name: float(n) for name, n in found.groupdict().items() if n} if found else {}
     if at := summary.resets_at or told.get("at"):
@@ -54,6 +55,8 @@ def of_plain_output(clis: Iterable[HeadlessProfile], output: str, detail: str) -
     """Return the fault, with this `detail`, of a failed command that may have run any CLI."""
     for cli in clis:
         if cli.own_limit and (limit := re.search(cli.own_limit, output, re.MULTILINE)):
+            from mam_fsm.agents.resets import retry_after
+
             return AgentError("usage_limit", detail, retry_after(output[limit.start() :]))
         # A CLI may print errors that it then retries, so its last one is what stopped it.
         errors = re.findall(cli.own_error, output, re.MULTILINE) if cli.own_error else []

@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import stat
 import time
 from contextlib import suppress
@@ -38,7 +37,7 @@ def new_path(workdir: Path, turn: Turn) -> Path:
         message = f"cannot create {folder} for the agent's report: {error.strerror}"
         raise AgentError("injection_failed", message) from error
     label = re.sub(r"[^A-Za-z0-9._+-]", "_", f"{turn.job_id[:24] or 'turn'}-{turn.role}")
-    return folder / f"{label}-{turn.round}-{secrets.token_hex(4)}.md"
+    return folder / f"{label}-{turn.round}-{os.urandom(4).hex()}.md"
 
 
 def new_marker_file(report: Path) -> Path:

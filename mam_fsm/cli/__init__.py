@@ -9,8 +9,7 @@ from contextlib import suppress
 
 def main() -> None:
     """Run the command. However it ends, there is no traceback."""
-    # Most of a command's objects are modules and classes, so frequent collections find no garbage.
-    gc.set_threshold(50_000)
+    gc.disable()  # imports leave little garbage; `root` enables it once the command is loaded
     try:
         # Imported here, because Ctrl-C can come while click loads.
         from mam_fsm.cli.root import run

@@ -1,6 +1,7 @@
 """The table of commands, and how an error becomes one line and an exit status."""
 
 import copy
+import gc
 import importlib
 import io
 import logging
@@ -162,6 +163,9 @@ def root(registry_dir: str | None, mirror: bool) -> None:
       mam-fsm exec -- ./my-loop.sh
       mam-fsm watch
     """
+    if not gc.isenabled():
+        gc.freeze()  # what has been imported stays to the end, so no collection need look at it
+        gc.enable()
 
 
 def run() -> None:
