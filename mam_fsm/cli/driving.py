@@ -60,18 +60,22 @@ def create_command(
       mam-fsm create --task "Use the parser" --needs parser
       mam-fsm create --id release-7 --spec deploy.toml
     """
-    from mam_fsm.delegation import terms
-    from mam_fsm.delegation.briefs import task_in, with_task
-    from mam_fsm.worktrees.checkout import why_id_is_taken
+    has_task = False
+    if task is not None or data:
+        from mam_fsm.delegation.briefs import task_in, with_task
 
-    if task is not None:
-        data = with_task(data, options.read_task(task))
-    if spec is None and task_in(data or {}):
+        if task is not None:
+            data = with_task(data, options.read_task(task))
+        has_task = bool(task_in(data or {}))
+    if spec is None and has_task:
         spec = "unattended"
     chosen = options.choose_spec(spec, deadlines)
     new = NewJob.of(chosen, id, data, parent, needs, priority)
     reg = open_registry()
-    if task_in(data or {}):
+    if has_task:
+        from mam_fsm.delegation import terms
+        from mam_fsm.worktrees.checkout import why_id_is_taken
+
         memo = terms.for_new_job()
         new = attrs.evolve(new, memo=memo)
         if id and (made_in := memo.get("made_in")):
