@@ -35,18 +35,19 @@ _LABEL = rf"(?:(?:my |final |overall |review )*(?:{_NAMES})[\s*_`]*(?::|is\b:?|[
 # No "~", "?", "[ ]" or cross: a yes that is struck out, asked or unticked is not given.
 _YES_MARKS = r"[\s#*_`✅✔✓☑👍🎉🟢🚀\ufe0f]*+"
 _ANY_MARKS = r"(?:[^\w\[~]|_)*+"
-_NOT = r"(?:\bnot|\bcannot|\bnever|n['\u2019]t|\bunable to|\brefuse to)(?: yet| be| able to)*"
+_NOT = r"(?:\b(?:not|cannot|never|unable to|refuse to)|n['\u2019]t)(?: yet| be| able to)*"
 _CLAUSE_BREAK = r"(?:[:.,;!][*_`]* (?:and )?| [-\u2013\u2014] |[\u2013\u2014]| and )"
+# A search tries each outer alternative at each character, so phrases are grouped by their start.
 _ON_SECOND_THOUGHT = (
-    r"on second thought|^\W*(?:wait|actually|correction|edit|oops|no)[,:!]|scratch that"
-    r"|\bi (?:retract|withdraw|meant\b|take \w+ back)|\bchang(?:ed?|ing) my (?:mind|verdict|answer)"
-    r"|\bis (?:conditional|contingent) (?:up)?on|^(?:approved?|done|success): false$"
-    r"|^\W*(?:but|however|except|provided|conditional|subject to)\b"
-    r"|^\W*only (?:if|for|after|once|step|part|\d)|\b(?:tests|build|suite) (?:is|are) failing"
+    r"^\W*(?:(?:wait|actually|correction|edit|oops|no)[,:!]|only (?:if|for|after|once|step|part|\d)"
+    r"|(?:but|however|except|provided|conditional|subject to)\b"
+    rf"|(?:{_LABEL}|overall:)\W*(?:no\W*$|not|needs|block|hold|partial|incomplete|in progress))"
+    r"|\b(?:i (?:retract|withdraw|meant\b|take \w+ back)|is (?:conditional|contingent) (?:up)?on"
+    r"|chang(?:ed?|ing) my (?:mind|verdict|answer)|(?:tests|build|suite) (?:is|are) failing"
+    r"|still (?:fail|broken|crash)|(?-i:FAIL|BLOCKED|INCOMPLETE|PARTIAL)\b)"
     r"|(?:^|\. )\W{0,9}(?:the |some |\d+ )?(?:tests fail|build fails)\b(?! without| before)"
-    r"|with.conditions|[:|][^\w:|]*(?:fail(?:ed)?|rejected|(?:issues|problems) found)\W*(?:$|\|)"
-    r"|[❌⛔🛑🚫🔴]|\bstill (?:fail|broken|crash)|(?-i:\b(?:FAIL|BLOCKED|INCOMPLETE|PARTIAL)\b)"
-    rf"|^\W*(?:{_LABEL}|overall:)\W*(?:no\W*$|not|needs|block|hold|partial|incomplete|in progress)"
+    r"|[:|][^\w:|]*(?:fail(?:ed)?|rejected|(?:issues|problems) found)\W*(?:$|\|)|[❌⛔🛑🚫🔴]"
+    r"|on second thought|scratch that|with.conditions|^(?:approved?|done|success): false$"
 )
 _READY = r"ready (?:to|for) (?:merge|commit|ship|release|implementation)"
 _TESTS_PASS = r"(?:all |the )*tests (?:now )?pass(?: now)?"
@@ -109,11 +110,11 @@ _WORDINGS = {
         no="fail(?:ed|ure)?|not[ _]done|(?:task|i) failed",
         hedge=rf"{_NOT} (?:complete|finish|do) (?:it|this|(?:the|your) (?:task|work|request))\b"
         r"|^\W*(?:i )?failed (?:to|because|due)\b",
-        objection=rf"{_NOT} (?:fix|finish|complete|implement)\b|\bgave up\b|^\W*\[ \]"
-        rf"|(?<!did ){_NOT} (?:get|make|apply)\b|\bnot (?:\w+ ){{1,3}}yet\b|\bi ran out of"
-        rf"|{_NOT} (?:done|finished|implemented)\b|\bremains? to be\b|\bstill to do\b"
-        r"|\b(?:is|are|am|remains?) (?:still |only )?(?:incomplete|unfinished|partly|partially)"
-        r"|\bi(?: am|['\u2019]m) (?:blocked|stuck)|^\W*(?:blocked|remaining(?: work)?|todo)(?::|$)",
+        objection=r"^\W*(?:\[ \]|(?:blocked|remaining(?: work)?|todo)(?::|$))"
+        rf"|{_NOT} (?:fix|finish|complete|implement)\b|(?<!did ){_NOT} (?:get|make|apply)\b"
+        r"|\b(?:not (?:\w+ ){1,3}yet\b|gave up\b|i ran out of|remains? to be\b|still to do\b"
+        r"|(?:is|are|am|remains?) (?:still |only )?(?:incomplete|unfinished|partly|partially)"
+        rf"|i(?: am|['\u2019]m) (?:blocked|stuck))|{_NOT} (?:done|finished|implemented)\b",
     ),
     "reviewer": partial(
         _Wording.of,
@@ -126,23 +127,22 @@ _WORDINGS = {
         r"|needs[ _-](?:changes|work|revisions?|fixes)"
         r"|(?:revisions?|fixes)[ _-](?:required|needed)",
         hedge=rf"{_NOT} (?:approved?|merged?|lgtm|ready to merge|sign off)\b"
-        r"|\b(?:please|must|should) (?:be )?revised?\b|\bi (?:reject|disapprove)\b"
-        r"|(?<!no )\b(?:request(?:ing)?[ _]changes|changes[ _]requested)\b"
-        r"|\bverdict\W+(?:is\W+)?(?:revise|reject)",
-        objection=r"\b(?:must|has to|have to|needs? to)[ -](?:be )?(?:fix|change|address|resolve)"
-        r"|\b(?:before|until) (?:\w+ ){0,3}(?:merg|ship|land|approv)|\bblock(?:ers?|s merg)"
-        r"|\b(?:blocking|critical) (?:issue|bug|problem|finding)|^\W*(?:blocking|critical)(?::|$)"
-        r"|\b(?:needs?|requires?) (?:\w+ )?(?:changes|(?:re)?work|revision|fixes|round)\b"
-        r"|\b(?:changes|fixes|modifications) (?:are )?(?:required|needed)"
-        rf"|{_NOT} (?:ready|mergeable|acceptable|accept|ship)\b|\bsend\w* (?:it |this )?back"
-        r"|\bready to merge\? (?:no|with)|\bconditionally"
-        r"|(?:^|\bapproved? )with (?:changes|fixes|edits)|^\W*required (?:changes|fixes)"
-        r"|\b(?:should be fixed|fix \w+) first|\brecommend (?:reject|revis)|:\W?(?:revise|reject)$"
-        r"|^\W*must\W*$|\bhigh.priority|\[(?:critical|high|major)\]|severity: (?:critical|high)"
-        r"|\b(?:have not|haven't|did not|didn't) (?:yet )?(?:review|read|look)|\bhold off"
-        r"|\b(?:could ?n.t|unable to) (?:review|read|see|open) the (?:diff|change|code|file)"
-        r"|\[p[01]\]|\bplease (?:fix|restore|revert|address)\b"
-        r"|\bapproval (?:is|only|covers|applies)|\bdecision:|(?-i:\b(?:REVISE|REJECT|NO.GO))",
+        r"|\b(?:(?:please|must|should) (?:be )?revised?\b|i (?:reject|disapprove)\b"
+        r"|(?<!no )(?:request(?:ing)?[ _]changes|changes[ _]requested)\b"
+        r"|verdict\W+(?:is\W+)?(?:revise|reject))",
+        objection=r"^\W*(?:(?:blocking|critical)(?::|$)|required (?:changes|fixes)|must\W*$)"
+        r"|\b(?:(?:must|has to|have to|needs? to)[ -](?:be )?(?:fix|change|address|resolve)"
+        r"|(?:before|until) (?:\w+ ){0,3}(?:merg|ship|land|approv)|block(?:ers?|s merg)"
+        r"|(?:blocking|critical) (?:issue|bug|problem|finding)|high.priority|hold off"
+        r"|(?:needs?|requires?) (?:\w+ )?(?:changes|(?:re)?work|revision|fixes|round)\b"
+        r"|(?:changes|fixes|modifications) (?:are )?(?:required|needed)|send\w* (?:it |this )?back"
+        r"|(?:^|approved? )with (?:changes|fixes|edits)|ready to merge\? (?:no|with)|conditionally"
+        r"|(?:should be fixed|fix \w+) first|recommend (?:reject|revis)|(?-i:REVISE|REJECT|NO.GO)"
+        r"|(?:have not|haven't|did not|didn't) (?:yet )?(?:review|read|look)"
+        r"|(?:could ?n.t|unable to) (?:review|read|see|open) the (?:diff|change|code|file)"
+        r"|please (?:fix|restore|revert|address)\b|approval (?:is|only|covers|applies)|decision:)"
+        rf"|{_NOT} (?:ready|mergeable|acceptable|accept|ship)\b|:\W?(?:revise|reject)$"
+        r"|\[(?:critical|high|major|p[01])\]|severity: (?:critical|high)",
     ),
 }
 _LOWEST_LEVEL = 7
@@ -311,7 +311,7 @@ class _Tally:
         if text.startswith("[ ]") and self.wording.no.fullmatch(text[3:]):
             return
         if (self.yes or self.opens_with_remark) and not yes:
-            self.hedges |= self._objects(line, words)
+            self.hedges = self.hedges or (not self.no and self._objects(line, words))
         elif not yes and self.last_number < _LONGEST_REVIEW:
             self._has_objected |= self._objects(line, words)
         if NESTED_ITEM.match(text):
@@ -326,7 +326,7 @@ class _Tally:
             self.no_has_reason = bool(re.search(r"\w", no["reason"] or ""))
         elif _END_OF_THOUGHTS.fullmatch(words):
             self.yes, self._has_any_yes = None, False
-        elif self.wording.hedge.search(words):
+        elif self.hedges or self.wording.hedge.search(words):
             self.hedges = True
         elif line.number == 0 and may_be_yes:
             self.opens_with_remark = bool(self.wording.yes_with_remark.fullmatch(text))
@@ -385,8 +385,8 @@ class _Tally:
         for found in self.wording.objection.finditer(words):
             is_denied = _DENIAL.search(words[max(0, found.start() - 40) : found.start()])
             objects |= not is_denied and not _NONE.match(words, found.end())
-        is_heading = words.endswith(":") or bool(HEADING.fullmatch(line.text[:LINE_LIMIT]))
-        self._objects_unless_none = objects and is_heading and line.number < self.last_number
+        is_heading = objects and (words.endswith(":") or HEADING.fullmatch(line.text[:LINE_LIMIT]))
+        self._objects_unless_none = bool(is_heading) and line.number < self.last_number
         return objects and not self._objects_unless_none
 
 
