@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 #: Set for each program that we start. Its descendants inherit it, wherever they end up. It holds
@@ -80,15 +79,21 @@ def _processes(tag: str, pids: Collection[int] = ()) -> Iterator[Found]:
                 pid, parent, group = map(int, words[:3])
                 yield Found(pid, parent, group, " ".join(words[4:9]), _has_tag(words, tag))
         return
-    for folder in [Path(f"/proc/{pid}") for pid in pids] or Path("/proc").glob("[0-9]*"):
+    for pid in pids or [int(name) for name in os.listdir("/proc") if name.isdecimal()]:  # noqa: PTH208
         with suppress(OSError, IndexError):
-            stat = (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
+            stat = _read(pid, "stat").rpartition(")")[2].split()
             is_tagged = False
             with suppress(OSError):  # another user's
-                variables = os.fsdecode((folder / "environ").read_bytes()) if tag else ""
-                is_tagged = _has_tag(variables.split("\0"), tag)
+                variables = _read(pid, "environ") if tag else ""
+                is_tagged = tag in variables and _has_tag(variables.split("\0"), tag)
             if stat[0] != "Z":
-                yield Found(int(folder.name), int(stat[1]), int(stat[2]), stat[19], is_tagged)
+                yield Found(pid, int(stat[1]), int(stat[2]), stat[19], is_tagged)
+
+
+def _read(pid: int, name: str) -> str:
+    # Every turn reads these for every process, and a `Path` would double the time.
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+        return os.fsdecode(file.read())
 
 
 def command(leader: str, tag: str, first: str, seconds: float) -> list[str]:
