@@ -115,12 +115,15 @@ class Checker:
 
     def _find(self, made):
         """Each text must be in a file, or in a commit that a ref or a stash leads to."""
-        missing = {text.encode() for text in made} - {*files_in(self.folders).values()}
+        # The folders in `.checks` keep nothing, and an owner may be removing one right now.
+        kept = [*self.folders.glob("[!.]*")]
+        held = {content for folder in kept for content in files_in(folder).values()}
+        missing = {text.encode() for text in made} - held
         hashes = {
             git(self.checkout, "hash-object", "--stdin", input=text.decode()): text
             for text in missing
         }
-        for folder in (self.checkout, *(dot.parent for dot in self.folders.rglob(".git"))):
+        for folder in (self.checkout, *(dot.parent for top in kept for dot in top.rglob(".git"))):
             if hashes:
                 stashes = run(folder, "git", "stash", "list", "--format=%H").stdout.split()
                 objects = run(folder, "git", "rev-list", "--objects", "--all", *stashes).stdout
