@@ -5,7 +5,7 @@ export PYTHON
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(VENV)/bin/python
 
-.PHONY: demo test lint spec prove test-long test-matrix night test-agents soak chaos chaos-quick mutate bench compiled
+.PHONY: demo test test-slow lint spec prove test-long test-matrix night test-agents soak chaos chaos-quick mutate bench compiled
 
 demo: compiled
 	@scripts/need tmux git
@@ -16,6 +16,10 @@ test: $(VENV)/.dev compiled
 	@# Collecting once caches the tests' bytecode, which each worker would otherwise compile.
 	@PYTHONDONTWRITEBYTECODE= $(PY) -m pytest -q --collect-only >/dev/null || true
 	$(PY) -m pytest -q -n 6 --dist worksteal
+
+test-slow: $(VENV)/.dev compiled
+	@scripts/need tmux postgres dot git ps
+	$(PY) -m pytest -q -n 4 --dist worksteal -m "slow and not long and not prove"
 
 lint: $(VENV)/.dev
 	$(PY) -m ruff check .

@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,20 +29,23 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Apply `postgres_cases`, before `-m` selects."""
-    seen = Counter()
+    # Above the registry, the code is the same for both stores.
     for item in items:
-        marker = item.get_closest_marker("postgres_cases")
-        if marker and is_on_postgres(item):
-            seen[item.function] += 1
-            if seen[item.function] > marker.args[0]:
-                item.add_marker("long")
+        is_on_postgres = hasattr(item, "callspec") and "postgres" in item.callspec.id.split("-")
+        if is_on_postgres and item.path.parent.name != "registry":
+            item.add_marker("slow")
+    yield  # `-m` selects here
+    spread_panes(items)
 
 
-def is_on_postgres(item):
-    return hasattr(item, "callspec") and "postgres" in item.callspec.id.split("-")
+def spread_panes(items):
+    """Tests of panes mostly wait. Spread evenly among the others, they leave no core idle."""
+    panes = [item for item in items if "tmux" in item.fixturenames]
+    others = [item for item in items if "tmux" not in item.fixturenames]
+    places = {item: n / len(kind) for kind in (panes, others) for n, item in enumerate(kind)}
+    items.sort(key=places.get)
 
 
 def pytest_collection_finish():

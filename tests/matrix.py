@@ -13,15 +13,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 CACHE = ROOT / ".cache" / "matrix"
-ON_TMUX = [
+PANES = [
     *(
         f"tests/agents/test_{name}.py"
         for name in ("tmux_injection", "tmux_panes", "tmux_turns", "tmux_settings", "strays")
     ),
     *("tests/cli/test_unattended.py", "tests/cli/test_delegating.py"),
 ]
+WITH_SLOW = ["-m", "not (agents or prove or long or pgbouncer or old_tmux or current_git or root)"]
+ON_TMUX = [*WITH_SLOW, *PANES]
 # The tests of panes mostly wait, and say little about Python or its packages.
-ON_PYTHON = ["tests", *(f"--ignore={path}" for path in ON_TMUX[:2])]
+ON_PYTHON = [*WITH_SLOW, "tests", *(f"--ignore={path}" for path in PANES[:2])]
 ON_GIT = ["-m", "not long", "tests/invariant"]
 
 

@@ -1,9 +1,9 @@
-"""Which of a test's cases `make test` runs."""
+"""Which of a test's cases are left to `make test-long`."""
 
 import pytest
 
 
 def long_after(count, cases):
-    """Keep the first cases for `make test`, and mark the others as long."""
+    """Mark all but the first cases as long."""
     quick, long = [*cases][:count], [*cases][count:]
     return [*quick, *(pytest.param(case, marks=pytest.mark.long) for case in long)]

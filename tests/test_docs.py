@@ -104,6 +104,7 @@ async def awaited_answers(visit: mam_fsm.aio.Visit, agent: mam_fsm.Agent) -> Non
     [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]],
     ids=lambda c: c[0],
 )
+@pytest.mark.slow
 def test_strict_type_checkers_accept_the_pipeline_and_infer_typed_answers(checker, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(snippets(ROOT / "docs" / "pipeline.md")))
     (tmp_path / "answers.py").write_text(TYPED_ANSWERS)

@@ -1,5 +1,7 @@
 """What is far past a limit is refused or cut before it can exhaust memory."""
 
+import pytest
+
 from tests.support import python
 
 CODE = """
@@ -40,6 +42,7 @@ CODE = """
 """
 
 
+@pytest.mark.slow
 def test_huge_data_is_refused_and_huge_text_is_cut_under_a_cap_on_memory(tmp_path):
     with python(CODE, tmp_path / "jobs") as process:
         assert process.communicate(timeout=120)[0] == "[… cut from 300,000,000 bytes …]\n"

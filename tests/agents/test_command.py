@@ -112,6 +112,7 @@ def test_a_long_prompt_that_is_echoed_is_not_the_answer(shell):
     assert fault(shell("cat"), prompt=task, role="reviewer").reason == "bad_report"
 
 
+@pytest.mark.slow
 def test_a_verdict_after_a_flood_of_output_is_read(tmp_path):
     code = "print('x' * 9_000_000); print('revise')"
     report = answer(CommandAgent([sys.executable, "-c", code], cwd=tmp_path), role="reviewer")
@@ -133,6 +134,7 @@ floods = pytest.mark.parametrize("flood", long_after(1, [LOG, FLOOD]), ids=["log
     long_after(2, [LOG, "head -c 500000 /dev/zero; echo", FLOOD]),
     ids=["log", "nul", "line"],
 )
+@pytest.mark.slow
 def test_output_that_lost_its_middle_is_never_a_yes(shell, role, no, yes, flood):
     script = f"{flood}; echo {no}; {flood}; echo {yes}"
     error = fault(shell(script), role=role)
@@ -146,6 +148,7 @@ def test_a_trusted_exit_status_yields_to_a_no_in_the_lost_middle(trusted, no, fl
     assert fault(trusted(f"{flood}; echo '{no}'; {flood}")).reason == "bad_report"
 
 
+@pytest.mark.slow
 def test_a_trusted_exit_status_yields_to_a_long_logs_unended_last_line(trusted):
     assert answer(trusted(f"{FLOOD}; {FLOOD}; printf failed")).verdict == "failed"
 

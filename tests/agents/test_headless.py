@@ -98,7 +98,6 @@ def test_no_final_message_earns_one_more_question(tmp_path):
     assert (tmp_path / "prompts").read_text().count("I could not tell your verdict") == 1
 
 
-@pytest.mark.postgres_cases(0)
 @pytest.mark.parametrize("is_command", [False, True])
 def test_a_denied_edit_is_a_note_and_the_checks_judge_the_work(reg, tmp_path, is_command):
     denials = [{"tool_name": name} for name in ("Write", "Read", "Write")]
@@ -111,6 +110,7 @@ def test_a_denied_edit_is_a_note_and_the_checks_judge_the_work(reg, tmp_path, is
 
 
 @pytest.mark.parametrize("line_size", [10**4, 10**8])
+@pytest.mark.slow
 def test_200_mb_of_events_take_little_memory(tmp_path, line_size):
     code = f"""if True:
         line = '{{"type": "message", "role": "user", "content": "' + 'x' * {line_size} + '"}}'

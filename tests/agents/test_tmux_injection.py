@@ -15,8 +15,6 @@ from mam_fsm.specs import INJECTION
 from tests.agents.panes import SCRIPTED, failure_of, take_turn, turn_in_background
 from tests.support import until
 
-pytestmark = pytest.mark.postgres_cases(0)
-
 PLAIN = Profile("^> ")
 PIECEWISE = attrs.evolve(Profile.named("codex"), inline_chars=100, inline_lines=3)
 
@@ -97,6 +95,7 @@ def test_a_script_in_a_shell_is_not_a_shell(tmux):
 
 
 @pytest.mark.parametrize("style", ["codex", "simple"])
+@pytest.mark.slow
 def test_an_agent_that_draws_for_12_seconds_gets_each_prompt_once_it_is_ready(tmux, reg, style):
     profile = PLAIN if style == "simple" else None
     flags = ("--style", style, "--draw", 12, "--draw-after", 12, "--work", 0)
@@ -127,6 +126,7 @@ def test_an_agent_that_never_takes_a_prompt_fails_after_one_retry(tmux, reg, cap
     assert re.search("Ask Codex|^working|^>", screen, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_with_default_settings_a_frozen_agent_fails_within_a_minute(tmux, reg):
     job = delegate(reg, "Fix the test.", worker=tmux.scripted("--freeze"))
     assert job.reason == "injection_failed"

@@ -11,8 +11,6 @@ from mam_fsm.agents.tmux.pane import Pane
 from tests.agents.panes import failure_of, take_turn, turn_in_background
 from tests.support import python, until
 
-pytestmark = pytest.mark.postgres_cases(0)
-
 
 def test_a_reviewer_objects_once_and_then_approves(tmux, reg):
     worker = tmux.scripted()
@@ -184,7 +182,6 @@ def test_a_hung_agent_cannot_hold_a_job_past_its_deadline(tmux, reg):
     assert (job.state, job.reason) == ("error", "timeout")
 
 
-@pytest.mark.postgres_cases(1)
 def test_a_second_job_waits_for_the_pane_until_its_holder_dies(tmux, reg):
     agent = tmux.scripted()
     holder = """
@@ -224,7 +221,6 @@ def test_one_pane_can_be_worker_and_both_reviewers_of_a_job(tmux, reg):
     assert [prompt.count("Task:") for prompt in tmux.prompts(agent)] == [1, 1, 1]
 
 
-@pytest.mark.postgres_cases(1)
 def test_an_owner_killed_after_the_paste_leaves_a_lost_job_and_a_usable_pane(tmux, reg, location):
     agent = tmux.misbehaving("slow-echo")
     owner = """

@@ -15,6 +15,7 @@ OTHERS = [pytest.param([name], marks=pytest.mark.long) for name in BENCHMARKS if
 
 
 @pytest.mark.parametrize("names", [QUICK, *OTHERS], ids="-".join)
+@pytest.mark.slow
 def test_the_harness_runs_benchmarks_to_their_targets(names):
     argv = [sys.executable, "-m", "benchmarks", "--tiny", "--no-peers", *names]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)

@@ -111,6 +111,7 @@ def test_status_log_replay_and_reset_tell_of_a_trip(here):
     assert gov.check(result("b")).decision == "ALLOW"
 
 
+@pytest.mark.slow
 def test_run_stops_a_command_that_respawns_itself(reg, location):
     submit(reg, "root")
     again = f'{NOTE[2]}; {MAM} govern submit --task-id "x$$" --head-sha $$ --state completed'

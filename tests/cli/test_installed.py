@@ -39,6 +39,7 @@ def source(tmp_path):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("origin", long_after(1, ["wheel", "git"]))
+@pytest.mark.slow
 def test_the_installed_command_delegates_a_job(tmp_path, source, origin):
     package = f"git+{source.as_uri()}"
     if origin == "wheel":

@@ -81,8 +81,8 @@ def test_follow_prints_while_the_turn_runs_and_ends_with_the_job(reg, location, 
     running.result().check()
 
 
-@pytest.mark.postgres_cases(0)
 @pytest.mark.parametrize("block", ["'x' * 99_999", r"'xxx\n' * 24_999 + 'xxx'"])
+@pytest.mark.slow
 def test_200_mb_cost_little_memory_and_keep_their_start_and_end(reg, here, block):
     flood = f"print('first')\nfor _ in range(2000): print({block})\nprint('done')"
     tracemalloc.start()

@@ -116,6 +116,7 @@ ON_A_SIDE_BRANCH = (
         ("cd lib; mkdir .git/info; echo '*.log' >.git/info/exclude; touch a.log", "lib/a.log"),
     ],
 )
+@pytest.mark.slow
 def test_work_beside_the_commit_keeps_its_folder(here, jobs, mam, run, script, lost):
     add_submodule(here / "lib")
     clean, kept = run("clean"), run("kept")

@@ -97,6 +97,7 @@ def test_a_broken_hook_fails_the_job_and_a_retry_finds_the_work(repo, jobs, mam,
 
 
 @pytest.mark.parametrize("name", ["pre-commit", "reference-transaction", "post-commit"])
+@pytest.mark.slow
 def test_a_takeover_goes_on_after_a_kill_inside_git(repo, here, jobs, mam, create, name):
     hook(repo, name, f'[ -e "{here}/inside" ] || {{ touch "{here}/inside"; sleep 600; }}')
     create("j", "Write a.txt")

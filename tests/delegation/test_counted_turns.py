@@ -19,8 +19,6 @@ from mam_fsm.testing.fakes import pass_deadline
 from tests.running.test_resuming import die, record_death
 from tests.support import until
 
-pytestmark = pytest.mark.postgres_cases(1)
-
 
 class Unlucky(BaseAgent):
     """Meets the next of `mishaps`, each written `state:what`, when the job is in that state."""

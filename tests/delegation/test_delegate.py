@@ -21,8 +21,6 @@ from mam_fsm import (
 )
 from mam_fsm.specs import GATES
 
-pytestmark = pytest.mark.postgres_cases(1)
-
 MIB = 1 << 20
 
 

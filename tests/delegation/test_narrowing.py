@@ -22,8 +22,6 @@ from mam_fsm import (
 from mam_fsm.testing import ScriptedAgent
 from tests.running.test_run import reaches
 
-pytestmark = pytest.mark.postgres_cases(1)
-
 TASK = {"task": "T"}
 
 

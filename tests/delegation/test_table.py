@@ -26,8 +26,6 @@ from tests.agents.panes import private_tmux
 from tests.running.test_run import events, reaches
 from tests.support import until
 
-pytestmark = pytest.mark.postgres_cases(1)
-
 MAM = f"{sys.executable} -m mam_fsm"
 
 

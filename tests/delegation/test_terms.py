@@ -16,8 +16,6 @@ from mam_fsm.testing import ScriptedAgent
 from mam_fsm.worktrees.git import Git
 from tests.support import until
 
-pytestmark = pytest.mark.postgres_cases(1)
-
 
 def git(*args):
     return subprocess.check_output(["git", *map(str, args)], text=True).strip()

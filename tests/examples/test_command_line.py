@@ -34,6 +34,7 @@ def run():
     return run
 
 
+@pytest.mark.slow
 def test_the_demo_shows_its_scenes(run):
     out = run(sys.executable, EXAMPLES / "demo.py")
     assert "job login completed" in out
@@ -63,6 +64,7 @@ def test_the_loop_under_exec_completes_when_its_agent_is_ready(run):
     assert "the loop exited with status 0, and the job is completed" in out
 
 
+@pytest.mark.slow
 def test_the_fleet_does_every_task_though_a_host_is_killed(run, reg, location):
     run(sys.executable, EXAMPLES / "fleet.py", MAM_REGISTRY_DIR=location)
     assert [job.state for job in reg.jobs()] == ["completed"] * 5

@@ -29,6 +29,7 @@ def require_whole(stage, id):
         pytest.param(" add --all", ".git/index.lock", True, marks=pytest.mark.long),
     ],
 )
+@pytest.mark.slow
 def test_a_job_is_whole_after_a_kill_while_git_writes(
     command, path, git_too, tmp_path, monkeypatch
 ):

@@ -101,6 +101,7 @@ BUGS = {
 
 
 @pytest.mark.parametrize("bug", long_after(3, BUGS))
+@pytest.mark.slow
 def test_the_checker_names_the_rule_that_a_planted_bug_breaks(bug, tmp_path, monkeypatch):
     rule, acts = BUGS[bug]
     with Stage(tmp_path, monkeypatch, bug=bug) as stage:

@@ -13,6 +13,7 @@ def line(size):
     return list(pairwise([*(f"s{n}" for n in range(size)), "done"]))
 
 
+@pytest.mark.slow
 def test_a_chain_of_9000_states_is_exact():
     spec = machine({a: 2 for a, _ in line(9000)}, *((a, "next", b) for a, b in line(9000)))
     proof = verify(spec)
@@ -20,6 +21,7 @@ def test_a_chain_of_9000_states_is_exact():
     assert replay(spec, proof.worst_run).outcome == "failure"
 
 
+@pytest.mark.slow
 def test_a_ring_of_9000_faulty_states_has_every_violation():
     edges = [*((a, "next", b) for a, b in line(9000)), ("s8999", "again", "s0")]
     spec = machine({a: None for a, _ in line(9000)}, *edges, ("s8999", "cancel", "done"))
@@ -46,6 +48,7 @@ def test_a_trace_can_use_up_40_limits_of_1000():
     assert found.trace == ("retry",) * (39 * 1001)
 
 
+@pytest.mark.slow
 def test_a_trace_finds_the_one_limit_among_40_that_matters():
     edges = [(a, "retry", a, 1000, "far" if a == "s39" else "failed") for a, _ in line(40)]
     edges += [*((a, "next", b) for a, b in line(40)), ("s39", "again", "s0", 1000, "failed")]

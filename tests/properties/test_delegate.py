@@ -208,7 +208,6 @@ def check_ending(reg, id, saboteur, team, got):
         assert job.reason is None or "sabotage" in job.detail
 
 
-@pytest.mark.postgres_cases(2)
 @pytest.mark.parametrize(
     ("touched", "error"),
     [

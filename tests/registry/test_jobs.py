@@ -262,6 +262,7 @@ def test_damaged_position_is_named_and_does_not_stop_settling(timed, clock, dama
         timed.get("hurt")
 
 
+@pytest.mark.slow
 def test_sixteen_processes_open_one_new_registry_together(location):
     code = """
         import os, sys, mam_fsm.registry

@@ -378,9 +378,9 @@ KILLED = """
 """
 
 
-@pytest.mark.postgres_cases(1)
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("fixture", [V1, V3], ids=lambda path: path.name)
+@pytest.mark.slow
 def test_a_kill_at_any_statement_leaves_it_as_it_was(fixture, server, tmp_path):
     location, kills = restore(fixture, tmp_path, server), 0
     with python(KILLED, location) as opener:
@@ -393,6 +393,7 @@ def test_a_kill_at_any_statement_leaves_it_as_it_was(fixture, server, tmp_path):
     assert_whole(opened(location), fixture, server)
 
 
+@pytest.mark.slow
 def test_eight_processes_race_to_migrate(server, tmp_path):
     code = """
         import sys
@@ -415,8 +416,8 @@ def test_eight_processes_race_to_migrate(server, tmp_path):
     assert_whole(opened(location), V3, server)
 
 
-@pytest.mark.postgres_cases(1)
 @pytest.mark.parametrize("state", ["running", "reviewing"])
+@pytest.mark.slow
 def test_work_finishes_a_night_that_0_3_left_with_uncommitted_work(server, tmp_path, state):
     location, project = night.restore(tmp_path, server), tmp_path / "project"
     if state == "reviewing":

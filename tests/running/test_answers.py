@@ -26,8 +26,6 @@ from mam_fsm.testing import ScriptedAgent
 from tests.agents.panes import private_tmux
 from tests.running.test_resuming import FIX, die, fix
 
-pytestmark = pytest.mark.postgres_cases(1)
-
 
 @dataclass
 class Plan:

@@ -158,6 +158,7 @@ def test_a_trees_turns_are_shared_by_all_its_jobs_and_retries_and_outlast_prune(
     assert delegate(timed, "Another tree", worker=done).state == "completed"
 
 
+@pytest.mark.slow
 def test_sixteen_processes_that_race_for_fifty_turns_get_fifty(reg, location):
     code = """
         import sys, mam_fsm
@@ -199,12 +200,12 @@ def spawned_turns(reg):
     return sum(entry.kind == "turn" for job in made for entry in reg.log(job.id))
 
 
-@pytest.mark.postgres_cases(1)
 @pytest.mark.parametrize(
     "most",
     [6, pytest.param(None, marks=[pytest.mark.long, pytest.mark.timeout(1800)], id="default")],
 )
 @pytest.mark.parametrize("start", ["command", "pane"])
+@pytest.mark.slow
 def test_an_agent_that_keeps_starting_jobs_stops_at_its_budget(
     reg, location, tmp_path, monkeypatch, start, most
 ):
@@ -222,6 +223,7 @@ def test_an_agent_that_keeps_starting_jobs_stops_at_its_budget(
     assert (reg.jobs(live=True), list(tmp_path.rglob(".mam-fsm"))) == ([], [])
 
 
+@pytest.mark.slow
 def test_cancelling_the_tree_in_a_storm_leaves_no_job_and_no_process(
     reg, location, tmp_path, monkeypatch
 ):
@@ -312,7 +314,6 @@ def test_a_handlers_agent_that_cannot_report_is_refused_by_name(reg):
     assert failure.value.job.reason == "over_budget"
 
 
-@pytest.mark.postgres_cases(1)
 @pytest.mark.parametrize(
     ("reviewers", "is_lower_bound"),
     [(Usage(1, usd=1), False), (Usage(1), True), (None, True)],

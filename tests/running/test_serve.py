@@ -127,6 +127,7 @@ def test_awaited_handlers_ask_beat_and_spend_beside_plain_ones(location):
         assert (job.state, job.data, job.usage.usd) == ("merged", {"said": "Hello"}, 1)
 
 
+@pytest.mark.slow
 def test_many_awaited_jobs_at_once_take_few_threads(tmp_path):
     async def main():
         count, before = 150, threading.active_count()

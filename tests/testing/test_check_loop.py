@@ -109,6 +109,7 @@ def test_a_loop_that_ignores_a_failed_injection_and_breaks_is_caught(loop, rule)
 
 
 @pytest.mark.parametrize("loop", [with_ask, with_no_scope, with_delegate, with_asyncio])
+@pytest.mark.slow
 def test_a_correct_loop_passes(loop):
     assert check_loop(loop) > len(KINDS)
 

@@ -151,7 +151,6 @@ def test_a_table_with_no_review_still_checks_the_commit(go):
     assert (job.reason, "Nothing has changed" in job.detail) == ("check_failed", True)
 
 
-@pytest.mark.postgres_cases(1)
 @pytest.mark.parametrize("slip", [None, "no check", "ignored objection", "opened again"])
 def test_a_table_of_your_own_cannot_succeed_unchecked(repo, reg, slip):
     trees = Worktrees(["./check"])

@@ -106,6 +106,7 @@ def test_a_job_does_not_start_without_a_needed_commit(go):
 
 
 @pytest.mark.parametrize("finish", ["git commit -qam Merged", "git add a.txt", ":"])
+@pytest.mark.slow
 def test_a_retry_uses_a_merge_that_a_person_made_after_a_conflict(go, jobs, finish):
     go(id="a"), go("echo b >a.txt", "b")
     failed = go(worker := Shell("cp a.txt c.txt"), needs=["a", "b"])
