@@ -22,5 +22,3 @@ def main() -> None:
             sys.stdout.flush()
         os.kill(os.getpid(), signal.SIGINT)
         sys.exit(128 + signal.SIGINT)
-    finally:
-        gc.freeze()  # spares the collections that Python makes as it exits

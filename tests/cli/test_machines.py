@@ -164,3 +164,11 @@ def test_diagram_needs_something_to_draw():
     done = cli("diagram")
     assert done.returncode == 2
     assert "Give a SPEC, or --job ID." in done.stderr
+
+
+def test_a_specs_module_runs_and_ends_as_in_any_python_program(tmp_path):
+    code = "import gc; from mam_fsm import job_lifecycle; SPEC = job_lifecycle()\n"
+    code += "file = open('out', 'w'); file.write(f'collects: {gc.isenabled()}')\ndef f(): pass\n"
+    (tmp_path / "mine.py").write_text(code)
+    assert cli("verify", "mine:SPEC", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "out").read_text() == "collects: True"
