@@ -234,8 +234,13 @@ class JobWorktree:
         """Fetch an earlier try's commits, by name, and a snapshot of what it has not committed."""
         earlier, uncommitted = self.memo.get("earlier") or {}, None
         work: dict[str, str] = {}
-        if "worktree" in earlier and has_dot_git(Path(earlier["worktree"])):
-            old = Folder(self._user.at(Path(earlier["worktree"])), self._user)
+        if "worktree" in earlier and (path := Path(earlier["worktree"])).exists():
+            if not has_dot_git(path):
+                raise BadInput(
+                    f"the earlier try's folder {path} has lost its .git, so its work cannot be "
+                    "read; commit what you need to its branch, remove the folder, and retry"
+                )
+            old = Folder(self._user.at(path), self._user)
             work["earlier"], uncommitted = old.snapshot()
             self._git.fetch(old.git.folder, uncommitted or work["earlier"])
         if earlier and (tip := self._user.commit_of(f"refs/heads/{earlier['branch']}")):

@@ -170,6 +170,15 @@ def test_a_retry_is_still_judged_for_what_the_old_try_changed(go, jobs):
     assert (job.state, "protected" in job.detail) == ("error", True)
 
 
+@pytest.mark.parametrize("spoil", ["rm -rf .git", "rm -rf .git; mkdir .git"])
+def test_a_retry_does_not_pass_over_work_in_a_folder_that_has_lost_its_git(go, jobs, spoil):
+    old = go(f"echo a >a.txt; {spoil}")
+    job = go("touch b.txt", jobs.retry("j").id)
+    assert (job.reason, "has lost its .git" in job.detail) == ("worktree_failed", True)
+    sh(f"rm '{old.data['worktree']}/a.txt'; rm -r '{old.data['worktree']}'")
+    assert changed(go("touch b.txt", jobs.retry(job.id).id)) == ["b.txt"]
+
+
 def test_a_retry_commits_nothing_that_the_old_set_up_made(go, jobs):
     go(Shell("echo a >a.txt", verdicts=["failed"]), setup=["touch", ".env"])
     assert changed(go("touch b.txt", jobs.retry("j").id)) == ["a.txt", "b.txt"]
