@@ -14,15 +14,9 @@ class Target(NamedTuple):
 SLOW = "postgres or every_way_out or sixteen or eight or fork or orphans or outlives or stretch"
 SLOW += " or its_process or others_would_not_find"
 
-SLOW_PROOFS = "test_scale or generated_specs or spec_page or large_nested or planted or a_week"
+SLOW_STEPS = "each_get or anywhere or deeper_than or killed_parent or own_turn_cannot"
 
-REGISTRY_TESTS = [
-    *(f"tests/registry/test_{name}.py" for name in ("refusals", "damage", "claiming")),
-    *(f"tests/registry/test_{name}.py" for name in ("ownership", "pruning")),
-    *(f"tests/registry/test_{name}.py" for name in ("jobs", "scope", "settling")),
-    *(f"tests/registry/test_{name}.py" for name in ("clocks", "families", "owners_steps")),
-    *("-k", f"not ({SLOW})"),
-]
+SLOW_PROOFS = "test_scale or generated_specs or spec_page or large_nested or planted or a_week"
 
 PROVER = ("bound", "findings", "graph", "verifier")
 MACHINE = ("conversion", "diagrams", "gates", "parts", "picture", "routes", "spec", "table")
@@ -55,11 +49,25 @@ TARGETS = {
     ),
     "registry": Target(
         sources=[f"mam_fsm/registry/{name}.py" for name in ("rules", "changes")],
-        tests=REGISTRY_TESTS,
+        tests=[
+            *(f"tests/registry/test_{name}.py" for name in ("refusals", "damage", "claiming")),
+            *(f"tests/registry/test_{name}.py" for name in ("ownership", "pruning", "takeovers")),
+            *(f"tests/registry/test_{name}.py" for name in ("jobs", "scope", "settling")),
+            *(f"tests/registry/test_{name}.py" for name in ("clocks", "families", "early_events")),
+            *(f"tests/registry/test_owners_{name}.py" for name in ("steps", "changes")),
+            "tests/delegation/test_provider_faults.py::test_it_takes_its_own_edge_then_agent_failed_then_fault_then_fail",
+            *("-k", f"not ({SLOW} or {SLOW_STEPS})"),
+        ],
     ),
     "scopes": Target(
         sources=[f"mam_fsm/registry/{name}.py" for name in ("scope", "ownership")],
-        tests=REGISTRY_TESTS,
+        tests=[
+            *(f"tests/registry/test_{name}.py" for name in ("ownership", "scope", "owners_steps")),
+            *(f"tests/registry/test_{name}.py" for name in ("claiming", "sqlite_owners")),
+            *(f"tests/registry/test_{name}.py" for name in ("refusals", "clocks", "early_events")),
+            "tests/running/test_stopping.py",
+            *("-k", f"not ({SLOW} or {SLOW_STEPS} or sigterm or a_cancelled or asyncio_run)"),
+        ],
     ),
     "clocks": Target(
         sources=["mam_fsm/machine/clocks.py"],

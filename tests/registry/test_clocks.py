@@ -186,3 +186,12 @@ def test_a_scope_can_shorten_the_next_stay(timed):
     with timed.job() as job:
         assert job.send("inject", within=5).deadline_at.timestamp() == timed.now() + 5
         job.send("cancel")
+
+
+def test_a_backoff_doubles_from_the_jobs_first_state_and_within_only_lengthens_it(timed):
+    spec = machine({"a": 100}, ("a", "finish", "done"))
+    again = Edge("a", "again", "a", limit=9, otherwise="failed")
+    states = [State("a", 100, backoff=(0.25, 3)), *ENDS]
+    jobs = [timed.create(attrs.evolve(spec, states=states, edges=[*spec.edges, again]), "j")]
+    jobs += [timed.send("j", "again", within=within) for within in (None, 0.5, 7, None)]
+    assert [job.deadline_at.timestamp() - timed.now() for job in jobs] == [0.25, 0.5, 1, 7, 3]

@@ -3,11 +3,13 @@
 import threading
 from contextlib import ExitStack, suppress
 
+import pytest
+
 from mam_fsm import BadInput, InvalidTransition, JobFailed, RegistryError, StaleVersion
-from mam_fsm.registry import changes, creating, rows
+from mam_fsm.registry import changes, creating, stored_specs
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.rules import Message
-from tests.machine.samples import PIPELINE
+from tests.machine.samples import FIX, PIPELINE
 from tests.properties.owners import die
 from tests.registry.support import said
 from tests.support import until
@@ -87,10 +89,58 @@ def test_a_job_is_released_only_by_its_owner_and_at_the_version_given(timed):
     assert lost.endswith("it is no longer this owner's")
 
 
-def test_a_script_acts_with_the_token_of_the_owner_that_runs_it(timed):
+def test_a_script_shares_the_token_of_the_owner_that_runs_it(timed):
     with timed.job(id="j") as job:
         script = Ownership(timed.core)
-        script.take(lambda tx, token: rows.load(tx, "j"))
+        script.share(job.ownership.row)
         assert (script.token, script.is_shared) == (job.ownership.token, True)
         script.walk_away()
         job.send("cancel")
+
+
+def test_a_beat_counts_only_from_the_owner_and_in_its_visit(timed, clock):
+    timed.create(PIPELINE, "j")
+    with timed.own("j") as job:
+        job.send("planned"), job.send("approve")
+        due = job.deadline_at.timestamp()
+        clock.advance(10)
+        job.ownership.beat(1)
+        assert job.deadline_at.timestamp() == due
+        job.ownership.beat(2)
+        assert job.deadline_at.timestamp() == due + 10
+        job.release()
+        clock.advance(10)
+        job.ownership.beat(2)
+        assert job.deadline_at.timestamp() == due + 10
+
+
+def service_of(reg, spec):
+    service = Ownership(reg.core, is_stopping=lambda: True)
+    service.take(lambda tx, token: creating.create(tx, creating.NewJob.of(spec, "j"), token))
+    return service
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason", "detail"),
+    [
+        (FIX, "owner_lost", "its owner went away while it was coding"),
+        (PIPELINE, "interrupted", "SystemExit: 3"),
+    ],
+    ids=["survives", "ends"],
+)
+def test_a_stopped_service_records_its_last_step_itself(timed, monkeypatch, spec, reason, detail):
+    service = service_of(timed, spec)
+    monkeypatch.setattr(stored_specs, "_known", {})
+    assert service.leave(SystemExit(3))
+    assert (service.row.reason, service.row.detail, service.row.owner) == (reason, detail, None)
+
+
+def test_a_service_that_cannot_store_its_last_step_says_why(timed, monkeypatch, caplog):
+    def broken(work):
+        raise RegistryError("disk full")
+
+    service = service_of(timed, FIX)
+    monkeypatch.setattr(timed.core, "write", broken)
+    service.stop(SystemExit())
+    service.walk_away()
+    assert caplog.messages == ["job j is left for the next reader to settle: disk full"]

@@ -2,11 +2,15 @@
 
 from functools import partial
 
+import attrs
+
 from mam_fsm import (
     BadInput,
+    Edge,
     InvalidTransition,
     JobFinished,
     JobOwned,
+    Require,
     StaleVersion,
     WaitTimeout,
     inside,
@@ -70,3 +74,24 @@ def test_an_agent_whose_work_is_to_be_checked_can_neither_succeed_nor_approve(ti
 
 def test_a_fault_is_never_the_event_that_leads_to_a_success():
     assert [rules.fault_event(SPENT, "a", why) for why in ("again", "finish")] == ["again", "fail"]
+
+
+def test_neither_a_fault_nor_the_jobs_own_agent_sends_an_event_that_the_spec_requires(timed):
+    spec = attrs.evolve(PIPELINE, requires=[Require("planned")])
+    assert rules.fault_event(spec, "planning", "planned") == "fail"
+    timed.create(spec, "j")
+    with inside.entered({inside.CHECKED_JOB: "j", inside.REGISTRY: timed.location}):
+        assert "its own agent's turn" in said(InvalidTransition, lambda: timed.send("j", "planned"))
+
+
+def test_the_edge_fault_covers_neither_a_timeout_nor_a_death():
+    spec = attrs.evolve(SPENT, edges=[Edge("a", "fault", "bad"), Edge("a", "finish", "ok")])
+    events = [rules.fault_event(spec, "a", why) for why in ("odd", "timeout", "owner_lost")]
+    assert events == ["fault", "fail", "fail"]
+
+
+def test_a_key_has_up_to_256_characters(timed):
+    timed.create(id="j")
+    assert said(BadInput, lambda: timed.send("j", "inject", key="k" * 257)).startswith("key must")
+    assert timed.send("j", "inject", key="k" * 256).version == 1
+    assert timed.send("j", "delivered", key="k").version == 2

@@ -20,6 +20,7 @@ from mam_fsm import (
     JobExists,
     JobFailed,
     JobFinished,
+    JobNotFound,
     JobOwned,
     Registry,
     RegistryError,
@@ -29,6 +30,7 @@ from mam_fsm import (
     ask,
     job_lifecycle,
 )
+from mam_fsm.registry.scope import JobFields, _Field
 from mam_fsm.testing import ScriptedAgent
 from tests.registry.support import SPENT, said
 from tests.support import python, until
@@ -438,3 +440,28 @@ def test_scope_counts_its_workers_turns_from_one(timed):
             ask(job, agent, "Fix it")
         job.send("complete")
     assert [turn.round for turn in agent.turns] == [1, 2]
+
+
+def test_a_scopes_fields_are_read_only_and_can_be_listed_from_its_class():
+    class Fields(JobFields):
+        state = _Field()
+
+    assert Fields.state is vars(Fields)["state"]
+    refusal = said(AttributeError, lambda: setattr(Fields(), "state", "completed"))
+    assert refusal == "a job's state cannot be set"
+
+
+def test_a_scopes_second_send_with_a_key_does_nothing(timed):
+    with timed.job() as job:
+        assert [job.send("inject", key="k").version for _ in range(2)] == [1, 1]
+        job.send("cancel")
+
+
+def test_a_scope_remembers_an_end_that_it_saw_and_names_one_that_was_pruned_unseen(timed):
+    seen, unseen = timed.job(id="a").__enter__(), timed.job(id="b").__enter__()
+    seen.send("cancel"), timed.cancel("b")
+    timed.prune(0)
+    assert seen.state == "cancelled"
+    assert said(JobNotFound, lambda: unseen.__exit__(None, None, None)) == (
+        "job b ended and was pruned inside its scope"
+    )

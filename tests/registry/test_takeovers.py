@@ -5,7 +5,10 @@ import pytest
 
 from mam_fsm import WAIT, Edge, Group, InvalidTransition, Report, Spec, StaleVersion, State, run
 from mam_fsm.errors import AgentError
+from mam_fsm.registry import changes
+from mam_fsm.registry.rules import Message
 from tests.properties.owners import die
+from tests.registry.support import stored
 
 NIGHT = Spec(
     "night",
@@ -190,3 +193,43 @@ def test_prune_takes_a_jobs_open_turns_conversations_and_answers_with_it(timed):
     assert run(timed, attrs.evolve(NIGHT, edges=edges), handlers).reason == "usage_limit"
     assert counts() == [1, 1, 1]
     assert (timed.prune(0), counts()) == (1, [0, 0, 0])
+
+
+def test_a_takeover_keeps_the_visit_and_gives_it_its_turns_again(timed, clock):
+    scope = timed.own("j").__enter__()
+    timed.core.write(lambda tx: tx.execute("UPDATE jobs SET visit_turns = 1"))
+    clock.advance(5)
+    row = timed.core.change("j", changes.lose_owner, scope.ownership.token)
+    assert (row.version, row.visit_version, row.visit_turns, row.entered_at) == (1, 0, 0, clock.now)
+    assert (row.detail, row.resumable) == (
+        "its owner went away while it was working",
+        '{"working":0}',
+    )
+    timed.send("j", "worked")
+    row = stored(timed, "j")
+    assert (row.visit_version, row.visit_turns, row.resumable) == (2, 0, None)
+
+
+def test_a_death_in_a_state_that_needs_no_owner_stops_no_clock(timed):
+    token = (scope := timed.own("j").__enter__()).ownership.token
+    timed.core.change("j", changes.set_waits, token, ["working"])
+    timed.core.change("j", changes.set_waits, "another", [])
+    die(scope)
+    assert due(timed) == {"job": 1000, "group": 300, "state": 100, "heartbeat": 60}
+
+
+@pytest.mark.parametrize(
+    ("takeovers", "is_owned", "running"), [(2, False, 1), (2, True, 4), (0, False, 4)]
+)
+def test_a_job_that_is_back_from_a_pause_waits_for_an_owner_on_its_own_clock_alone(
+    timed, clock, takeovers, is_owned, running
+):
+    timed.create(attrs.evolve(NIGHT, takeovers=takeovers), "paused")
+    with timed.own("paused") as scope:
+        scope.ownership.send(Message("fault", "usage_limit", own_reason=True))
+        if not is_owned:
+            scope.release()
+        clock.advance(10)
+        assert (scope.state, len(timed.clocks("paused"))) == ("working", running)
+        if is_owned:
+            scope.release()
