@@ -9,6 +9,7 @@ import sys
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
+from urllib.parse import quote
 
 from mam_fsm.errors import RegistryError
 from mam_fsm.files import StrPath, restrict, sync_folder
@@ -122,7 +123,8 @@ class Connection(sqlite3.Connection):
 
 
 def connect(path: Path, timeout: float) -> Connection:
-    uri, pin = f"{path.as_uri()}?mode=rw", Pin.join(path)
+    # From Python 3.14, `Path.as_uri` imports all of `urllib.request`, which slows every command.
+    uri, pin = f"file://{quote(bytes(path))}?mode=rw", Pin.join(path)
     try:
         db = Connection(
             uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True
