@@ -13,6 +13,12 @@ from tests.registry.support import said, stored
 from tests.running.test_children import PART, whole
 
 
+@pytest.fixture
+def location(tmp_path):
+    """SQLite alone, since these rules are the same code on both stores."""
+    return str(tmp_path / "registry")
+
+
 def owned(reg, spec=PIPELINE, **options):
     """Return the scope of a new job, its owner's token, and a function that changes the job."""
     scope = reg.job(spec, "j", **options).__enter__()
