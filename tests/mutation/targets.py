@@ -79,8 +79,14 @@ TARGETS = {
             *("tests/running/test_run.py", "tests/running/test_runner.py"),
             "tests/running/test_serve.py::test_until_idle_sits_out_a_backoff_and_waits_for_no_person",
             "tests/running/test_stopping.py::test_a_cancelled_task_returns_once_its_handler_is_cancelled",
-            "tests/delegation/test_table.py",
-            *("-k", f"not ({SLOW} or panes or validator or give_its_job_up or workers_folder)"),
+            "tests/running/test_stopping.py::test_a_stopped_service_hands_a_job_on_until_its_takeovers_are_used_up",
+            "tests/running/test_stopping.py::test_it_does_not_wait_for_a_handler_that_ignores_its_stop",
+            "tests/running/test_logging.py::test_a_handlers_fault_is_a_warning_with_its_traceback",
+            "tests/running/test_resuming.py::test_one_handler_steps_among_its_states_until_it_leaves_them",
+            "tests/running/test_resuming.py::test_a_wait_that_an_owner_dies_in_before_it_lets_go_keeps_its_clock",
+            *("-k", f"not ({SLOW} or ctrl_c_cancels or a_killed_script)"),
+            # Many of these mutants hang, and none of these tests takes a second.
+            *("--timeout=4", "--timeout-method=thread"),
         ],
     ),
 }

@@ -25,6 +25,7 @@ from mam_fsm.registry.rules import Message
 from mam_fsm.testing import ScriptedAgent
 from tests.properties.families import assert_family_rules
 from tests.registry.support import SPENT, said, stored
+from tests.registry.test_settling import RETRYING
 from tests.support import python, until
 
 
@@ -312,3 +313,37 @@ def test_the_step_that_ends_a_parent_returns_its_row_as_stored(timed):
     timed.create(id="j")
     timed.create(parent="j")
     assert timed.core.step("j", Message("cancel")) == stored(timed, "j")
+
+
+@pytest.mark.parametrize(
+    ("tie", "event", "reason", "detail"),
+    [
+        ({"parent": "j"}, "finish", "parent_ended", "its parent j ended as ok"),
+        ({"needs": ["j"]}, "fail", "dependency_failed", "its dependency j ended as bad"),
+    ],
+    ids=["parent", "needs"],
+)
+def test_a_dependent_says_whose_end_ended_it_though_its_edge_is_used_up(
+    timed, tie, event, reason, detail
+):
+    timed.create(SPENT, "j"), timed.create(SPENT, "dependent", **tie)
+    timed.send("j", event)
+    job = timed.get("dependent")
+    assert (job.reason, job.detail.removesuffix(" (out of tries)")) == (reason, detail)
+
+
+def test_a_child_outlasts_its_parents_timeouts_until_the_one_that_ends_it(timed, clock):
+    timed.create(RETRYING, "j"), timed.create(id="child", parent="j")
+    clock.advance(10)
+    assert (timed.get("child").outcome, stored(timed, "j").version) == (None, 1)
+    clock.advance(20)
+    assert timed.get("child").reason == "parent_ended"
+
+
+def test_a_sweep_returns_all_that_a_parents_timeout_ended_and_no_other(timed, clock):
+    timed.create(job_lifecycle(pending=10), "j")
+    for id, parent in [("gone", "j"), ("first", "j"), ("second", "j"), ("grandchild", "second")]:
+        timed.create(id=id, parent=parent)
+    timed.cancel("gone")
+    clock.advance(10)
+    assert {job.id for job in timed.sweep()} == {"j", "first", "second", "grandchild"}

@@ -5,11 +5,11 @@ from functools import partial
 import attrs
 import pytest
 
-from mam_fsm import InvalidTransition, StaleVersion, State
-from mam_fsm.registry import changes, creating, log, rows
+from mam_fsm import Edge, InvalidTransition, StaleVersion, State
+from mam_fsm.registry import changes, creating, log, rows, stored_specs
 from mam_fsm.registry.rules import Message
 from tests.machine.samples import ENDS, PIPELINE, machine
-from tests.registry.support import said, stored
+from tests.registry.support import damage, said, stored
 from tests.running.test_children import PART, whole
 
 
@@ -148,3 +148,42 @@ def test_a_child_ends_at_its_parents_timeout_however_late_that_is_seen(timed, cl
     clock.advance(65)
     assert timed.get("child").entered_at == timed.history("j")[0].at
     assert timed.get("child").reason == "parent_moved"
+
+
+def test_amending_nothing_rewrites_nothing(timed):
+    _job, token, change = owned(timed)
+    damage(timed, "data = '{ }', memo = '{ }'")
+    before = stored(timed, "j")
+    assert change(changes.amend, token, 0, {}, {}) == before
+
+
+def test_a_new_spec_after_a_takeover_leaves_the_jobs_deadline_where_it_was(timed, clock):
+    _job, token, change = owned(timed, PART)
+    clock.advance(5)
+    change(changes.lose_owner, token)
+    successor = timed.own("j").__enter__()
+    change(changes.replace_spec, successor.ownership.token, PART, {})
+    assert timed.clocks("j")[0].due_at.timestamp() - clock.now == 595
+
+
+def test_each_change_reads_a_spec_that_this_process_does_not_know(timed, monkeypatch):
+    _job, token, change = owned(timed, PART)
+    monkeypatch.setattr(stored_specs, "_known", {})
+    monkeypatch.setattr(stored_specs, "_remember", lambda digest, spec: None)
+    change(changes.beat)
+    change(changes.lose_owner, token)
+    assert change(changes.own, token).takeovers == 1
+    assert change(changes.send, Message("ok")).state == "done"
+
+
+def test_a_new_owner_keeps_the_wait_that_a_step_asked_for(timed, clock):
+    spec = attrs.evolve(
+        PART,
+        states=[State("work"), *PART.states[1:]],
+        edges=[Edge("work", "again", "work", limit=1, otherwise="failed"), *PART.edges],
+    )
+    timed.create(spec, "j")
+    timed.send("j", "again", within=5)
+    with timed.own("j") as job:
+        assert job.deadline_at.timestamp() - clock.now == 5
+        job.release()

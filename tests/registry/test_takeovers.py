@@ -5,7 +5,7 @@ import pytest
 
 from mam_fsm import WAIT, Edge, Group, InvalidTransition, Report, Spec, StaleVersion, State, run
 from mam_fsm.errors import AgentError
-from mam_fsm.registry import changes
+from mam_fsm.registry import changes, rules
 from mam_fsm.registry.rules import Message
 from tests.properties.owners import die
 from tests.registry.support import stored
@@ -101,7 +101,7 @@ def test_a_backoff_runs_on_through_a_takeover_which_is_no_new_stay(timed, clock)
     timed.send("j", "fault")
     clock.advance(4)
     lose_an_owner(timed)
-    assert due(timed)["state"] == 6
+    assert due(timed) == {"job": 996, "state": 6}
     clock.advance(6)
     timed.send("j", "fault")
     assert due(timed)["state"] == 20
@@ -233,3 +233,20 @@ def test_a_job_that_is_back_from_a_pause_waits_for_an_owner_on_its_own_clock_alo
         assert (scope.state, len(timed.clocks("paused"))) == ("working", running)
         if is_owned:
             scope.release()
+
+
+def test_a_takeover_ends_the_dead_owners_lease(timed, clock):
+    row = stored(timed, "j")._replace(owner="dead", lease_until=clock.now)
+    _event, row = rules.receive(row, NIGHT, rules.owner_lost(row, NIGHT), clock.now)
+    assert (row.owner, row.lease_until) == (None, None)
+
+
+def test_a_timeout_counts_from_the_next_owner_or_is_the_wait_that_was_asked_for(timed, clock):
+    timed.send("j", "worked", within=5)
+    timed.create(attrs.evolve(NIGHT, states=[State("working", 100), *NIGHT.states[1:]]), "resumed")
+    lose_an_owner(timed, "resumed")
+    clock.advance(50)
+    timed.own("resumed").__enter__().release()
+    clock.advance(100)
+    assert timed.get("j").detail == "still merging after 5s"
+    assert timed.get("resumed").detail == "still working after 1m 40s"

@@ -17,13 +17,17 @@ from mam_fsm import (
     Step,
     aio,
     delegate,
+    inside,
     run,
 )
+from mam_fsm.numbers import MAX_DEADLINE
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.running import runner
+from mam_fsm.running.runtime import Threads
 from mam_fsm.testing import ScriptedAgent
 from tests.delegation.test_table import changed
 from tests.machine.samples import PIPELINE
+from tests.running.test_children import fan_out, whole
 from tests.running.test_run import events, handlers, raises, reaches
 from tests.running.test_serve import async_handlers
 from tests.support import until
@@ -320,3 +324,62 @@ def test_a_stopped_coroutine_is_cancelled_and_tidies_up_first(location, event, t
 
     seen, reg = [], aio.Registry(location)
     assert asyncio.run(main()) == ["tidied", *then]
+
+
+def test_a_handlers_child_is_run_to_its_end(reg):
+    job = run(reg, whole(), fan_out(lambda visit: "ok", count=1))
+    assert job.data == {"ends": [[0, "done"]]}
+
+
+def test_a_prompt_that_may_have_arrived_fails_the_job_despite_an_edge_for_a_lost_owner(reg):
+    job = run(reg, PIPELINE, handlers(coding=raises(AgentError("owner_lost", "Sent?"))), id="j")
+    assert (events(reg), job.reason) == ("planned approve fail", "owner_lost")
+
+
+def test_a_handler_is_inside_its_job_and_inside_the_turns_of_its_caller(reg):
+    def plan(visit):
+        seen.extend([inside.variables()[inside.REGISTRY], inside.jobs_in_turn()])
+        return "fail"
+
+    seen = []
+    with inside.entered({inside.CHECKED_JOB: "outer inner"}):
+        run(reg, PIPELINE, handlers(planning=plan))
+    assert seen == [reg.core.location, ["outer", "inner"]]
+
+
+def test_a_late_answer_keeps_its_reason_and_detail(reg, unwatched):
+    table = handlers(coding=lambda visit: reg.cancel("j") and Step("fail", "why", "At length."))
+    run(reg, PIPELINE, table, id="j")
+    assert notes(reg) == ['The handler of coding answered "fail" too late.\nwhy\nAt length.']
+
+
+def test_a_handler_that_never_returns_is_waited_for_as_long_as_the_grace(reg, monkeypatch):
+    async def skip_the_wait(runtime, flags, timeout=None):
+        if not (stops and stops[0].is_set()) or timeout == runner._BEFORE_WATCHING:
+            return await wait(runtime, flags, timeout)
+        waited.append(timeout)
+        return False
+
+    def code(visit):
+        stops.append(visit.stop)
+        reg.send("j", "coded")
+        has_returned.wait(30)
+
+    stops, waited, has_returned, wait = [], [], threading.Event(), Threads.wait
+    monkeypatch.setattr(Threads, "wait", skip_the_wait)
+    table = handlers(coding=code, checking=lambda visit: stops.clear() or "passed")
+    run(reg, PIPELINE, table, id="j")
+    has_returned.set()
+    assert waited[:3] == [0.25, 0, runner.GRACE - 0.25]
+
+
+@pytest.mark.parametrize(("retry_in", "seconds"), [(0, 0.001), (1e300, MAX_DEADLINE)])
+def test_retry_in_is_kept_within_what_a_clock_can_be(reg, monkeypatch, retry_in, seconds):
+    def step(id, message):
+        asked.append(message.within)
+        return take_step(id, message._replace(event="fail") if message.within else message)
+
+    asked, take_step = [], reg.core.step
+    monkeypatch.setattr(reg.core, "step", step)
+    run(reg, PIPELINE, handlers(coding=raises(AgentError("exception", "No.", retry_in=retry_in))))
+    assert asked == [None, None, seconds]
