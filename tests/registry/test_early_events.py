@@ -187,3 +187,13 @@ def test_some_events_cannot_be_deferred(defer, words):
 def test_what_a_state_defers_is_drawn_and_stored():
     assert "defers approved, refused" in diagram(PULL)
     assert Spec.from_dict(PULL.to_dict()) == PULL
+
+
+def test_a_kept_event_that_is_refused_is_dropped_with_the_cause(reg):
+    reg.create(PULL, "p")
+    reg.send("p", "approved")
+    reg.core.write(lambda tx: tx.execute("UPDATE jobs SET condition = ?", ('"it is unchecked"',)))
+    assert reg.send("p", "green").state == "review"
+    assert notes(reg)[-1] == (
+        'Dropped the kept event "approved": job p: cannot "approved"; it is unchecked'
+    )

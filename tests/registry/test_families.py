@@ -309,10 +309,11 @@ def test_reading_a_family_writes_only_to_pass_on_an_end(timed, monkeypatch):
     assert stored(timed, "child").reason == "parent_ended"
 
 
-def test_the_step_that_ends_a_parent_returns_its_row_as_stored(timed):
+def test_a_parents_step_returns_its_row_as_stored(timed):
     timed.create(id="j")
     timed.create(parent="j")
-    assert timed.core.step("j", Message("cancel")) == stored(timed, "j")
+    for event in ("inject", "cancel"):
+        assert timed.core.step("j", Message(event)) == stored(timed, "j")
 
 
 @pytest.mark.parametrize(
@@ -347,3 +348,9 @@ def test_a_sweep_returns_all_that_a_parents_timeout_ended_and_no_other(timed, cl
     timed.cancel("gone")
     clock.advance(10)
     assert {job.id for job in timed.sweep()} == {"j", "first", "second", "grandchild"}
+
+
+def test_reading_a_job_with_no_ties_settles_no_other(timed, clock):
+    timed.create(job_lifecycle(pending=10), "j"), timed.create(parent="j"), timed.create(id="alone")
+    clock.advance(10)
+    assert (timed.get("alone").version, stored(timed, "j").version) == (0, 0)

@@ -205,6 +205,7 @@ def test_a_takeover_keeps_the_visit_and_gives_it_its_turns_again(timed, clock):
         "its owner went away while it was working",
         '{"working":0}',
     )
+    timed.core.write(lambda tx: tx.execute("UPDATE jobs SET visit_turns = 1"))
     timed.send("j", "worked")
     row = stored(timed, "j")
     assert (row.visit_version, row.visit_turns, row.resumable) == (2, 0, None)

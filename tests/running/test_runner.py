@@ -11,6 +11,7 @@ from mam_fsm import (
     AgentError,
     Edge,
     InvalidTransition,
+    JobFailed,
     RegistryError,
     Report,
     State,
@@ -21,8 +22,11 @@ from mam_fsm import (
     run,
 )
 from mam_fsm.numbers import MAX_DEADLINE
+from mam_fsm.registry import changes
 from mam_fsm.registry.ownership import Ownership
+from mam_fsm.registry.rows import read_memo
 from mam_fsm.running import runner
+from mam_fsm.running.handlers import Program
 from mam_fsm.running.runtime import Threads
 from mam_fsm.testing import ScriptedAgent
 from tests.delegation.test_table import changed
@@ -383,3 +387,37 @@ def test_retry_in_is_kept_within_what_a_clock_can_be(reg, monkeypatch, retry_in,
     monkeypatch.setattr(reg.core, "step", step)
     run(reg, PIPELINE, handlers(coding=raises(AgentError("exception", "No.", retry_in=retry_in))))
     assert asked == [None, None, seconds]
+
+
+@pytest.mark.parametrize("is_scope", [False, True])
+def test_no_visit_begins_for_a_job_that_ended_before_the_runner_read_it(reg, monkeypatch, is_scope):
+    async def cancel(*_):
+        reg.cancel("j")
+
+    for program in (Program, *Program.__subclasses__()):
+        monkeypatch.setattr(program, "on_owned", cancel)
+    monkeypatch.setattr(runner.Runner, "_visit", lambda *_: pytest.fail("a visit began"))
+    if is_scope:
+        with pytest.raises(JobFailed), reg.job(SIGNED_OFF, "j") as job:
+            delegate_in(job)
+    else:
+        run(reg, whole(), fan_out(lambda visit: "ok"), id="j")
+    assert reg.get("j").reason == "cancelled"
+
+
+def test_no_visit_begins_while_its_service_is_stopping(reg, owners):
+    def plan(visit):
+        owners[-1].is_stopping = lambda: bool(looks) and looks.pop()
+        return "planned"
+
+    looks = [True, True]
+    table = handlers(planning=plan, approval=lambda visit: "fail" if looks else "approve")
+    assert run(reg, PIPELINE, table).state == "merged"
+
+
+def test_an_owner_with_no_waits_clears_those_of_the_owner_before(reg):
+    with reg.job(whole(), "j") as job:
+        reg.core.change("j", changes.set_waits, job.ownership.token, ["rest"])
+        job.release()
+    run(reg, whole(), dict.fromkeys(("fan", "rest"), lambda visit: "ok"), id="j")
+    assert read_memo(reg.core.current("j"))["waits"] == []
