@@ -359,7 +359,7 @@ def test_a_late_answer_keeps_its_reason_and_detail(reg, unwatched):
 
 def test_a_handler_that_never_returns_is_waited_for_as_long_as_the_grace(reg, monkeypatch):
     async def skip_the_wait(runtime, flags, timeout=None):
-        if not (stops and stops[0].is_set()) or timeout == runner._BEFORE_WATCHING:
+        if not (stops and stops[0].is_set()) or len(waited) == 3:
             return await wait(runtime, flags, timeout)
         waited.append(timeout)
         return False
@@ -371,10 +371,9 @@ def test_a_handler_that_never_returns_is_waited_for_as_long_as_the_grace(reg, mo
 
     stops, waited, has_returned, wait = [], [], threading.Event(), Threads.wait
     monkeypatch.setattr(Threads, "wait", skip_the_wait)
-    table = handlers(coding=code, checking=lambda visit: stops.clear() or "passed")
-    run(reg, PIPELINE, table, id="j")
+    run(reg, PIPELINE, handlers(coding=code), id="j")
     has_returned.set()
-    assert waited[:3] == [0.25, 0, runner.GRACE - 0.25]
+    assert waited == [0.25, 0, runner.GRACE - 0.25]
 
 
 @pytest.mark.parametrize(("retry_in", "seconds"), [(0, 0.001), (1e300, MAX_DEADLINE)])
