@@ -420,3 +420,16 @@ def test_an_owner_with_no_waits_clears_those_of_the_owner_before(reg):
         job.release()
     run(reg, whole(), dict.fromkeys(("fan", "rest"), lambda visit: "ok"), id="j")
     assert read_memo(reg.core.current("j"))["waits"] == []
+
+
+def test_a_coroutine_learns_how_it_was_entered_without_reading_the_store(location):
+    async def approve(visit):
+        with pytest.MonkeyPatch.context() as patched:
+            patched.setattr(visit._state.ownership.core, "read", None)
+            return Step("fail", visit.entered_by.event)
+
+    async def main():
+        async with aio.Registry(location) as reg:
+            return await aio.run(reg, PIPELINE, async_handlers(approval=approve))
+
+    assert asyncio.run(main()).reason == "planned"
