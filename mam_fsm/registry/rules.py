@@ -207,9 +207,10 @@ def _taken_over(row: Row, spec: Spec, message: Message, now: float) -> Row:
 
 def restart_clocks(row: Row, spec: Spec, now: float) -> Row:
     """Start the clocks that were stopped, for a job that has just got an owner."""
-    running = {clock[:2]: clock for clock in read_clocks(row)}
-    fresh = clocks.on_entering(spec, row.state, now)
-    return row._replace(**clock_columns([running.get(clock[:2], clock) for clock in fresh]))
+    # A clock that is running stays, even one that only a step's `within` gave the state.
+    by_name = {c[:2]: c for c in (*clocks.on_entering(spec, row.state, now), *read_clocks(row))}
+    outermost_first = sorted(by_name.values(), key=lambda clock: clock.kind == "heartbeat")
+    return row._replace(**clock_columns(outermost_first))
 
 
 class _Move(NamedTuple):

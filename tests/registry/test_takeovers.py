@@ -251,3 +251,17 @@ def test_a_timeout_counts_from_the_next_owner_or_is_the_wait_that_was_asked_for(
     clock.advance(100)
     assert timed.get("j").detail == "still merging after 5s"
     assert timed.get("resumed").detail == "still working after 1m 40s"
+
+
+@pytest.mark.parametrize(("heartbeat", "more"), [(None, []), (500, ["heartbeat"])])
+def test_an_owner_keeps_the_wait_of_a_paused_state_that_has_no_deadline(
+    timed, clock, heartbeat, more
+):
+    states = [State("resting", heartbeat=heartbeat) if s.backoff else s for s in NIGHT.states]
+    timed.create(attrs.evolve(NIGHT, states=states, takeovers=0), "paused")
+    timed.core.step("paused", Message("fault", "usage_limit", within=30, own_reason=True))
+    with timed.own("paused") as job:
+        job.release()
+    assert [running.kind for running in timed.clocks("paused")] == ["job", "state", *more]
+    clock.advance(31)
+    assert timed.get("paused").state == "working"
