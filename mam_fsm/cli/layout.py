@@ -4,7 +4,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple, TextIO
 
 import click
@@ -116,12 +116,10 @@ def table(
     """
     console = console_on(sys.stdout)
     is_styled = console.is_terminal and console.color_system is not None and not console.no_color
-    # A page is one list of text, style, text, style…, which the garbage collector need not walk.
-    flat, step = chain.from_iterable(chain.from_iterable(rows)), 2 * len(names)
-    sizes = [0] * len(names)
+    rows, sizes = iter(rows), [0] * len(names)
     shown: dict[int, int] = {}
-    while page := list(islice(flat, _PAGE * step)):
-        columns = [_Column.of(page[n::step], page[n + 1 :: step]) for n in range(0, step, 2)]
+    while page := list(islice(rows, _PAGE)):
+        columns = [_Column.of(cells) for cells in zip(*page, strict=True)]
         for n, name in enumerate(names):
             longest = max(columns[n].widths)
             sizes[n] = max(sizes[n], longest and max(longest, len(name)))
@@ -131,7 +129,7 @@ def table(
             if width is not None and sum(fixed) + len(_GAP) * len(fixed) + min(last, 10) > width:
                 shown.pop(names.index(name), None)
         if shown.keys() != before.keys():
-            yield from _lines([_Column.of([n], ["bold"]) for n in names], shown, width, is_styled)
+            yield from _lines([_Column.of([(n, "bold")]) for n in names], shown, width, is_styled)
         yield from _lines(columns, shown, width, is_styled)
 
 
@@ -144,10 +142,10 @@ class _Column(NamedTuple):
     widths: list[int]
 
     @classmethod
-    def of(cls, texts: list[str], styles: list[str]) -> "_Column":
-        texts = [t if len(t) <= 200 and t.isprintable() else one_line(t) for t in texts]
+    def of(cls, cells: Sequence[Cell]) -> "_Column":
+        texts = [t if len(t) <= 200 and t.isprintable() else one_line(t) for t, _ in cells]
         widths = [len(text) if text.isascii() else cell_len(text) for text in texts]
-        return cls(texts, styles, widths)
+        return cls(texts, [style for _, style in cells], widths)
 
     def fitted(self, size: int, room: int, is_styled: bool) -> list[str]:
         """Return the cells padded to `size`, and cut where the line has less room than that."""

@@ -112,7 +112,9 @@ def as_json(value: object) -> bytes:
 
 def record(value: Any) -> dict[str, Any]:
     """Return the fields of a job, a transition or a note, as `--json` gives them."""
-    fields = {field.name: getattr(value, field.name) for field in value.__attrs_attrs__}
+    import attrs
+
+    fields = attrs.asdict(value, recurse=False)
     if "data" in fields:
         # Stored data can nest as deeply as orjson writes, which leaves no level for the job.
         fields["data"] = orjson.Fragment(orjson.dumps(fields["data"]))

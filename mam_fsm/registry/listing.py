@@ -144,9 +144,5 @@ def _page(tx: Tx, chosen: Selection, most: int) -> tuple[list[Row], float]:
 
 def readable(found: Iterable[Row]) -> Iterator[Job]:
     for row in found:
-        try:
+        with rows.skipping_damage():
             yield as_job(row)
-        except rows.DamagedJob:
-            # Entering this block for every row would take a tenth of a long list's time.
-            with rows.skipping_damage():
-                raise
