@@ -70,7 +70,10 @@ def run(folder, more):
     [settings] = re.findall(r"```toml\n(.*?)```", GUIDE, re.DOTALL)
     queue, work, report, send_back, merge = re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)
     with Lab(folder) as lab:
-        env = os.environ | project.variables(lab.folder) | {"COLUMNS": "80"}
+        # The report quotes the project's pytest, whose output changes with variables such as CI
+        # and FORCE_COLOR. So nothing is inherited from whoever runs this.
+        env = {"HOME": str(lab.folder), "LANG": "C.UTF-8", "COLUMNS": "80"}
+        env |= project.variables(lab.folder)
         env["PATH"] = f"{project.TOOLS}:{lab.on_path('codex', 'claude')}"
         # The developer's own venv is active, and imports from the checkout.
         env["VIRTUAL_ENV"] = str(lab.work / ".venv")
