@@ -147,6 +147,12 @@ def _relatives(tx: Tx, new: NewJob) -> tuple[Row | None, list[Row], Row | None]:
         rules.check_live(parent, "take a child")
     if origin and origin.closed:
         raise JobFinished(f"job {origin.id}: cannot make a job from it; its tree was cancelled")
+    for job in needed:
+        if job.outcome == "success" and job.retried_as:
+            raise BadInput(
+                f"job {new.id} cannot need {job.id}, which was sent back; "
+                f"need its retry, {job.retried_as}"
+            )
     if parent and needed:
         doomed = ties.waiting_for(tx, ties.ancestors(tx, parent.seq))
         if stuck := [job.id for job in needed if job.seq in doomed]:

@@ -98,3 +98,15 @@ def test_jobs_that_wait_on_work_that_is_sent_back_wait_for_its_retry(reg, locati
     assert reg.get("c-r1").needs == ("a-r1", "b-r1")
     assert reg.get("done").retried_as is None
     assert ["No." in prompt for prompt in run(reg)][-3:] == [True, False, False]
+
+
+def test_a_new_job_cannot_need_work_that_was_sent_back(reg):
+    queue(reg, "a")
+    run(reg)
+    reg.retry("a", "No.")
+    with pytest.raises(BadInput, match="cannot need a, which was sent back; need its retry, a-r1"):
+        queue(reg, "b", ["a"])
+    assert [job.id for job in reg.jobs()] == ["a", "a-r1"]
+    queue(reg, "b", ["a-r1"])
+    run(reg)
+    assert reg.get("b").state == "completed"
