@@ -1,7 +1,8 @@
-"""Keeping the passwords in a PostgreSQL URL from child processes, which must still connect.
+"""Keeping the passwords in a PostgreSQL URL from child processes, and out of what is stored.
 
-A child's URL names a private libpq password file instead. The file is removed when this process
-exits, so a child that opens the registry reads the file at once, and writes one for its children.
+A child must still connect, so its URL names a private libpq password file instead. The file is
+removed when this process exits, so a child that opens the registry reads the file at once, and
+writes one for its children.
 """
 
 import atexit
@@ -26,7 +27,7 @@ _URL = re.compile(
 )
 #: The first line of our files. libpq takes it for a comment, and has no line for `sslpassword`.
 _HEADER = "#mam-fsm "
-#: A shorter password, such as "postgres", can be part of a variable by chance.
+#: A shorter password, such as "postgres", can be part of a variable or an answer by chance.
 _UNMISTAKABLE = 12
 
 #: The URLs of the registries that this process has opened.
@@ -115,17 +116,34 @@ def masked(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
+def hidden(text: str) -> str:
+    """Mask the opened registries' passwords in text that is to be stored or passed to an agent.
+
+    Unlike a record of output, such text is acted on, so a password that may be a word is masked
+    only where it stands as a password.
+    """
+    for url in tuple(opened):
+        for secret in spellings(url):
+            text = re.sub(_as_password(secret), r"\1***", text)
+    return text
+
+
+def _as_password(secret: str) -> str:
+    """Return a pattern for the secret where it is beyond doubt. Group 1 is what leads up to it."""
+    exact = re.escape(secret)
+    if len(secret) >= _UNMISTAKABLE:
+        return f"(){exact}"
+    return rf"""(:(?={exact}@)|\*:|(?i:password)\s*=\s*['"]?){exact}(?=$|[\s'"&;@])"""
+
+
 def _for_pgpass(password: str) -> str:
     return re.sub(r"[:\\]", r"\\\g<0>", password)
 
 
 def _reveals(name: str, value: str, secret: str) -> bool:
-    if len(secret) >= _UNMISTAKABLE:
-        return secret in value
-    if value == secret:
+    if value == secret and len(secret) < _UNMISTAKABLE:
         return bool(re.search("PASS|SECRET|_PWD?$", name.upper()))
-    exact = re.escape(secret)
-    return bool(re.search(rf":{exact}@|(?i:password)\s*=\s*'?{exact}($|[\s'&;])", value))
+    return bool(re.search(_as_password(secret), value))
 
 
 def _with_parameters(url: str, parameters: dict[str, str]) -> str:

@@ -19,7 +19,7 @@ from mam_fsm.agents import reports, typed, verdicts
 from mam_fsm.agents.turn import VERDICTS, Agent, JobLink, Report, Resumption, Role, Turn
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition, MamError
 from mam_fsm.numbers import MAX_DEADLINE
-from mam_fsm.registry import limits, log, printed, turns
+from mam_fsm.registry import limits, log, passwords, printed, turns
 from mam_fsm.registry.ownership import Ownership
 from mam_fsm.registry.turns import Earlier, TurnRef
 from mam_fsm.running.adapters import as_base_agent, blocks, is_async
@@ -122,6 +122,8 @@ class AgentTurn(JobLink):
                 report = await self._ask_on_record(runtime, turn)
             except AgentError as error:
                 fault = error
+                if isinstance(fault.detail, str):  # a user's agent can raise anything
+                    fault.detail = passwords.hidden(fault.detail)
                 with suppress(MamError):  # the job's own step will meet the same trouble
                     await runtime.call(lambda: self._store_fault(fault))
                 raise
@@ -316,7 +318,7 @@ class AgentTurn(JobLink):
         self._saved = whole
 
     def note(self, text: str) -> None:
-        self._core.change(self._id, log.add, "note", text)
+        self._core.change(self._id, log.add, "note", passwords.hidden(str(text)))
 
     def record(self, text: str) -> None:
         self._recorder.add(text)
@@ -391,8 +393,9 @@ def _checked(answer: object, turn: Turn, name: str) -> Report:
         word = answer.verdict if isinstance(answer.verdict, str) else ""
         verdict = verdicts.verdict_of(word, role) or verdicts.verdict_of(word, turn.role)
         if verdict and isinstance(answer.usage, Usage | None):
-            text = verdicts.whole(answer.text, f"the {name}'s answer")
-            return Report(verdict, text, answer.usage)
+            is_data = turn.schema is not None and verdict != "failed"
+            text = answer.text if is_data else passwords.hidden(answer.text)
+            return Report(verdict, verdicts.whole(text, f"the {name}'s answer"), answer.usage)
     yes, no = VERDICTS[role]
     raise AgentError(
         "bad_report",

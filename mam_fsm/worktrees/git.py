@@ -12,6 +12,7 @@ import attrs
 
 from mam_fsm.agents import process
 from mam_fsm.errors import BadInput
+from mam_fsm.registry import passwords
 from mam_fsm.text import fit
 
 #: A hook of the user's, or an outer git, may have set these, and they would redirect every command.
@@ -38,7 +39,7 @@ class GitFailed(BadInput):
 
 
 def output_of(ran: process.Finished) -> str:
-    return fit((ran.stdout + ran.stderr).strip(), 16 * 1024)
+    return fit(passwords.hidden(ran.stdout + ran.stderr).strip(), 16 * 1024)
 
 
 def literal(paths: Iterable[str]) -> list[str]:

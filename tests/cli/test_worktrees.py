@@ -212,9 +212,22 @@ def test_a_key_that_a_worktree_needs_spends_neither_a_stored_job_nor_a_retry(
 def test_a_hook_is_not_given_the_registrys_password(repo, mam, cluster, monkeypatch):
     url = cluster.new_registry() + "&password=made-up-password"
     monkeypatch.setenv("MAM_REGISTRY_DIR", url)
-    hook(repo, "pre-commit", "env; exit 1")
-    told = mam("delegate", "Write a.txt", "--json", "--worktree", "--worker-cmd", WORKER).out
-    assert ("MAM_REGISTRY_DIR" in told, "made-up-password" in told) == (True, False)
+    hook(repo, "pre-commit", f"env >'{repo}/seen'")
+    mam("delegate", "Write a.txt", "--worktree", "--worker-cmd", WORKER)
+    seen = (repo / "seen").read_text()
+    assert ("MAM_REGISTRY_DIR" in seen, "made-up-password" in seen) == (True, False)
+
+
+@pytest.mark.parametrize("teller", ["hook", "--setup", "--validate"])
+def test_the_password_is_masked_where_a_projects_program_prints_it(repo, mam, cluster, teller):
+    url = cluster.new_registry() + "&password=made-up-password"
+    name = "pre-commit" if teller == "hook" else "other"
+    program = hook(repo, name, "echo cannot log in with made-up-password; exit 1")
+    options = [] if teller == "hook" else [teller, f"'{program}'"]
+    options += ["--id", "j", "--max-rounds", "1", "--worktree", "--worker-cmd", WORKER]
+    ran = mam("--registry-dir", url, "delegate", "Write a.txt", *options)
+    told = ran.out + ran.err + mam("--registry-dir", url, "show", "j", "--json").out
+    assert ("log in with ***" in told, "made-up-password" in told) == (True, False)
 
 
 def test_a_job_with_a_worktree_never_goes_on_in_the_users_checkout(repo, jobs, mam):

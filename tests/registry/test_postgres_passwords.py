@@ -1,5 +1,6 @@
 """A child process reaches a PostgreSQL registry, and never sees its password."""
 
+import json
 import os
 import sys
 import tempfile
@@ -9,9 +10,19 @@ from urllib.parse import quote, unquote
 import psycopg
 import pytest
 
-from mam_fsm import MamError, Registry, TmuxAgent
-from mam_fsm.registry import passwords
+from mam_fsm import (
+    AgentError,
+    MamError,
+    Registry,
+    Report,
+    TmuxAgent,
+    delegate,
+    unattended_lifecycle,
+    work,
+)
+from mam_fsm.registry import log, passwords
 from mam_fsm.registry.location import is_same
+from mam_fsm.testing import ScriptedAgent
 from tests.agents.panes import private_tmux
 from tests.postgres import Cluster
 from tests.support import cli, python, until
@@ -146,3 +157,59 @@ def test_a_url_that_could_not_be_opened_does_not_stop_a_pane_from_starting(tmp_p
         Registry(f"postgresql://orch:marker\udcff@/db?host={tmp_path}")
     with private_tmux(tmp_path) as tmux:
         assert tmux.start(["cat"]).target
+
+
+def stored(reg, id):
+    return repr([reg.get(id), reg.core.read(log.entries, reg.core.current(id))])
+
+
+def test_a_password_in_an_answer_reaches_no_store_no_other_agent_and_no_retry(url):
+    worker = ScriptedAgent(Report("done", f"It is {PASSWORD}."))
+    reviewer = ScriptedAgent(Report("revise", f"Do not commit {url}"))
+    with Registry(url) as reg:
+        reg.create(unattended_lifecycle(max_rounds=2), "j", {"task": "Fix it"})
+        work(reg, workers=[worker], reviewers=[reviewer], until_idle=True)
+        reg.retry("j")
+        work(reg, workers=[worker], reviewers=[reviewer], until_idle=True)
+        kept = stored(reg, "j") + stored(reg, "j-r1")
+    prompts = "".join(turn.prompt for turn in [*worker.turns, *reviewer.turns])
+    for text in (kept, prompts):
+        assert "It is ***." in text and "orch:***@" in text and "marker" not in text
+
+
+@pytest.mark.parametrize("kind", [ValueError, lambda text: AgentError("agent_failed", text)])
+def test_a_password_in_a_fault_or_a_note_is_not_stored(url, kind):
+    def worker(turn):
+        turn.job.note(f"tried {PASSWORD}")
+        raise kind(f"refused {PASSWORD}")
+
+    with Registry(url) as reg:
+        kept = stored(reg, delegate(reg, "Fix it", worker=worker).id)
+    assert "tried ***" in kept and "refused ***" in kept and "marker" not in kept
+
+
+def test_a_typed_answer_is_data_and_stays_as_it_is(url):
+    agent, got = ScriptedAgent(Report("done", json.dumps([url]))), []
+
+    def pending(visit):
+        got.extend(visit.ask(agent, "List them", returns=list[str]))
+        return "cancel"
+
+    with Registry(url) as reg:
+        delegate(reg, "Fix it", worker=agent, handlers={"pending": pending})
+    assert got == [url]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("the test passes: test", "the test passes: test"),
+        ("password=testing", "password=testing"),
+        ("postgresql://test:test@h/test", "postgresql://test:***@h/test"),
+        ('PGPASSWORD="test" password = test', 'PGPASSWORD="***" password = ***'),
+        ("*:*:*:*:test\n", "*:*:*:*:***\n"),
+    ],
+)
+def test_a_short_password_is_hidden_only_where_it_stands_as_one(text, expected):
+    passwords.opened.add("postgresql://test:test@h/test")
+    assert passwords.hidden(text) == expected
