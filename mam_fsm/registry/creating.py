@@ -149,10 +149,11 @@ def _relatives(tx: Tx, new: NewJob) -> tuple[Row | None, list[Row], Row | None]:
         raise JobFinished(f"job {origin.id}: cannot make a job from it; its tree was cancelled")
     for job in needed:
         if job.outcome == "success" and job.retried_as:
-            raise BadInput(
-                f"job {new.id} cannot need {job.id}, which was sent back; "
-                f"need its retry, {job.retried_as}"
+            latest = latest_try(tx, job)
+            way_out = (
+                "its retry was pruned" if latest.retried_as else f"need its retry, {latest.id}"
             )
+            raise BadInput(f"job {new.id} cannot need {job.id}, which was sent back; {way_out}")
     if parent and needed:
         doomed = ties.waiting_for(tx, ties.ancestors(tx, parent.seq))
         if stuck := [job.id for job in needed if job.seq in doomed]:
@@ -247,6 +248,13 @@ def earlier_tries(tx: Tx, row: Row) -> list[Row]:
     for later in found:
         found += rows.sources(tx, later, "retry")
     return found[1:]
+
+
+def latest_try(tx: Tx, row: Row) -> Row:
+    """Return the last stored try at this job. If that has been retried, its retry was pruned."""
+    while later := rows.linked_to(tx, row.seq, "retry"):
+        row = later[0]
+    return row
 
 
 def all_needed(tx: Tx, row: Row) -> dict[str, Row | None]:

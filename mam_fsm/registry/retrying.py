@@ -15,7 +15,7 @@ import orjson
 from mam_fsm import specs
 from mam_fsm.errors import BadInput, InvalidTransition, JobExists
 from mam_fsm.registry import changes, log, rows, stored_specs
-from mam_fsm.registry.creating import NewJob, create, parents_visit
+from mam_fsm.registry.creating import NewJob, create, latest_try, parents_visit
 from mam_fsm.registry.rows import Row, read_data, read_memo, sources
 from mam_fsm.registry.rules import Message
 from mam_fsm.registry.store import Tx
@@ -58,14 +58,16 @@ def _replace(
     if row.outcome == "success" and message is None:
         raise InvalidTransition(f"{cannot}; it succeeded, so say what to change, with -m TEXT")
     needed = sources(tx, row, "needs")
-    if pruned := set(orjson.loads(row.needs or "[]")) - {job.id for job in needed}:
+    pruned = set(orjson.loads(row.needs or "[]")) - {job.id for job in needed}
+    needed = [latest_try(tx, job) for job in needed]
+    pruned |= {job.retried_as for job in needed if job.retried_as}
+    if pruned:
         raise InvalidTransition(
             f"{cannot}; it needs {min(pruned)}, which was pruned, so create both again"
         )
-    needed = [_latest_try(tx, job) for job in needed]
     if failed := [job.id for job in needed if job.outcome not in (None, "success")]:
         raise InvalidTransition(f"{cannot} yet; it needs {failed[0]}, so retry that first")
-    parents = [_latest_try(tx, job) for job in sources(tx, row, "parent")]
+    parents = [latest_try(tx, job) for job in sources(tx, row, "parent")]
 
     read_data(row)  # raises for a damaged job, whose retry could not be read either
     spec, memo = stored_specs.load(tx, row), read_memo(row)
@@ -103,12 +105,6 @@ def _unbegun_dependents(tx: Tx, row: Row) -> list[Row]:
                 found[job.seq] = job
                 queue.append(job)
     return [found[seq] for seq in sorted(found)]
-
-
-def _latest_try(tx: Tx, row: Row) -> Row:
-    while later := rows.linked_to(tx, row.seq, "retry"):
-        row = later[0]
-    return row
 
 
 def _unused_id(tx: Tx, id: str, taken: Set[str]) -> str:

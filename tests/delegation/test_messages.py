@@ -103,10 +103,25 @@ def test_jobs_that_wait_on_work_that_is_sent_back_wait_for_its_retry(reg, locati
 def test_a_new_job_cannot_need_work_that_was_sent_back(reg):
     queue(reg, "a")
     run(reg)
-    reg.retry("a", "No.")
-    with pytest.raises(BadInput, match="cannot need a, which was sent back; need its retry, a-r1"):
+    reg.retry(reg.cancel(reg.retry("a", "No.").id).id)
+    with pytest.raises(BadInput, match="cannot need a, which was sent back; need its retry, a-r2"):
         queue(reg, "b", ["a"])
-    assert [job.id for job in reg.jobs()] == ["a", "a-r1"]
-    queue(reg, "b", ["a-r1"])
+    assert [job.id for job in reg.jobs()] == ["a", "a-r1", "a-r2"]
+    queue(reg, "b", ["a-r2"])
     run(reg)
     assert reg.get("b").state == "completed"
+
+
+def test_sent_back_work_is_not_built_on_once_its_retry_is_pruned(reg, location):
+    queue(reg, "a")
+    run(reg)
+    queue(reg, "b", ["a"])
+    with reg.own("b") as begun:
+        reg.cancel(reg.retry("a", "No.").id)
+        assert reg.prune(0) == 1
+        begun.send("fail")
+    with pytest.raises(BadInput, match="which was sent back; its retry was pruned"):
+        queue(reg, "c", ["a"])
+    reg.send(queue(reg, "other").id, "fail")
+    ran = CliRunner().invoke(root, ["--registry-dir", location, "retry", "--failed"])
+    assert ran.stdout == "other-r1\n" and "it needs a-r1, which was pruned" in ran.stderr
