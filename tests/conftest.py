@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mam_fsm
+from mam_fsm.registry import passwords
 from mam_fsm.testing import FakeClock
 from tests.postgres import Cluster
 
@@ -65,6 +66,12 @@ def clean_environment(monkeypatch, no_tmux_servers):
         if name.startswith(("MAM_", "SKS_", "PG")) or name in ("TMUX", "TMUX_PANE"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TMUX_TMPDIR", str(no_tmux_servers))
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_passwords():
+    """A process masks the password of every registry that it has opened."""
+    passwords.opened.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import attrs
 from mam_fsm import inside
 from mam_fsm.agents import process
 from mam_fsm.errors import MamError, RegistryReplaced
-from mam_fsm.registry import Job, Registry, Transition
+from mam_fsm.registry import Job, Registry, Transition, passwords
 from mam_fsm.specs import PAUSES
 from mam_fsm.text import describe, one_line
 
@@ -67,4 +67,4 @@ def _run(argv: Sequence[str], text: str, reg: Registry, id: str) -> None:
     ran = process.run_for(TIME_LIMIT, argv, stdin=f"{text}\n", env=env)
     if ran.status:
         how = f"took over {TIME_LIMIT} s" if ran.was_cut_short else process.ending(ran.status)
-        log.warning("--notify %s for job %s: %s", how, id, one_line(ran.stderr))
+        log.warning("--notify %s for job %s: %s", how, id, one_line(passwords.hidden(ran.stderr)))

@@ -16,7 +16,16 @@ import orjson
 
 from mam_fsm.errors import BadInput, InvalidTransition, JobOwned
 from mam_fsm.machine import Spec, clocks
-from mam_fsm.registry import early_events, inputs, log, receipts, rows, rules, stored_specs
+from mam_fsm.registry import (
+    early_events,
+    inputs,
+    log,
+    passwords,
+    receipts,
+    rows,
+    rules,
+    stored_specs,
+)
 from mam_fsm.registry.job import Entry, reason_in_words
 from mam_fsm.registry.rows import Row, clock_columns, read_clocks, read_data, read_memo
 from mam_fsm.registry.rules import Message
@@ -117,6 +126,8 @@ def send(tx: Tx, row: Row, message: Message) -> Row:
     """Take a step now, or keep the event if the job's state defers it."""
     if message.key and early_events.has_key(tx, row, message.key):
         return row
+    if message.detail:
+        message = message._replace(detail=passwords.hidden(message.detail))
     state = stored_specs.load(tx, row).table.states.get(row.state)
     if message.may_be_deferred and state and message.event in state.defer:
         new = early_events.keep(tx, row, message)

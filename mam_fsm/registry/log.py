@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from mam_fsm.registry import inputs, rows
+from mam_fsm.registry import inputs, passwords, rows
 from mam_fsm.registry.job import Entry, EntryKind, Transition
 from mam_fsm.registry.rows import Row, damaged, moment
 from mam_fsm.registry.store import Tx
@@ -33,6 +33,8 @@ def add(
 ) -> None:
     """Log an entry. With a `key`, a resumed handler of the job's state can find it again."""
     text = inputs.as_text(text, inputs.DETAIL_LIMIT) or ""
+    if kind != "report":  # a report may be a typed answer, which must come back as it was
+        text = passwords.hidden(text)
     encoded = inputs.encode_data(facts) if facts else None
     key = key and _key_prefix(row) + key
     tx.execute(_ADD_ENTRY, (row.seq, tx.now, kind, row.version, text, encoded, key))

@@ -103,8 +103,13 @@ def spellings(where: Path | str) -> list[str]:
     if isinstance(where, Path):
         return []
     taken = {"password": os.environ.get("PGPASSWORD", "")} | split(where)[1]
-    found = set()
-    for secret in filter(None, map(taken.get, _SECRETS)):
+    secrets = {*filter(None, map(taken.get, _SECRETS))}
+    # The URL may encode only some of a password's characters.
+    parts = _URL.fullmatch(where)
+    assert parts
+    as_typed = [parts["password"] or "", *re.findall("=([^&]*)", parts["query"])]
+    found = {form for form in as_typed if unquote(form) in secrets}
+    for secret in secrets:
         for form in (secret, quote(secret, safe=""), quote_plus(secret), _for_pgpass(secret)):
             found |= {form, json.dumps(form, ensure_ascii=False)[1:-1]}
     return sorted(found, key=len, reverse=True)
@@ -133,7 +138,8 @@ def _as_password(secret: str) -> str:
     exact = re.escape(secret)
     if len(secret) >= _UNMISTAKABLE:
         return f"(){exact}"
-    return rf"""(:(?={exact}@)|\*:|(?i:password)\s*=\s*['"]?){exact}(?=$|[\s'"&;@])"""
+    label = r"""(?i:password)['"]?\s*[=:]\s*['"]?"""
+    return rf"(:(?={exact}@)|\*:|{label}){exact}(?![\w-])"
 
 
 def _for_pgpass(password: str) -> str:

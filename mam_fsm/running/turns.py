@@ -127,6 +127,9 @@ class AgentTurn(JobLink):
                 with suppress(MamError):  # the job's own step will meet the same trouble
                     await runtime.call(lambda: self._store_fault(fault))
                 raise
+            # The handler gets what is stored, so that a resumed handler writes the same prompts.
+            if turn.schema is None or report.verdict == "failed":
+                report = attrs.evolve(report, text=passwords.hidden(report.text))
             await runtime.call(lambda: self._store_report(report))
         return report
 
@@ -318,7 +321,7 @@ class AgentTurn(JobLink):
         self._saved = whole
 
     def note(self, text: str) -> None:
-        self._core.change(self._id, log.add, "note", passwords.hidden(str(text)))
+        self._core.change(self._id, log.add, "note", text)
 
     def record(self, text: str) -> None:
         self._recorder.add(text)
@@ -393,9 +396,8 @@ def _checked(answer: object, turn: Turn, name: str) -> Report:
         word = answer.verdict if isinstance(answer.verdict, str) else ""
         verdict = verdicts.verdict_of(word, role) or verdicts.verdict_of(word, turn.role)
         if verdict and isinstance(answer.usage, Usage | None):
-            is_data = turn.schema is not None and verdict != "failed"
-            text = answer.text if is_data else passwords.hidden(answer.text)
-            return Report(verdict, verdicts.whole(text, f"the {name}'s answer"), answer.usage)
+            text = verdicts.whole(answer.text, f"the {name}'s answer")
+            return Report(verdict, text, answer.usage)
     yes, no = VERDICTS[role]
     raise AgentError(
         "bad_report",

@@ -50,7 +50,6 @@ def temp(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     monkeypatch.setattr(passwords, "_files", {})
-    monkeypatch.setattr(passwords, "opened", set())
     monkeypatch.chdir(tmp_path)
     return folder
 
@@ -196,8 +195,10 @@ def test_a_typed_answer_is_data_and_stays_as_it_is(url):
         return "cancel"
 
     with Registry(url) as reg:
-        delegate(reg, "Fix it", worker=agent, handlers={"pending": pending})
+        job = delegate(reg, "Fix it", worker=agent, handlers={"pending": pending})
+        entries = reg.core.read(log.entries, reg.core.current(job.id))
     assert got == [url]
+    assert [json.loads(entry.text) for entry in entries if entry.kind == "report"] == [[url]]
 
 
 @pytest.mark.parametrize(
@@ -207,9 +208,29 @@ def test_a_typed_answer_is_data_and_stays_as_it_is(url):
         ("password=testing", "password=testing"),
         ("postgresql://test:test@h/test", "postgresql://test:***@h/test"),
         ('PGPASSWORD="test" password = test', 'PGPASSWORD="***" password = ***'),
+        ("Config(password=test) {'password': 'test'}", "Config(password=***) {'password': '***'}"),
         ("*:*:*:*:test\n", "*:*:*:*:***\n"),
     ],
 )
 def test_a_short_password_is_hidden_only_where_it_stands_as_one(text, expected):
     passwords.opened.add("postgresql://test:test@h/test")
     assert passwords.hidden(text) == expected
+
+
+@pytest.mark.parametrize("form", ["postgres://u:{}@h/db", "postgres://h/db?password={}"])
+def test_a_password_is_hidden_as_the_url_spells_it(form):
+    passwords.opened.add(url := form.format("marker!%40marker"))
+    assert passwords.hidden(url) == form.format("***")
+
+
+def test_a_password_in_a_prompt_or_a_steps_detail_is_not_stored(url):
+    def pending(visit):
+        visit.ask(ScriptedAgent("done"), f"the diff adds {PASSWORD}")
+        raise ValueError(f"refused {PASSWORD}")
+
+    with Registry(url) as reg:
+        job = delegate(reg, "Fix it", worker=ScriptedAgent(), handlers={"pending": pending})
+        kept = stored(reg, job.id)
+        kept += repr(reg.send(reg.create().id, "fail", detail=f"sent {PASSWORD}"))
+    assert all(f"{word} ***" in kept for word in ("adds", "refused", "sent"))
+    assert "marker" not in kept
