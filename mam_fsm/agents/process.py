@@ -35,6 +35,8 @@ OUTPUT_LIMIT = MIB // 4
 _GRACE = 0.5
 _LONG_PROMPT = 16 * 1024
 _POLL = 0.05
+#: A program that hangs still runs its timers, and uses up to this share of a processor for them.
+_IDLE_SHARE = 0.05
 
 # A SIGKILLed owner cannot tidy up, so a guard inside the group waits for the end of a pipe that
 # only the owner writes to. It is there before the command starts, and while it lives, no other
@@ -187,8 +189,9 @@ class Process:
     ) -> None:
         words = [find_program(argv, cwd, env), *as_argv(argv)[1:]]
         self._turn = turn
-        #: When it last printed, on either stream, by `time.monotonic`.
-        self.last_output = time.monotonic()
+        #: When it last printed or worked, and when we next look at its work, by `time.monotonic`.
+        self._last_active = self._next_look = time.monotonic()
+        self._processor_seconds = 0.0
         self._tag = _tag_for(turn) if turn else new_tag()
         # If this process is itself part of a turn, the end of that turn must find the command too.
         variables = environment(env)
@@ -291,10 +294,20 @@ class Process:
         status = -signal.SIGKILL if child.returncode is None else child.returncode
         return Finished(int(status), stdout.text(), stderr.text(), was_cut_short, stdout.is_cut())
 
+    def is_idle(self, seconds: float) -> bool:
+        """Say whether the command and its children have neither printed nor worked for so long."""
+        now = time.monotonic()
+        if now >= self._next_look:
+            self._next_look = now + seconds / 10
+            used = sum(p.processor_seconds for p in strays.family(self._child.pid, self._tag))
+            if abs(used - self._processor_seconds) > seconds * _IDLE_SHARE:
+                self._last_active, self._processor_seconds = now, used
+        return now > self._last_active + seconds
+
     def _read_ready(self, pipes: selectors.BaseSelector) -> None:
         for key, _ in pipes.select(_POLL):
             if chunk := os.read(key.fd, 1 << 16):
-                self.last_output = time.monotonic()
+                self._last_active = time.monotonic()
                 key.data.add(chunk)
             else:
                 pipes.unregister(key.fileobj)

@@ -25,6 +25,8 @@ class Found(NamedTuple):
     #: When it started, which tells it from a later process with its pid.
     started: str
     is_tagged: bool
+    #: What it has used so far; on Linux, with what its ended children used.
+    processor_seconds: float
 
 
 def family(leader: int, tag: str) -> list[Found]:
@@ -72,12 +74,14 @@ def _has_tag(variables: list[str], tag: str) -> bool:
 def _processes(tag: str, pids: Collection[int] = ()) -> Iterator[Found]:
     """List the live processes. Given `pids`, the list may leave out all others."""
     if sys.platform != "linux":
-        columns = "pid=,ppid=,pgid=,state=,lstart=,command="
+        columns = "pid=,ppid=,pgid=,state=,time=,lstart=,command="
         listing = subprocess.run(["/bin/ps", "-axEww", "-o", columns], capture_output=True).stdout
         for words in map(str.split, os.fsdecode(listing).splitlines()):
-            if len(words) > 9 and not words[3].startswith("Z"):
+            if len(words) > 10 and not words[3].startswith("Z"):
                 pid, parent, group = map(int, words[:3])
-                yield Found(pid, parent, group, " ".join(words[4:9]), _has_tag(words, tag))
+                minutes, seconds = words[4].split(":")[-2:]
+                used = 60 * int(minutes) + float(seconds.replace(",", "."))
+                yield Found(pid, parent, group, " ".join(words[5:10]), _has_tag(words, tag), used)
         return
     for pid in pids or [int(name) for name in os.listdir("/proc") if name.isdecimal()]:  # noqa: PTH208
         with suppress(OSError, IndexError):
@@ -87,7 +91,8 @@ def _processes(tag: str, pids: Collection[int] = ()) -> Iterator[Found]:
                 variables = _read(pid, "environ") if tag else ""
                 is_tagged = tag in variables and _has_tag(variables.split("\0"), tag)
             if stat[0] != "Z":
-                yield Found(pid, int(stat[1]), int(stat[2]), stat[19], is_tagged)
+                used = sum(map(int, stat[11:15])) / os.sysconf("SC_CLK_TCK")
+                yield Found(pid, int(stat[1]), int(stat[2]), stat[19], is_tagged, used)
 
 
 def _read(pid: int, name: str) -> str:

@@ -23,13 +23,13 @@ from mam_fsm.agents.metering import Meter
 from mam_fsm.agents.process import Finished, Process
 from mam_fsm.agents.profile import BUILT_IN, Profile
 from mam_fsm.agents.profile_fields import HeadlessProfile
-from mam_fsm.agents.turn import BaseAgent, Report, Turn, UsageFigure
+from mam_fsm.agents.turn import VERDICTS, BaseAgent, Report, Turn, UsageFigure
 from mam_fsm.errors import AgentError, BadInput, InvalidTransition
 from mam_fsm.files import StrPath
 from mam_fsm.text import MIB, fit, one_line
 from mam_fsm.usage import Usage
 
-#: Seconds for which a program that has given its answer may run on in silence.
+#: Seconds for which a program that has given its answer may run on with no sign of life.
 LINGER_LIMIT = 10.0
 
 #: A command's output is read for a verdict up to this size, which holds the longest prompt's echo.
@@ -211,9 +211,8 @@ class CommandAgent(SubprocessAgent):
         file, failure = reports.WatchedReport(path), verdicts.FailureWatch()
 
         def lingers() -> bool:
-            file.quiet_for()  # a change to the file is timed from the look that finds it
-            is_silent = time.monotonic() > exchange.process.last_output + LINGER_LIMIT
-            return is_silent and file.is_whole(turn, LINGER_LIMIT)
+            is_idle = file.quiet_for() is not None and exchange.process.is_idle(LINGER_LIMIT)
+            return is_idle and file.is_whole(turn, LINGER_LIMIT)
 
         try:
             finished = exchange.process.wait(turn.stop, lingers, failure.add, _READ_BYTES)
@@ -228,7 +227,12 @@ class CommandAgent(SubprocessAgent):
             raise _failed_exit(name, finished, exchange.prompt, path)
         answer = _final_message(name, finished.stdout, turn) or finished.stdout
         if os.path.lexists(path):
-            return reports.take(path, turn)
+            report, (yes, no) = reports.take(path, turn), VERDICTS[turn.role]
+            is_yes = report.verdict in (yes, "done")  # a typed answer is `done` in either role
+            if is_yes and verdicts.opens_or_ends_with_no(answer, turn.role, exchange.prompt):
+                problem = f'the report file says "{report.verdict}", but the output says "{no}"'
+                raise verdicts.Unclear(problem, answer, says_no=True)
+            return report
 
         source = "the output" if could_report else f"{path.parent} was lost, so the output"
         is_plain_work = turn.role == "worker" and turn.schema is None

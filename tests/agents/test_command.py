@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mam_fsm import Agent, AgentError, BadInput, CommandAgent, Report, Turn
-from mam_fsm.agents import subprocess_agents
+from mam_fsm.agents import process, subprocess_agents
 from mam_fsm.text import MIB
 from tests.sampling import long_after
 from tests.support import until
@@ -67,6 +67,24 @@ def test_the_default_folder_is_the_current_one(tmp_path, monkeypatch):
 def test_a_report_file_outranks_the_output(shell, role, no):
     agent = shell(f'echo approve; printf "{no}\\nwhy" >"$MAM_REPORT"')
     assert answer(agent, role=role) == Report(no, "why")
+
+
+@pytest.mark.parametrize(
+    ("role", "yes", "output"),
+    [
+        ("reviewer", "approve", "Verdict: revise. I was wrong, the fix loses data."),
+        ("reviewer", "approve", "revise\\nIt loses data."),
+        ("worker", "done", "Pushing.\\nfailed: the push was refused"),
+    ],
+)
+def test_a_printed_no_puts_a_yes_in_the_report_file_in_doubt(shell, role, yes, output):
+    error = fault(shell(f'echo {yes} >"$MAM_REPORT"; printf "{output}"'), role=role)
+    assert error.reason == "bad_report" and "but the output says" in error.detail
+
+
+def test_a_failure_inside_a_log_leaves_the_report_file_standing(shell):
+    log = "echo Testing.; echo FAILED; echo Testing again.; echo 3 passed"
+    assert answer(shell(f'{log}; echo done >"$MAM_REPORT"')) == Report("done")
 
 
 @pytest.mark.parametrize("script", ["echo APPROVED; echo fine", "echo fine; echo '**approve**'"])
@@ -332,6 +350,16 @@ def test_a_program_that_prints_on_after_its_report_is_judged_by_its_exit(
     monkeypatch.setattr(subprocess_agents, "LINGER_LIMIT", 1.5)
     work = f"for _ in $(seq 30); do echo working >&{stream}; sleep 0.1; done"
     error = fault(shell(f'echo done >"$MAM_REPORT"; {work}; exit 1'))
+    assert error.reason == "agent_failed" and "exited with status 1" in error.detail
+
+
+def test_a_program_that_works_on_in_silence_after_its_report_is_judged_by_its_exit(
+    shell, monkeypatch
+):
+    monkeypatch.setattr(subprocess_agents, "LINGER_LIMIT", 2)
+    monkeypatch.setattr(process, "_IDLE_SHARE", 0.01)  # other tests compete for the processor
+    work = "import time\nend = time.monotonic() + 4\nwhile time.monotonic() < end: pass"
+    error = fault(shell(f'echo done >"$MAM_REPORT"; {sys.executable} -c "{work}"; exit 1'))
     assert error.reason == "agent_failed" and "exited with status 1" in error.detail
 
 
