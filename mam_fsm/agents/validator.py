@@ -2,9 +2,11 @@
 
 import re
 import shlex
+import shutil
 import time
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from contextlib import suppress
+from itertools import dropwhile, groupby, pairwise
 from pathlib import PurePath
 from typing import Any
 
@@ -20,12 +22,54 @@ Commands = Sequence[StrPath] | Sequence[Sequence[StrPath]]
 
 _OUTPUT_LIMIT = 32 * 1024
 _INTERPRETER = re.compile(r"(ba|da|z)?sh|python[\d.]*|node|ruby|perl")
+#: Programs whose arguments name another program to run.
+_WRAPPER = re.compile(
+    r"env|exec|command|timeout|time|nice|nohup|stdbuf|flock|xvfb-run|dotenv"
+    r"|uv|poetry|pdm|pipenv|hatch|pixi|conda|npx|pnpm|yarn|bundle"
+)
+#: A shell's option that takes a script, such as `-ec`, and one that takes a name, such as `-eo`.
+_SCRIPT_OPTION, _NAME_OPTION = re.compile(r"-[a-z]*c[a-z]*"), re.compile(r"[-+][a-z]*o|-[WX]")
+#: What may come before the program in one of a script's commands.
+_LEADS_IN = re.compile(r"\w+=.*|!|\{|if|then|else|elif|while|until|do", re.DOTALL)
 
 
 def as_commands(commands: Commands) -> list[tuple[str, ...]]:
     listed: Any = commands
     is_several = isinstance(listed, list | tuple) and listed and isinstance(listed[0], list | tuple)
     return [process.as_argv(argv) for argv in (listed if is_several else [listed])]
+
+
+def _programs(argv: Sequence[str]) -> Iterator[str]:
+    if "/" in argv[0]:
+        yield argv[0]
+    if _WRAPPER.fullmatch(PurePath(argv[0]).name):
+        # Each wrapper has options of its own, so its program is known by being executable.
+        yield from (word for word in argv[1:] if "/" in word and shutil.which(word))
+    for place, name in enumerate(PurePath(word).name for word in argv):
+        if not _INTERPRETER.fullmatch(name):
+            continue
+        for before, word in pairwise(argv[place:]):
+            if word.startswith(("-", "+")) or _NAME_OPTION.fullmatch(before):
+                continue
+            if name.endswith("sh") and _SCRIPT_OPTION.fullmatch(before):
+                yield from _programs_of_script(word)
+            elif before != "-m":  # a module may be the very code that is to be changed
+                yield word
+            break
+
+
+def _programs_of_script(script: str) -> Iterator[str]:
+    lexer = shlex.shlex(script.replace("\n", "\n;"), posix=True, punctuation_chars=";&|()")
+    lexer.whitespace_split, folder = True, PurePath()
+    with suppress(ValueError):  # an unclosed quote, which the shell will report
+        for is_operator, words in groupby(lexer, lambda word: not word.strip(";&|()")):
+            argv = [] if is_operator else [*dropwhile(_LEADS_IN.fullmatch, words)]
+            if argv[:1] == ["cd"]:
+                folder /= argv[-1]
+            elif argv[:1] in (["."], ["source"]):
+                yield str(folder / argv[-1])
+            elif argv:
+                yield from (str(folder / path) for path in _programs(argv))
 
 
 class Validator(BaseAgent):
@@ -42,15 +86,9 @@ class Validator(BaseAgent):
         return one_line(" && ".join(map(shlex.join, self.commands)))
 
     def programs(self) -> Iterator[str]:
-        """Yield the paths that the commands run: each program's, and an interpreter's script's."""
+        """Yield the paths of the programs and scripts that the commands run."""
         for argv in self.commands:
-            if "/" in argv[0]:
-                yield argv[0]
-            # After `-m` comes a module, which may be the very code that is to be changed.
-            words = (word for word in argv if word == "-m" or not word.startswith("-"))
-            for word, after in pairwise(words):
-                if _INTERPRETER.fullmatch(PurePath(word).name) and after != "-m":
-                    yield after
+            yield from _programs(argv)
 
     def check(self) -> None:
         for argv in self.commands:

@@ -80,9 +80,13 @@ class Recipe:
         git = Git(self.checkout.top)
         untracked = git.listed("ls-files", "--others", "--", *literal(wanted)) if wanted else []
         found = [path for path in wanted if path in untracked]
-        if found and not self.setup:
+        # A shell script may build a program before it runs that program.
+        words = (
+            {word for argv in self.validator.commands for word in argv} if self.validator else ()
+        )
+        if not self.setup and (missing := [p for p in found if self._programs[p] in words]):
             raise BadInput(
-                f"the validator {one_line(found[0])} is not committed, so no job's folder would "
+                f"the validator {one_line(missing[0])} is not committed, so no job's folder would "
                 "have it; commit it, or have --setup install it"
             )
         return found

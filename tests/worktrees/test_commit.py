@@ -211,6 +211,12 @@ def test_lines_that_only_look_like_conflict_markers_pass(go):
         (["./check"], None, "echo '#!/bin/sh' >check", "check"),
         (["sh", "check"], None, ": >check", "check"),
         (["sh", "-e", "check"], None, ": >check", "check"),
+        (["bash", "-eo", "pipefail", "check"], None, ": >check", "check"),
+        (["timeout", "-s", "KILL", "60", "./check"], None, ": >check", "check"),
+        (["env", "CI=1", "./check"], None, ": >check", "check"),
+        (["sh", "-ec", "true&&CI=1 ./check >/dev/null 2>&1"], None, ": >check", "check"),
+        (["bash", "-lc", "true # first\nif true; then . ./check; fi"], None, ": >check", "check"),
+        (["env", "sh", "-c", "cd tests; timeout 9 sh ../check"], None, ": >check", "check"),
         ([["true"], ["./link"]], None, "echo '#!/bin/sh' >check", "check"),
         (["./check"], None, "git mv check other", "check"),
         (["true"], ["tests"], "rm tests/unit/a.py", "tests/unit/a.py"),
@@ -224,6 +230,19 @@ def test_a_change_to_a_protected_path_never_completes(go, validate, protect, scr
     commit("mkdir -p tests/unit; touch tests/unit/a.py; ln -s check link")
     job = go(script, validate=validate, protect=protect, max_rounds=1)
     assert (job.state, f"the work changes them: {named}." in job.detail) == ("error", True)
+
+
+@pytest.mark.parametrize(
+    "validate",
+    [
+        ["timeout", "9", "grep", "-q", "new", "./base.txt"],
+        ["sh", "-c", "grep -q new ./base.txt ./check > ./out.txt"],
+        ["sh", "-c", "cp /bin/true built && ./built"],
+    ],
+)
+def test_what_a_validator_only_reads_or_builds_may_change(go, validate):
+    sh("cp /bin/true built")
+    assert changed(go("echo new >base.txt", validate=validate)) == ["base.txt"]
 
 
 def test_a_protected_glob_that_matches_no_file_is_named(repo, caplog):
