@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from mam_fsm.files import has_dot_git
+from mam_fsm.files import has_dot_git, restrict
 from mam_fsm.registry.location import CHECKOUT_KEY
 from mam_fsm.worktrees.git import Git, GitFailed, literal
 
@@ -27,7 +27,10 @@ def clone(user: Git, folder: Path, commit: str, branch: str | None = None) -> Gi
     `branch` is a branch of the user's repository, which the clone is then on.
     """
     remove(folder)
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    for parent in reversed(folder.parents):
+        if not parent.exists():  # the checkout may be private, and so its copies must be
+            parent.mkdir(0o700, exist_ok=True)
+            restrict(parent)
     settings = (f"--config={setting}" for setting in _settings(user))
     local = user.with_env(GIT_ALLOW_PROTOCOL="file")
     options = ("--shared", "--no-checkout", "--template=", "--origin=origin", *settings)
@@ -114,7 +117,7 @@ def copy_ignore_rules(user: Git, git: Git) -> None:
     for name in ("info/exclude", "info/attributes"):
         if (user.common_dir / name).is_file():
             shutil.copyfile(user.common_dir / name, git.common_dir / name)
-    rules = []
+    rules = ["__pycache__/", ".DS_Store"]  # these appear with no edit, and are nobody's work
     uncommitted = ("--porcelain", "--no-renames", "--untracked-files=all", "--ignored=matching")
     reader = user.with_env(GIT_OPTIONAL_LOCKS="0")
     for entry in reader.listed("status", *uncommitted, "--", ":(glob)**/.gitignore"):

@@ -294,3 +294,8 @@ def test_a_job_that_twice_changes_nothing_fails_unless_that_is_allowed(go):
     assert (go(worker).reason, len(worker.prompts)) == ("no_change", 2)
     job = go(":", "allowed", allow_no_change=True)
     assert (changed(job), job.data["changed"]) == ([], "nothing")
+
+
+def test_pythons_cache_is_no_change_where_no_rule_ignores_it(go):
+    job = go("mkdir -p __pycache__; touch __pycache__/m.pyc .DS_Store")
+    assert (job.state, job.reason) == ("error", "no_change")
