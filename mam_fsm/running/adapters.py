@@ -1,6 +1,7 @@
 """Whatever can stand as an agent, given the one shape that a turn needs."""
 
 import dis
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -45,7 +46,7 @@ def as_agent(agent: object, *, allow_async: bool) -> Agent:
 def fingerprint(agent: object, depth: int = 0) -> object:
     """Return what tells an agent from others with its label, and is the same in every process.
 
-    That is a function's code and the plain values that it closes over, or an object's public text.
+    That is a function's code and the values that it closes over, and an object's public text.
     Values that change as an agent works are left out: lists, and the numbers in objects and dicts.
     """
     parts: list[object] = []
@@ -56,7 +57,10 @@ def fingerprint(agent: object, depth: int = 0) -> object:
     if isinstance(agent, tuple):
         parts = [*agent]
     elif isinstance(agent, dict):
-        parts = [item for item in agent.items() if isinstance(item[1], str | Path)]
+        # A copy of the environment has values that differ in each process.
+        inherited = os.environ.items() if agent.keys() >= os.environ.keys() else ()
+        texts = (item for item in agent.items() if isinstance(item[1], str | Path))
+        parts = [item for item in texts if item not in inherited]
     elif isinstance(agent, partial):
         parts = [agent.func, agent.args, *agent.keywords.items()]
     elif isinstance(agent, MethodType):
@@ -70,8 +74,11 @@ def fingerprint(agent: object, depth: int = 0) -> object:
         for name, cell in zip(code.co_freevars, agent.__closure__ or (), strict=True):
             with suppress(ValueError):  # the variable has no value yet
                 parts += [] if name in assigned else [cell.cell_contents]
-    elif callable(agent) or isinstance(agent, Agent):
-        public = (value for name, value in getattr(agent, "__dict__", {}).items() if name[0] != "_")
+    elif isinstance(agent, Agent) or not type(agent).__module__.startswith("mam_fsm."):
+        # Our other objects, such as a `Job`, change with each owner.
+        slots = [name for kind in type(agent).__mro__ for name in vars(kind).get("__slots__", ())]
+        names = [name for name in (*getattr(agent, "__dict__", ()), *slots) if name[:1] != "_"]
+        public = (getattr(agent, name, None) for name in names)
         parts = [value for value in public if isinstance(value, str | Path | tuple | dict)]
     return [fingerprint(part, depth + 1) for part in parts]
 

@@ -1,6 +1,7 @@
 """A visit survives its owner, and a resumed handler pays for no finished turn twice."""
 
 import asyncio
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -208,6 +209,22 @@ class Named:
         return Report("done", self.word)
 
 
+@attrs.define
+class Client:
+    word: str
+
+    def complete(self, turn):
+        return Report("done", self.word)
+
+
+def through(client):
+    return lambda turn: client.complete(turn)
+
+
+def with_environment(word):
+    return CommandAgent(["sh", "-c", 'echo done; echo "$WORD"'], env={**os.environ, "WORD": word})
+
+
 @pytest.mark.parametrize(
     "agents",
     [
@@ -215,8 +232,10 @@ class Named:
         [saying("a"), saying("b")],
         [partial(saying, "a"), partial(saying, "b")],
         [Named("a"), Named("b")],
+        [Client("a").complete, Client("b").complete],
+        [through(Client("a")), through(Client("b"))],
     ],
-    ids=["lambdas", "closures", "partials", "objects"],
+    ids=["lambdas", "closures", "partials", "objects", "methods", "clients"],
 )
 def test_two_agents_with_one_label_never_get_each_others_answers(reg, agents):
     said = []
@@ -232,6 +251,23 @@ def test_two_agents_with_one_label_never_get_each_others_answers(reg, agents):
         fix(reg, code)
     assert said == ["a", "b", "a"]
     assert [entry.kind for entry in reg.log("j")].count("turn") == 2
+
+
+def test_a_copy_of_the_environment_and_of_the_job_do_not_make_another_agent(
+    reg, monkeypatch, tmp_path
+):
+    def code(visit):
+        job = visit.job
+        monkeypatch.setenv("INVOCATION", str(len(said)))
+        agents = [*map(with_environment, "ba" if said else "ab"), lambda _: Report("done", job.id)]
+        said.extend([visit.ask(agent, "same").text for agent in agents])
+        return die(visit) if len(said) == 3 else "coded"
+
+    said = []
+    monkeypatch.chdir(tmp_path)
+    fix(reg, code)
+    assert said == [*"abjbaj"]
+    assert [entry.kind for entry in reg.log("j")].count("turn") == 3
 
 
 def test_parallel_turns_are_each_reused(reg, echo, paid):
