@@ -104,6 +104,14 @@ def test_a_claim_reads_one_spec_however_many_differ_in_their_numbers(timed):
     assert len(stored_specs._known) == 1
 
 
+def test_a_claim_reads_no_spec_of_the_jobs_behind_its_own(timed):
+    for number in range(20):
+        timed.create(attrs.evolve(job_lifecycle(), name=f"team:{number}"), id=str(number))
+    stored_specs._known.clear()
+    assert claimed(timed) == "0"
+    assert len(stored_specs._known) == 1
+
+
 def test_specs_that_differ_by_a_number_in_their_names_are_claimed_apart(timed):
     for name in ("team:1", "team:2"):
         timed.create(attrs.evolve(job_lifecycle(), name=name), name[-1])
