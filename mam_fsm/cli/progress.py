@@ -6,7 +6,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 
+from rich.spinner import Spinner
 from rich.text import Text
 
 from mam_fsm.cli import layout
@@ -17,7 +19,6 @@ from mam_fsm.errors import MamError
 from mam_fsm.registry import Registry
 
 _REFRESH = 0.1
-_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
 
 def show_library_progress() -> None:
@@ -41,6 +42,7 @@ def progress(reg: Registry, id: str) -> Iterator[None]:
 def _report(reg: Registry, id: str, done: threading.Event) -> None:
     console = layout.console_on(sys.stderr)
     is_live = console.is_terminal and not console.is_dumb_terminal
+    spinner = Spinner("dots", style="cyan")
 
     def fitted(line: Text) -> str:
         return layout.rendered(layout.cut(line, console.width - 1 if is_live else None), console)
@@ -62,7 +64,7 @@ def _report(reg: Registry, id: str, done: threading.Event) -> None:
                 if is_live and job.deadline_at:
                     now = layout.now(reg)
                     line = Text.assemble(
-                        (_SPINNER[int(time.monotonic() / _REFRESH) % len(_SPINNER)], "cyan"),
+                        cast(Text, spinner.render(time.monotonic())),
                         " ",
                         state_cell(job.state, job.outcome),
                         f" {how_long(job, now)}",
