@@ -1,7 +1,7 @@
 """The standard handlers: a worker's turn, its review, and the wait for a dialog.
 
-They are ordinary handlers, written with public names alone, so you can copy them. Each reads what
-it needs from the job's log, and so any owner can go on.
+They are ordinary handlers, which use only public names of the runner and the registry. Their
+prompts are in `briefs.py`. Each reads what it needs from the job's log, and so any owner can go on.
 """
 
 from collections.abc import Mapping, Sequence
