@@ -41,13 +41,15 @@ _CLAUSE_BREAK = r"(?:[:.,;!][*_`]* (?:and )?| [-\u2013\u2014] |[\u2013\u2014]| a
 _ON_SECOND_THOUGHT = (
     r"^\W*(?:(?:wait|actually|correction|edit|oops|no)[,:!]|only (?:if|for|after|once|step|part|\d)"
     r"|(?:but|however|except|provided|conditional|subject to)\b"
-    rf"|(?:{_LABEL}|(?:overall|answer):|final answer:)"
+    rf"|(?:{_LABEL}|overall:|final answer:)"
     r"\W*(?:no\W*$|no[,.!] |not|needs|block|hold|partial|incomplete|in progress))"
     r"|\b(?:i (?:retract|withdraw|meant\b|take \w+ back)|is (?:conditional|contingent) (?:up)?on"
     r"|chang(?:ed?|ing) my (?:mind|verdict|answer)|(?:tests|build|suite) (?:is|are) failing"
     r"|still (?:fail|broken|crash)|(?-i:FAIL|BLOCKED|INCOMPLETE|PARTIAL)\b)"
-    r"|(?:^|\. )\W{0,9}(?:the |some |[1-9]\d* |one |two |three )?"
-    r"(?:tests? fail(?:s|ed)?|build fail(?:s|ed))\b(?![^.]{0,40}\b(?:without|before|at first)\b|:)"
+    r"|(?:^|\. )\W{0,9}(?:the |some |all |\d+ )?(?:tests fail|build fails)\b(?! without| before)"
+    # More words after "failed" usually tell of a failure that has since been fixed.
+    r"|(?:^|\. )\W{0,9}(?:(?:the |some |all )?(?:tests|build)|(?:[1-9]\d*|one|two)(?: tests?)?)"
+    r" failed(?:\W*$|, \d+ passed|:(?! ?(?:0|none)\b))"
     r"|[:|][^\w:|]*(?:fail(?:ed)?|rejected|(?:issues|problems) found)\W*(?:$|\|)|[❌⛔🛑🚫🔴]"
     r"|on second thought|scratch that|with.conditions|^(?:approved?|done|success): false$"
 )
@@ -117,7 +119,7 @@ _WORDINGS = {
         r"|\b(?:not (?:\w+ ){1,3}yet\b|gave up\b|i ran out of|remains? to be\b|still to do\b"
         r"|(?:is|are|am|remains?) (?:still |only )?(?:incomplete|unfinished|partly|partially)"
         r"|(?:made no changes|changed nothing|no changes were made)[^.]{0,80}"
-        r"\b(?:denied|read.only|blocked|unable|could ?n.t)"
+        r"\b(?:denied|blocked|unable|could ?n.t)"
         rf"|i(?: am|['\u2019]m) (?:blocked|stuck))|{_NOT} (?:done|finished|implemented)\b",
     ),
     "reviewer": partial(
@@ -142,7 +144,7 @@ _WORDINGS = {
         r"|(?:changes|fixes|modifications) (?:are )?(?:required|needed)|send\w* (?:it |this )?back"
         r"|(?:^|approved? )with (?:changes|fixes|edits)|ready to merge\? (?:no|with)|conditionally"
         r"|(?:should be fixed|fix \w+) first|recommend (?:reject|revis)|(?-i:REVISE|REJECT|NO.GO)"
-        r"|(?-i:NAC?K)\b|re-?submit\b|recommend against"
+        r"|^nac?k\b|(?:and|then|please) re-?submit\b|recommend against"
         r"|(?:have not|haven't|did not|didn't) (?:yet )?(?:review|read|look)"
         r"|(?:could ?n.t|unable to) (?:review|read|see|open) the (?:diff|change|code|file)"
         r"|please (?:fix|restore|revert|address)\b|approval (?:is|only|covers|applies)|decision:)"
@@ -267,11 +269,15 @@ def read(text: str, role: str, source: str, *, is_file: bool = False, prompt: st
 def opens_or_ends_with_no(text: str, role: str, prompt: str) -> bool:
     """Say whether the first or the last word on the matter is a no, whatever lies between."""
     answer = _plain(text)
-    last = answer.count("\n")
-    return any(
-        line.number in (0, last) and _wording(role).no.fullmatch(line.text[:LINE_LIMIT].strip())
-        for line in own_lines(answer, _plain(prompt), trusts_first=False)
-    )
+    body = _json_as_lines(answer) or answer
+    last = body.count("\n")
+    for line in own_lines(body, _plain(prompt), trusts_first=False):
+        if no := _wording(role).no.fullmatch(line.text[:LINE_LIMIT].strip()):
+            # A log may open with one test's failure, as in "FAIL: test_login".
+            is_plain = not no["reason"] or "verdict" in no[0].lower()
+            if line.number == last or (line.number == 0 and is_plain):
+                return True
+    return False
 
 
 @attrs.define

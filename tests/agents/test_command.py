@@ -75,6 +75,7 @@ def test_a_report_file_outranks_the_output(shell, role, no):
         ("reviewer", "approve", "Verdict: revise. I was wrong, the fix loses data."),
         ("reviewer", "approve", "revise\\nIt loses data."),
         ("worker", "done", "Pushing.\\nfailed: the push was refused"),
+        ("worker", "done", r"{\"verdict\": \"failed\", \"why\": \"No network.\"}"),
     ],
 )
 def test_a_printed_no_puts_a_yes_in_the_report_file_in_doubt(shell, role, yes, output):
@@ -83,7 +84,7 @@ def test_a_printed_no_puts_a_yes_in_the_report_file_in_doubt(shell, role, yes, o
 
 
 def test_a_failure_inside_a_log_leaves_the_report_file_standing(shell):
-    log = "echo Testing.; echo FAILED; echo Testing again.; echo 3 passed"
+    log = "echo FAIL: test_login; echo FAILED; echo Testing again.; echo 3 passed"
     assert answer(shell(f'{log}; echo done >"$MAM_REPORT"')) == Report("done")
 
 
