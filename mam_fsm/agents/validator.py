@@ -43,8 +43,14 @@ def _programs(argv: Sequence[str]) -> Iterator[str]:
     if "/" in argv[0]:
         yield argv[0]
     if _WRAPPER.fullmatch(PurePath(argv[0]).name):
-        # Each wrapper has options of its own, so its program is known by being executable.
-        yield from (word for word in argv[1:] if "/" in word and shutil.which(word))
+        # Each wrapper has options of its own, so its program is known by being one that can run.
+        for place, (before, word) in enumerate(pairwise(argv), 1):
+            may_be_a_value = before.startswith("-") and "/" not in word
+            if before == "run" and word.endswith(".py"):
+                yield word
+            elif shutil.which(word) and not may_be_a_value:
+                yield from _programs(argv[place:])
+                break
     for place, name in enumerate(PurePath(word).name for word in argv):
         if not _INTERPRETER.fullmatch(name):
             continue
@@ -59,17 +65,19 @@ def _programs(argv: Sequence[str]) -> Iterator[str]:
 
 
 def _programs_of_script(script: str) -> Iterator[str]:
-    lexer = shlex.shlex(script.replace("\n", "\n;"), posix=True, punctuation_chars=";&|()")
-    lexer.whitespace_split, folder = True, PurePath()
+    one_line_script = re.sub(r"(^|\s)#.*", "", script).replace("\n", " ; ")
+    lexer = shlex.shlex(one_line_script, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    # A `cd` may be undone, as by the end of a subshell, so a path may start from any of these.
+    folders = [PurePath()]
     with suppress(ValueError):  # an unclosed quote, which the shell will report
         for is_operator, words in groupby(lexer, lambda word: not word.strip(";&|()")):
             argv = [] if is_operator else [*dropwhile(_LEADS_IN.fullmatch, words)]
             if argv[:1] == ["cd"]:
-                folder /= argv[-1]
-            elif argv[:1] in (["."], ["source"]):
-                yield str(folder / argv[-1])
+                folders += [folder / argv[-1] for folder in (folders[0], folders[-1])]
             elif argv:
-                yield from (str(folder / path) for path in _programs(argv))
+                paths = argv[1:2] if argv[0] in (".", "source") else _programs(argv)
+                yield from (str(folder / path) for path in paths for folder in folders)
 
 
 class Validator(BaseAgent):

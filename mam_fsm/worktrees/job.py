@@ -340,6 +340,7 @@ class JobWorktree:
             return (
                 f"These files are protected, and the work changes them: {named(files)}. Put them "
                 f"back as they are in the commit {base}. If the task needs that change, say failed."
+                " (A person can choose the protected files with --protect.)"
             )
         if links := [*self._checkout.stray_links(user, self._path, base, commit)]:
             return (

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from mam_fsm import BadInput, CommandAgent, Worktrees, job_lifecycle
+from mam_fsm.agents.validator import Validator
 from tests.support import until
 from tests.worktrees.project import Shell, add_submodule, changed, commit, hook, sh
 
@@ -214,9 +215,11 @@ def test_lines_that_only_look_like_conflict_markers_pass(go):
         (["bash", "-eo", "pipefail", "check"], None, ": >check", "check"),
         (["timeout", "-s", "KILL", "60", "./check"], None, ": >check", "check"),
         (["env", "CI=1", "./check"], None, ": >check", "check"),
-        (["sh", "-ec", "true&&CI=1 ./check >/dev/null 2>&1"], None, ": >check", "check"),
+        (["sh", "-ec", "true&&CI=1 ./check>/dev/null 2>&1"], None, ": >check", "check"),
         (["bash", "-lc", "true # first\nif true; then . ./check; fi"], None, ": >check", "check"),
         (["env", "sh", "-c", "cd tests; timeout 9 sh ../check"], None, ": >check", "check"),
+        (["sh", "-c", "(cd tests && true) && test $# = 0 && ./check"], None, ": >check", "check"),
+        (["nice", "env", "-u", "test", "./check"], None, ": >check", "check"),
         ([["true"], ["./link"]], None, "echo '#!/bin/sh' >check", "check"),
         (["./check"], None, "git mv check other", "check"),
         (["true"], ["tests"], "rm tests/unit/a.py", "tests/unit/a.py"),
@@ -235,14 +238,24 @@ def test_a_change_to_a_protected_path_never_completes(go, validate, protect, scr
 @pytest.mark.parametrize(
     "validate",
     [
-        ["timeout", "9", "grep", "-q", "new", "./base.txt"],
+        ["timeout", "9", "grep", "-q", "new", "./check", "./base.txt"],
         ["sh", "-c", "grep -q new ./base.txt ./check > ./out.txt"],
         ["sh", "-c", "cp /bin/true built && ./built"],
     ],
 )
 def test_what_a_validator_only_reads_or_builds_may_change(go, validate):
     sh("cp /bin/true built")
-    assert changed(go("echo new >base.txt", validate=validate)) == ["base.txt"]
+    assert changed(go("echo new >base.txt; echo >>check", validate=validate)) == [
+        "base.txt",
+        "check",
+    ]
+
+
+@pytest.mark.parametrize(
+    "command", ["uv run ./check", "uv run --group test ./check", "uv run a.py"]
+)
+def test_the_program_behind_uv_is_the_validators(repo, command):
+    assert [*Validator(command.split()).programs()] == command.split()[-1:]
 
 
 def test_a_protected_glob_that_matches_no_file_is_named(repo, caplog):
