@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from mam_fsm.files import has_dot_git, restrict
+from mam_fsm.files import has_dot_git, is_shared, restrict
+from mam_fsm.registry.folders import SUFFIX
 from mam_fsm.registry.location import CHECKOUT_KEY
 from mam_fsm.worktrees.git import Git, GitFailed, literal
 
@@ -28,7 +29,8 @@ def clone(user: Git, folder: Path, commit: str, branch: str | None = None) -> Gi
     """
     remove(folder)
     for parent in reversed(folder.parents):
-        if not parent.exists():  # the checkout may be private, and so its copies must be
+        # The checkout may be private, so the folder that holds its copies must be.
+        if not parent.exists() or (parent.name.endswith(SUFFIX) and not is_shared(parent)):
             parent.mkdir(0o700, exist_ok=True)
             restrict(parent)
     settings = (f"--config={setting}" for setting in _settings(user))

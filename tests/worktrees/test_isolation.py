@@ -184,9 +184,11 @@ def test_set_ups_time_is_added_once_to_both_states_that_run_it(go, jobs):
         assert deadlines == [107, 207]
 
 
-@pytest.mark.parametrize("checks_base_first", [False, True])
-def test_other_users_cannot_read_the_jobs_folders(repo, jobs, go, checks_base_first):
-    if checks_base_first:
+@pytest.mark.parametrize("earlier", [None, "a check of the base", "an open folder"])
+def test_other_users_cannot_read_the_jobs_folders(repo, jobs, go, earlier):
+    if earlier == "an open folder":
+        Path(f"{repo}.mam-worktrees").mkdir(0o755)
+    elif earlier:
         work(jobs, workers=[Shell("true")], worktree=True, validate=["./check"], until_idle=True)
     root = Path(go().data["worktree"]).parent
     assert root.stat().st_mode & 0o777 == 0o700
