@@ -13,6 +13,8 @@ from mam_fsm.errors import AgentError, BadInput
 from mam_fsm.running.runtime import is_coroutine_function
 
 _DEFAULTS = BaseAgent()
+#: A client's other attributes, such as its token or its last answer, may change as it works.
+_NAMING = ("model", "model_name", "name", "instructions", "system_prompt")
 
 
 class FunctionAgent(BaseAgent):
@@ -57,10 +59,10 @@ def fingerprint(agent: object, depth: int = 0) -> object:
     if isinstance(agent, tuple):
         parts = [*agent]
     elif isinstance(agent, dict):
-        # A copy of the environment has values that differ in each process.
-        inherited = os.environ.items() if agent.keys() >= os.environ.keys() else ()
-        texts = (item for item in agent.items() if isinstance(item[1], str | Path))
-        parts = [item for item in texts if item not in inherited]
+        parts = [item for item in agent.items() if isinstance(item[1], str | Path)]
+        inherited = {*parts} & {*os.environ.items()}
+        if len(inherited) > len(os.environ) / 2:  # a copy of it differs in each process
+            parts = [item for item in parts if item not in inherited]
     elif isinstance(agent, partial):
         parts = [agent.func, agent.args, *agent.keywords.items()]
     elif isinstance(agent, MethodType):
@@ -74,13 +76,28 @@ def fingerprint(agent: object, depth: int = 0) -> object:
         for name, cell in zip(code.co_freevars, agent.__closure__ or (), strict=True):
             with suppress(ValueError):  # the variable has no value yet
                 parts += [] if name in assigned else [cell.cell_contents]
-    elif isinstance(agent, Agent) or not type(agent).__module__.startswith("mam_fsm."):
-        # Our other objects, such as a `Job`, change with each owner.
-        slots = [name for kind in type(agent).__mro__ for name in vars(kind).get("__slots__", ())]
-        names = [name for name in (*getattr(agent, "__dict__", ()), *slots) if name[:1] != "_"]
-        public = (getattr(agent, name, None) for name in names)
-        parts = [value for value in public if isinstance(value, str | Path | tuple | dict)]
+    else:
+        public = _public_attributes(agent)
+        if callable(agent) or isinstance(agent, Agent):
+            parts = [v for v in public.values() if isinstance(v, str | Path | tuple | dict)]
+        else:
+            parts = _names_of(agent)
+        parts += [name for inner in public.values() for name in _names_of(inner)]
     return [fingerprint(part, depth + 1) for part in parts]
+
+
+def _public_attributes(value: object) -> dict[str, object]:
+    with suppress(Exception):  # a proxy may raise anything until it is bound
+        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+        names = (*getattr(value, "__dict__", ()), *slots)
+        return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
+    return {}
+
+
+def _names_of(helper: object) -> list[object]:
+    """Return the text that names an object which an agent uses, such as a client's model."""
+    found = (text for name, text in _public_attributes(helper).items() if name in _NAMING)
+    return [text for text in found if isinstance(text, str)]
 
 
 def _own_code(agent: Agent) -> tuple[object, ...]:

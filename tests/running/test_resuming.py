@@ -211,10 +211,28 @@ class Named:
 
 @attrs.define
 class Client:
-    word: str
+    model: str
+    last_prompt: str = ""
 
     def complete(self, turn):
-        return Report("done", self.word)
+        self.last_prompt = turn.prompt
+        return Report("done", self.model)
+
+
+class Unbound:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise RuntimeError("working outside of a request")
+
+
+@attrs.define
+class Bot:
+    client: Client
+    request: Unbound = attrs.Factory(Unbound)
+
+    def __call__(self, turn):
+        return self.client.complete(turn)
 
 
 def through(client):
@@ -234,8 +252,9 @@ def with_environment(word):
         [Named("a"), Named("b")],
         [Client("a").complete, Client("b").complete],
         [through(Client("a")), through(Client("b"))],
+        [Bot(Client("a")), Bot(Client("b"))],
     ],
-    ids=["lambdas", "closures", "partials", "objects", "methods", "clients"],
+    ids=["lambdas", "closures", "partials", "objects", "methods", "clients", "nested"],
 )
 def test_two_agents_with_one_label_never_get_each_others_answers(reg, agents):
     said = []
