@@ -73,6 +73,7 @@ def test_handing_a_job_on_after_a_takeover_starts_no_clock_again(timed, clock):
             scope.release()
         clock.advance(20)
     assert due(timed) == {"job": 960, "group": 260, "state": 60, "heartbeat": 20}
+    assert len(timed.clocks("j")) == 4
 
 
 def test_a_job_that_nobody_takes_over_fails_at_its_own_deadline(timed, clock):
