@@ -121,6 +121,15 @@ def test_a_handler_that_is_stopped_may_return_none(reg):
     assert (run(reg, PIPELINE, handlers(coding=code), id="j").state, notes(reg)) == ("merged", [])
 
 
+def test_an_error_after_a_handlers_own_last_step_is_no_fault(reg, caplog):
+    def code(visit):
+        visit.send("coded")
+        raise RuntimeError("The visit is over.")
+
+    assert (run(reg, PIPELINE, handlers(coding=code), id="j").state, notes(reg)) == ("merged", [])
+    assert "had a fault" not in caplog.text
+
+
 def test_the_next_handler_waits_for_one_that_lingers_whatever_other_jobs_do(reg):
     order = []
 
