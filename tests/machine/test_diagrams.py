@@ -11,15 +11,19 @@ from markdown_it import MarkdownIt
 from mam_fsm import (
     BadInput,
     Edge,
+    Group,
     InvalidTransition,
     MamError,
     Require,
     SpecError,
+    State,
     diagram,
     job_lifecycle,
     unattended_lifecycle,
+    verify,
 )
 from mam_fsm.machine import diagrams
+from mam_fsm.machine.picture import lay_out
 from mam_fsm.specs import BUILT_IN
 from mam_fsm.text import bare
 from tests.machine.samples import AWKWARD_NAMES, BOXED, DEPLOY, chain, machine
@@ -79,6 +83,51 @@ def test_an_unsafe_spec_is_drawn_and_claims_no_proof():
 @pytest.mark.parametrize(("format", "arrow"), [("mermaid", " --> "), ("dot", " -> ")])
 def test_the_unattended_lifecycle_has_at_most_20_arrows(format, arrow):
     assert 10 < diagram(unattended_lifecycle(), format).count(arrow) <= 20
+
+
+def test_a_state_shows_its_children_and_what_it_defers():
+    spec = chain(["a", "b", "c"])
+    first = State("a", 1, each=chain(["x"]), most=2, defer=["b", "c"])
+    spec = attrs.evolve(spec, states=[first, *spec.states[1:]])
+    assert rows(spec)[0].startswith("| a (within 1s, runs up to 2 × test, defers b, c) |")
+
+
+def test_the_caption_names_each_rule_that_is_broken():
+    spec = machine({"a": None, "b": 1}, ("a", "go", "done"), ("b", "go", "done"))
+    broken = [*dict.fromkeys(violation.rule for violation in verify(spec).violations)]
+    assert len(broken) > 1 and f"Not safe: verify finds {', '.join(broken)}" in caption(spec)
+
+
+@pytest.mark.parametrize(
+    ("way_there", "is_usual"),
+    [
+        (("a", "fail", "stuck"), True),
+        (("*", "timeout", "stuck"), True),
+        (("a", "timeout", "stuck"), False),
+        (("*", "other", "stuck"), False),
+    ],
+)
+def test_only_a_usual_failure_is_named_in_a_limits_label(way_there, is_usual):
+    spec = machine({"a": 1, "stuck": 1}, ("a", "go", "done"), way_there, exits=[])
+    again = Edge("a", "again", "a", limit=1, otherwise="stuck")
+    drawn = diagram(attrs.evolve(spec, edges=[*spec.edges, again]), "markdown")
+    assert ("limit 1, then stuck" in drawn, "past limit" in drawn) == (is_usual, not is_usual)
+
+
+def test_the_happy_path_takes_no_timeout():
+    edges = [("a", "timeout", "b"), ("a", "go", "c"), ("b", "go", "done"), ("c", "go", "done")]
+    spec = machine(dict.fromkeys("abc", 1), *edges)
+    assert lay_out(spec.table, ()).happy == {"a": "c", "c": "done"}
+
+
+def test_graphviz_gets_only_the_ways_back_to_the_happy_path_written_forwards():
+    forward = [("z", "go", "y"), ("y", "go", "x"), ("x", "go", "done"), ("z", "skip", "x")]
+    aside = [("x", "aside", "p"), ("p", "on", "q"), ("q", "back", "p"), ("y", "redo", "z")]
+    spec = machine(dict.fromkeys("zyxpq", 1), *forward, *aside)
+    edges = [*spec.edges, Edge("early", "jump", "x"), Edge("early", "stray", "q")]
+    drawn = diagram(attrs.evolve(spec, groups=[Group("early", ["y", "z"])], edges=edges), "dot")
+    assert re.findall(r'label=" (\w+) .*dir=back', drawn) == ["redo"]
+    assert re.findall(r'(s\d) -> s\d \[label=" (\w+) .*tailport', drawn) == [("s1", "stray")]
 
 
 def test_a_state_shows_its_turns_and_its_backoff():

@@ -72,6 +72,24 @@ def test_a_bad_backoff_is_refused(backoff):
         resting(State("resting", deadline=50, backoff=backoff))
 
 
+@pytest.mark.parametrize(
+    ("backoff", "words"),
+    [
+        ((5,), "backoff must be two times, (first, most), not (5,)"),
+        ((0, 1), ": each time of backoff must"),
+        ((9, 3), "so (9, 3) is the wrong way round"),
+    ],
+)
+def test_the_refusal_of_a_backoff_says_what_is_wrong(backoff, words):
+    with pytest.raises(SpecError) as refusal:
+        resting(State("resting", deadline=50, backoff=backoff))
+    assert words in str(refusal.value)
+
+
+def test_a_backoff_may_stay_the_same():
+    assert not rules(resting(State("resting", deadline=50, backoff=(5, 5))))
+
+
 def test_a_terminal_state_has_no_backoff():
     with pytest.raises(SpecError, match="remove its backoff"):
         resting(State("resting", outcome="failure", backoff=(1, 2)))

@@ -29,3 +29,22 @@ def test_every_time_may_be_text_and_is_stored_as_its_number():
 def test_a_time_that_is_in_doubt_is_refused_with_its_place():
     with pytest.raises(SpecError, match=r'the deadline of groups\[0\]: "1h30" is not a time'):
         with_times(1, "1h30", 1, 1)
+
+
+def test_a_number_is_not_read_as_text():
+    stored = with_times(1e-05, 1, 1, 1).to_dict()
+    stored["states"][0]["backoff"] = [1e-05, "1m"]
+    spec = Spec.from_dict(stored)
+    assert (spec.deadline, spec.state("working").backoff) == (1e-05, (1e-05, 60))
+
+
+def test_a_childs_times_may_be_text_too():
+    child = with_times(60, 1, 1, 1)
+    stored = child.to_dict()
+    stored["states"][0] |= {"each": child.to_dict() | {"deadline": "1m"}, "most": 2}
+    parent = Spec.from_dict(stored)
+    assert parent.state("working").each == child
+    assert parent.to_dict()["states"][0] == stored["states"][0] | {"each": child.to_dict()}
+    stored["states"][0]["each"]["deadline"] = "1h30"
+    with pytest.raises(SpecError, match=r'the children of states\[0\]: .*"1h30" is not a time'):
+        Spec.from_dict(stored)
