@@ -86,6 +86,14 @@ def test_the_refusal_of_a_backoff_says_what_is_wrong(backoff, words):
     assert words in str(refusal.value)
 
 
+def test_the_refusal_of_takeovers_says_what_is_wrong():
+    with pytest.raises(SpecError, match='"resting": takeovers must be'):
+        resting(takeovers=-1, deadline=99)
+    why = "the only clock that runs while a job waits for its next owner"
+    with pytest.raises(SpecError, match=f": takeovers needs the job's deadline, {why}$"):
+        resting(takeovers=1)
+
+
 def test_a_backoff_may_stay_the_same():
     assert not rules(resting(State("resting", deadline=50, backoff=(5, 5))))
 

@@ -382,3 +382,11 @@ def test_each_required_event_that_silence_sends_has_its_own_warning():
 def test_two_near_misses_are_two_warnings():
     spec = machine({"a": 1}, ("a", "timout", "done"), ("a", "falut", "failed"))
     assert [warning.rule for warning in verify(spec).warnings] == ["near_miss"] * 2
+
+
+def test_a_step_inside_the_group_is_not_offered_as_a_way_round_its_check():
+    checked = [("a", "ok", "b"), ("b", "go", "done")]
+    unchecked = [("a", "x", "c"), ("c", "y", "d"), ("d", "z", "done")]
+    spec = machine(dict.fromkeys("abcd", 1), *checked, *unchecked)
+    spec = attrs.evolve(spec, groups=[Group("g", ["a", "b"])], requires=[Require("ok", "g")])
+    assert [violation.trace for violation in verify(spec).violations] == [("x", "y", "z")]
