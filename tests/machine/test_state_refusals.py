@@ -62,7 +62,7 @@ def test_a_terminal_state_defers_nothing():
 
 
 def test_children_nest_eight_deep_and_no_deeper():
-    spec = LINE
+    spec = chain(["write"])
     for _ in range(8):
         spec = with_first(each=spec, most=1)
     assert refusal(each=spec, most=1) == "children can nest 8 deep at most"
