@@ -6,7 +6,7 @@ for dependencies.
 """
 
 import heapq
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import chain, islice, repeat, takewhile
 from typing import NamedTuple
 
@@ -47,20 +47,24 @@ def waiting(
     With `after`, only those that come after that job. A job whose `seq` and version are in
     `skipped` is left out, and is not read.
     """
-    queues, name = [], ""
-    is_wanted: dict[str, bool] = {}
+    heads: dict[str, Place] = {}
+    name = ""
     while found := tx.query(_NEXT_QUEUE, (name,)):
-        head = Place(*found[0])
-        name = head.queue
-        queues.append(takewhile(lambda p: is_wanted.get(p.queue, True), _queue(tx, head, after)))
-    places = heapq.merge(*queues, key=lambda place: (-place.priority, place.seq))
-    # Reading a spec is slow, so a queue is judged only once one of its jobs is next.
-    for place in places:
-        if (place.seq, place.version) not in skipped and (row := _read(tx, place)):
-            if place.queue not in is_wanted:
-                is_wanted[place.queue] = wanted(stored_specs.load(tx, row), row.state)
-            if is_wanted[place.queue]:
-                yield row
+        name = found[0][0]
+        heads[name] = Place(*found[0])
+    unwanted: set[str] = set()
+    queues = [
+        takewhile(lambda place: place.queue not in unwanted, _queue(tx, head, after))
+        for head in heads.values()
+    ]
+    for place in heapq.merge(*queues, key=lambda place: (-place.priority, place.seq)):
+        # Reading a spec is slow, so a queue is judged only once one of its jobs is next.
+        if head := heads.pop(place.queue, None):
+            first = next(_read(tx, _queue(tx, head)), None)
+            if not (first and wanted(stored_specs.load(tx, first), first.state)):
+                unwanted.add(place.queue)
+        if place.queue not in unwanted and (place.seq, place.version) not in skipped:
+            yield from _read(tx, [place])
 
 
 def _queue(tx: Tx, head: Place, after: Row | Place | None = None) -> Iterator[Place]:
@@ -76,13 +80,13 @@ def _queue(tx: Tx, head: Place, after: Row | Place | None = None) -> Iterator[Pl
         after = Place(*found[-1])
 
 
-def _read(tx: Tx, place: Place) -> Row | None:
-    """Return the job in this place, unless it has moved or its spec cannot be read."""
-    for row in rows.select(tx, "seq = ? AND version = ?", place.seq, place.version):
-        with rows.skipping_damage():
-            stored_specs.load(tx, row)
-            return row
-    return None
+def _read(tx: Tx, places: Iterable[Place]) -> Iterator[Row]:
+    """Yield the jobs in these places that have not moved, and whose specs can be read."""
+    for place in places:
+        for row in rows.select(tx, "seq = ? AND version = ?", place.seq, place.version):
+            with rows.skipping_damage():
+                stored_specs.load(tx, row)
+                yield row
 
 
 def has_any(tx: Tx, wanted: Wanted) -> bool:

@@ -170,7 +170,7 @@ def test_it_names_each_job_whose_spec_it_cannot_run_and_reads_it_once(reg, besid
     edges = [Edge("waiting", "go", "ok"), Edge("*", "fail", "bad"), Edge("*", "timeout", "bad")]
     for seconds in (100, 200):
         reg.create(Spec("lifecycle", "waiting", states, edges, deadline=seconds), f"j{seconds}")
-    until(lambda: "leaving job j100 alone" in caplog.text and "job j200 alone" in caplog.text)
+        until(lambda seconds=seconds: f"leaving job j{seconds} alone" in caplog.text)
     beside.look(6)
     beside.read.clear()
     beside.look(6)
