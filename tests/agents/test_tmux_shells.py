@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from mam_fsm import Report, TmuxAgent
+from mam_fsm.agents.tmux import terminal
 from mam_fsm.agents.tmux.terminal import foreground_pid
 from tests.agents.panes import SCRIPTED, failure_of, take_turn
 
@@ -90,3 +91,21 @@ def test_the_one_line_is_harmless_and_still_names_the_file(tmux, is_its_folder):
     subprocess.run(["bash", "-c", line], cwd=folder, capture_output=True, text=True)
     assert not set(line) & set(";$`'\"&!()")
     assert not (folder / "ran").exists()
+
+
+def test_a_shell_that_an_agent_runs_for_a_moment_is_not_behind_it(tmux, monkeypatch):
+    helper = "import os, time; os.system('echo helping; read line'); time.sleep(60)"
+    agent = tmux.start([sys.executable, "-c", helper])
+    tmux.wait_for(agent, "helping")
+    pid = int(tmux("display", "-p", "-t", agent.target, "#{pane_pid}"))
+    assert terminal.may_have_shell(pid, ())
+    look = terminal._programs_from
+
+    def look_and_end_the_helper(pid):
+        names = look(pid)
+        tmux("send-keys", "-t", agent.target, "Enter")
+        return names
+
+    monkeypatch.setattr(terminal, "_programs_from", look_and_end_the_helper)
+    monkeypatch.setattr(terminal, "_HELPER_SECONDS", 30)
+    assert not terminal.may_have_shell(pid, ())

@@ -6,6 +6,7 @@ import re
 import struct
 import subprocess
 import termios
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,6 +15,9 @@ _SHELLS = frozenset(
 )
 _OPTIONS_WITH_A_VALUE = frozenset({"--init-file", "--rcfile", "-C", "-O", "+O", "-o", "+o"})
 _INTERPRETERS = ("bun", "deno", "node", "python")
+#: Gemini CLI runs short commands through a shell just as it becomes ready. A shell that is gone
+#: within this time was such a helper, and is not behind the agent.
+_HELPER_SECONDS = 1.5
 
 
 def unread_input(tty: str) -> int:
@@ -73,15 +77,27 @@ def may_have_shell(pid: int, agents: Iterable[str]) -> bool:
     foreground, and has no shell on a terminal below it. Any other program, such as `ssh` or
     `sudo`, may lead to one.
     """
+    end = time.monotonic() + _HELPER_SECONDS
+    while True:
+        names = _programs_from(pid)
+        if not names or names[0] not in {*_INTERPRETERS, *agents} or foreground_pid(pid) != pid:
+            return True
+        if _SHELLS.isdisjoint(names):
+            return False
+        if time.monotonic() > end:
+            return True
+        time.sleep(0.1)
+
+
+def _programs_from(pid: int) -> list[str]:
+    """Return the name of a process's program, and then of its descendants' that have a terminal."""
     listing = _ps("-A", "-ww", "-o", "pid=", "-o", "ppid=", "-o", "tty=", "-o", "args=")
     rows = re.findall(r"^ *(\d+) +(\d+) +(\S+) +(\S+)", listing, re.MULTILINE)
     names = {id: _program_name(program) for id, _, tty, program in rows if "?" not in tty}
     family = [str(pid)]
-    if names.get(family[0]) not in {*_INTERPRETERS, *agents} or foreground_pid(pid) != pid:
-        return True
     for member in family:
         family += [id for id, parent, _, _ in rows if parent == member]
-    return any(names.get(member) in _SHELLS for member in family)
+    return [names[id] for id in family if id in names] if family[0] in names else []
 
 
 def _program_name(path: str) -> str:
